@@ -1,0 +1,86 @@
+"""Building items and reading their text."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from openai import BaseModel
+
+from .wire import Json
+
+ItemLike = Mapping[str, Any] | BaseModel
+
+INSTRUCTION_ROLES = ("system", "developer")
+_TEXT_FIELDS = ("arguments", "input", "code", "action", "operation", "output", "result")
+_PART_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr")
+
+
+def message(text: str) -> Json:
+    """An assistant message. The service gives it an id when it sends it."""
+    part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "message", "role": "assistant", "status": "completed", "content": [part]}
+
+
+def function_call(
+    name: str, arguments: Mapping[str, Any] | str = "{}", call_id: str | None = None
+) -> Json:
+    """A function call. The service fills in the id, and `call_id` if there is none."""
+    if not isinstance(arguments, str):
+        arguments = msgspec.json.encode(dict(arguments)).decode()
+    call = {"type": "function_call", "name": name, "arguments": arguments, "status": "completed"}
+    return call if call_id is None else {**call, "call_id": call_id}
+
+
+def reasoning() -> Json:
+    """A reasoning item. The service fills in the id, and encrypted content on request."""
+    return {"type": "reasoning", "summary": []}
+
+
+def texts(items: Iterable[ItemLike]) -> list[str]:
+    """Each item's message text, call arguments or tool output. Items with none are left out."""
+    return [text for item in as_dicts(items) if (text := text_of(item))]
+
+
+def as_dicts(items: Iterable[ItemLike]) -> list[Json]:
+    """Shallow copies of the items, as the `openai` client would send them."""
+    return [
+        item.to_dict(mode="json", warnings=False) if isinstance(item, BaseModel) else dict(item)
+        for item in items
+    ]
+
+
+def kind_of(item: Json) -> str:
+    return item.get("type") or ("message" if "role" in item else "item_reference")
+
+
+def parts_of(item: Json) -> list[Json]:
+    """The parts of a message's content or of a tool's output."""
+    value = item.get("content") or item.get("output")
+    if isinstance(value, list):
+        return [part for part in value if isinstance(part, dict)]
+    return [value] if isinstance(value, dict) else []
+
+
+def text_of(item: Json) -> str:
+    kind = kind_of(item)
+    if kind == "message":
+        return _flatten(item.get("content"))
+    if kind == "image_generation_call":
+        return ""
+    return "\n".join(text for field in _TEXT_FIELDS if (text := _flatten(item.get(field))))
+
+
+def _flatten(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n".join(
+            text
+            for part in value
+            if isinstance(part, dict)
+            for field in _PART_TEXT_FIELDS
+            if isinstance(text := part.get(field), str) and text
+        )
+    if isinstance(value, dict) and value.get("type") != "computer_screenshot":
+        return msgspec.json.encode(value).decode()
+    return ""
