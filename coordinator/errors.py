@@ -1,0 +1,119 @@
+"""Every error that the library raises on purpose. No message quotes conversation text."""
+
+from coordinator.usage import Usage
+
+
+class CoordinatorError(Exception):
+    """The base of all our errors."""
+
+
+class InvalidInput(CoordinatorError, ValueError):
+    """An argument was refused. Nothing of the call was stored."""
+
+
+class InvalidItem(InvalidInput):
+    """An item cannot be stored as JSON, or is past a limit."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index = index
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"item {self.index}: {self.cause}"
+
+
+class KeyReused(InvalidInput):
+    """An append key was repeated with other items."""
+
+
+class HostClosed(CoordinatorError, RuntimeError):
+    """The host is not open."""
+
+
+class WrongLoop(CoordinatorError, RuntimeError):
+    """The call came from another thread or event loop than the host's."""
+
+
+class TurnError(CoordinatorError, RuntimeError):
+    """A turn was used in a way that cannot work, or its response failed."""
+
+
+class SessionCleared(CoordinatorError):
+    """The session was cleared after the run read it, so the run's write was refused."""
+
+
+class OriginalsDropped(CoordinatorError):
+    """The call needs originals that `drop_originals` has deleted."""
+
+
+class SessionCrashed(CoordinatorError):
+    """The session's actor met an unexpected error. The next call reloads from the store."""
+
+
+class MissingExtra(CoordinatorError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, extra: str) -> None:
+        super().__init__(extra)
+        self.extra = extra
+
+    def __str__(self) -> str:
+        return (
+            f"this needs the {self.extra!r} extra: "
+            f"run `pip install '.[{self.extra}]'` in a checkout of compaction-coordinator"
+        )
+
+
+class StoreError(CoordinatorError):
+    """The store refused the request. A write that gets this did not happen, unless the error is
+    a `StoreUnavailable`."""
+
+
+class StoreUnavailable(StoreError):
+    """The store did not answer in time. A write that gets this happened once or not at all."""
+
+
+class IncompatibleStore(StoreError):
+    """The database is not ours, or has a newer format. It was left untouched."""
+
+
+class CompactionError(CoordinatorError):
+    """A compaction failed. Compactors raise this to say how the failure should be treated."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        permanent: bool = False,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.permanent = permanent
+        """The same input would fail again."""
+        self.retry_after = retry_after
+        """All of the host's compactions should pause for this many seconds."""
+        self.usage = usage
+        """What the failed call was billed."""
+
+
+class ContextOverflow(CompactionError):
+    """The input was too large for the compactor, which will be sent smaller pieces."""
+
+
+class RetainedOverflow(CompactionError):
+    """What earlier summaries retained leaves the compactor no room for more."""
+
+
+class ResponseNotFound(CompactionError):
+    """The service no longer holds the response that was to be compacted."""
+
+
+class UnreadableSummary(CompactionError):
+    """The service cannot decrypt an item of the window. `Session.rebuild` repairs that."""
+
+    REMEDY = (
+        "the window holds encrypted content from another account or provider; "
+        "call session.rebuild() to fold the originals afresh"
+    )

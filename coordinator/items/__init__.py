@@ -1,0 +1,1 @@
+"""The grammar of Responses API items. Nothing here does I/O."""

@@ -1,0 +1,187 @@
+"""Make a stored window valid to send. What is stored never changes."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import msgspec
+
+from coordinator.items.entry import Entry, Item, Kind, entry_of
+from coordinator.items.pairing import MODEL_MADE, leaders, pair_calls, program_of
+
+# Unanswered calls of other families may be hosted ones that need no output, so they pass through.
+_PAIRED_FAMILIES = frozenset(
+    {
+        "function_call",
+        "custom_tool_call",
+        "shell_call",
+        "local_shell_call",
+        "apply_patch_call",
+        "computer_call",
+        "tool_search_call",
+        "program",
+        "mcp_approval_request",
+        "clock_call",
+        "video_read_call",
+        "video_metadata_call",
+    }
+)
+_OUTPUT_ONLY = ("created_by", "parsed_arguments")
+_MEDIA_PARTS = ("input_image", "input_file", "input_audio", "computer_screenshot")
+_PLACEHOLDER_ID = "__fake_id__"  # the Agents SDK gives it to every item of a chat model
+
+
+class Style(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """How a session's runs replay reasoning."""
+
+    omit_reasoning_ids: bool = False
+    unstored: bool = False
+    """Some responses were not stored, so the service cannot look their reasoning up by id."""
+
+
+PLAIN = Style()
+
+
+def needs_no_output(call: Entry) -> bool:
+    item = call.item()
+    return item.get("async") is True or item.get("execution") == "server"
+
+
+def replay(
+    entries: Sequence[Entry],
+    style: Style = PLAIN,
+    *,
+    without: Container[int] = (),
+    keep_open: Callable[[Entry], bool] = needs_no_output,
+) -> list[Entry]:
+    """The entries as they can be sent, less those at the indexes in `without`.
+
+    `keep_open` says which unanswered calls stay.
+    """
+    kept = survivors(entries, style, without=without, keep_open=keep_open)
+    led = leaders(entries)
+    ids: set[str] = set()
+    sendable = []
+    for index in sorted(kept):
+        entry = entries[index]
+        drop_id = False
+        if entry.id is not None:
+            if entry.kind is Kind.REASONING:
+                drop_id = style.omit_reasoning_ids
+            elif entry.kind in (Kind.ASSISTANT, Kind.CALL) and index in led:
+                reasoning = led[index]
+                named = entries[reasoning].id is not None and not style.omit_reasoning_ids
+                drop_id = not (named and reasoning in kept)
+            drop_id = drop_id or entry.id in ids or entry.id == _PLACEHOLDER_ID
+            ids.add(entry.id)
+        sendable.append(scrub(entry, drop_id=drop_id))
+    return sendable
+
+
+def survivors(
+    entries: Sequence[Entry],
+    style: Style = PLAIN,
+    *,
+    without: Container[int] = (),
+    keep_open: Callable[[Entry], bool] = needs_no_output,
+) -> set[int]:
+    """The indexes that are left once duplicates, orphans and dangling reasoning are dropped."""
+    order = []
+    first_with_id: dict[str | None, bytes] = {}
+    for index, entry in enumerate(entries):
+        if index in without or (style.unstored and _is_bare_reasoning(entry)):
+            continue
+        if entry.id is not None and entry.id != _PLACEHOLDER_ID:
+            if first_with_id.get(entry.id) == entry.body:
+                continue
+            first_with_id.setdefault(entry.id, entry.body)
+        order.append(index)
+
+    present = [entries[index] for index in order]
+    mates = pair_calls(present)
+    running_programs = {program_of(present[at]) for at in mates}
+    kept: set[int] = set()
+    for at in reversed(range(len(order))):
+        index, entry = order[at], present[at]
+        if entry.kind is Kind.REASONING:
+            follower = index + 1
+            while style.unstored and follower < len(entries):
+                if not _is_bare_reasoning(entries[follower]):
+                    break
+                follower += 1
+            survives = follower in kept and entries[follower].kind in MODEL_MADE
+        elif (
+            entry.link is None
+            or at in mates
+            or entry.link.partition(":")[0] not in _PAIRED_FAMILIES
+        ):
+            survives = True
+        else:
+            survives = entry.kind is Kind.CALL and (
+                keep_open(entry) or entry.link in running_programs
+            )
+        if survives:
+            kept.add(index)
+    return kept
+
+
+def scrub(entry: Entry, *, drop_id: bool = False) -> Entry:
+    """The entry without the fields that the service returns but does not accept."""
+    body = entry.body
+    drop_id = drop_id and entry.id is not None and not _id_is_link(entry)
+    if not (
+        drop_id
+        or entry.kind is Kind.COMPACTION
+        or b":null" in body
+        or b'"created_by"' in body
+        or b'"_agents_' in body
+        or b'"parsed' in body
+    ):
+        return entry
+    item = {
+        key: value
+        for key, value in entry.item().items()
+        if key not in _OUTPUT_ONLY and not key.startswith("_agents_")
+    }
+    if drop_id or item.get("id") is None:
+        item.pop("id", None)
+    if entry.kind is Kind.COMPACTION or item.get("status") is None:
+        item.pop("status", None)
+    for field in ("content", "output"):
+        value = item.get(field)
+        for part in value if isinstance(value, list) else [value]:
+            _scrub_part(part)
+    return entry_of(item, entry.serial)
+
+
+def _scrub_part(part: Any) -> None:
+    if not isinstance(part, dict):
+        return
+    part.pop("created_by", None)
+    if part.get("type") == "output_text":
+        part.pop("parsed", None)
+    elif part.get("type") in _MEDIA_PARTS:
+        for key in [key for key, value in part.items() if value is None]:
+            del part[key]
+
+
+def _id_is_link(entry: Entry) -> bool:
+    return entry.link is not None and entry.link.partition(":")[2] == entry.id
+
+
+def _is_bare_reasoning(entry: Entry) -> bool:
+    return entry.kind is Kind.REASONING and not entry.item().get("encrypted_content")
+
+
+def fingerprint(item: Item) -> bytes:
+    """What an item says, apart from ids, status and the form that its text takes."""
+    said = {
+        key: value
+        for key, value in item.items()
+        if value is not None and key not in ("id", "status", *_OUTPUT_ONLY)
+    }
+    if said.get("type") == "message":
+        del said["type"]
+    match said.get("content"):
+        case [{"type": "input_text" | "output_text", "text": text}]:
+            said["content"] = text
+    return msgspec.json.encode(said, order="sorted")

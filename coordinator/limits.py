@@ -1,0 +1,62 @@
+"""Every bound of a host, each with what happens when it is reached."""
+
+from typing import Any
+
+import attrs
+
+from coordinator.errors import InvalidInput
+
+MIB = 2**20
+
+
+def positive(_: object, field: "attrs.Attribute[Any]", value: float | None) -> None:
+    if value is not None and not value > 0:
+        raise InvalidInput(f"{field.name} must be greater than zero, not {value!r}")
+
+
+def not_negative(_: object, field: "attrs.Attribute[Any]", value: float) -> None:
+    if not value >= 0:
+        raise InvalidInput(f"{field.name} must not be negative, not {value!r}")
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    mailbox: int = attrs.field(default=256, validator=positive)
+    """Messages in one session's mailbox. Further senders wait in line."""
+    live_sessions: int = attrs.field(default=10_000, validator=positive)
+    """Running actors. The longest idle one stops; if none is idle, sessions take turns."""
+    live_bytes: int = attrs.field(default=512 * MIB, validator=positive)
+    """Bytes of windows in memory. Idle actors stop, the longest idle first."""
+    idle_seconds: float = attrs.field(default=300, validator=positive)
+    """An actor stops after this long without a message."""
+
+    item_bytes: int = attrs.field(default=64 * MIB, validator=positive)
+    """One item as JSON. A larger one is refused."""
+    call_bytes: int = attrs.field(default=256 * MIB, validator=positive)
+    """The items of one call. More is refused."""
+    item_depth: int = attrs.field(default=128, validator=positive)
+    """Nesting in one item. A deeper one is refused."""
+    append_keys: int = attrs.field(default=256, validator=positive)
+    """Append keys remembered per session. The oldest is forgotten."""
+
+    compactions: int = attrs.field(default=32, validator=positive)
+    """Compactions that run at once. The others queue, the most urgent first."""
+    queued_compactions: int = attrs.field(default=10_000, validator=positive)
+    """Sessions with a background compaction to come. Others ask again at their next turn."""
+    compaction_seconds: float = attrs.field(default=600, validator=positive)
+    """One compactor call or user hook. Past it the attempt fails."""
+    backoff_seconds: float = attrs.field(default=2, validator=positive)
+    """The pause after a failed attempt. It doubles with each failure, up to 256 times this."""
+    retries: int = attrs.field(default=3, validator=not_negative)
+    """Failed attempts that retry by themselves. After that, a run result starts the next."""
+    lease_seconds: float = attrs.field(default=30, validator=positive)
+    """A worker that is silent for this long loses its compaction to another."""
+    wait_seconds: float = attrs.field(default=30, validator=not_negative)
+    """How long a turn past `wait_tokens` waits for compaction. Then it goes ahead."""
+
+    store_seconds: float = attrs.field(default=10, validator=positive)
+    """How long a store request is retried. Then its callers get `StoreUnavailable`."""
+    shutdown_seconds: float = attrs.field(default=10, validator=not_negative)
+    """How long closing waits for compactions. Then they are cancelled."""
+    events: int = attrs.field(default=10_000, validator=positive)
+    """Events waiting for the listener. Further ones are dropped and counted."""
