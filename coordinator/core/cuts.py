@@ -1,0 +1,57 @@
+"""Where the tail may be cut, and what is carried past the cut instead of being folded."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from coordinator.core import spans
+from coordinator.core.outcomes import Reason
+from coordinator.items.entry import Entry, Kind, tokens_of
+from coordinator.items.pairing import PINNED, open_calls, seams, with_partners
+from coordinator.items.replay import needs_no_output
+
+
+def choose_cut(
+    tail: Sequence[Entry], barrier: int, keep_turns: int, too_large: Callable[[int], bool]
+) -> int | Reason:
+    """How many entries to fold: never past `barrier`, and at a turn boundary if that will do."""
+    if not tail:
+        return Reason.NOTHING_TO_FOLD
+    last = _turn_start(tail, len(tail) - 1)
+    turn = tail[last:]
+    waiting = turn[-1].kind is Kind.REASONING or any(
+        not needs_no_output(turn[call]) for call in open_calls(turn)
+    )
+
+    stop = len(tail)
+    for _ in range(min(max(keep_turns, waiting), len(tail))):
+        stop = _turn_start(tail, stop - 1)
+    why_not = Reason.PENDING_CALL if waiting and not last else Reason.NOTHING_TO_FOLD
+    if barrier < stop:
+        stop, why_not = _turn_start(tail, barrier), Reason.UNCONFIRMED
+
+    if stop < len(tail) and too_large(tokens_of(turn)):
+        rounds = [last + seam for seam in seams(turn) if turn[seam - 1].kind is Kind.OUTPUT]
+        stop = max(
+            (end for end in (last, *rounds) if stop < end <= barrier and rounds), default=stop
+        )
+    return stop or why_not
+
+
+def _turn_start(tail: Sequence[Entry], index: int) -> int:
+    while index > 0 and tail[index].kind is not Kind.USER:
+        index -= 1
+    return max(index, 0)
+
+
+def carried(prefix: Sequence[Entry], held_back: Iterable[int]) -> set[int]:
+    """The indexes that stay in the window: pinned items, unanswered calls and `held_back`.
+
+    A call whose output lies past the cut is unanswered here, so no cut parts a pair.
+    """
+    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.serial > 0}
+    return pinned | with_partners(prefix, [*held_back, *open_calls(prefix)])
+
+
+def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:
+    return (
+        [i for i, entry in enumerate(entries) if spans.holds(marks, entry.serial)] if marks else []
+    )

@@ -1,0 +1,174 @@
+"""Should an order lead to an attempt, and over which prefix? If not, why not?"""
+
+import msgspec
+
+from coordinator.core import spans
+from coordinator.core.context import Context, Due
+from coordinator.core.cuts import choose_cut
+from coordinator.core.events import CompactionSkipped, CompactionStalled
+from coordinator.core.messages import AUTOMATIC, Order
+from coordinator.core.outcomes import Reason, Skipped
+from coordinator.core.records import Coverage, ResponseRef
+from coordinator.core.spans import LOWEST, Spans
+from coordinator.core.state import State, is_candidate
+from coordinator.items.entry import Kind, tokens_of
+
+GROWTH = 1 / 4
+"""What must be new, as a share of the trigger or of a larger checkpoint, to fold again."""
+STALLS_BEFORE_WARNING = 3
+
+_STALLING = {Reason.TRANSFORMED, Reason.UNKNOWN_COVERAGE, Reason.UNCONFIRMED, Reason.NO_RUN_RESULT}
+
+
+class Plan(msgspec.Struct, frozen=True, gc=False):
+    stop: int
+    """How many entries of the tail to fold."""
+    unconfirmed: Spans = ()
+    response: ResponseRef | None = None
+    by_response_only: bool = False
+
+
+def ask_policy(state: State, context: Context) -> None:
+    """After a run result: queue an automatic compaction, or say why not."""
+    head, policy = state.head, context.policy
+    if head.undecided:
+        context.edit(state)
+        head.undecided = False
+    if context.mode is None:
+        return
+    past_trigger = _past_trigger(state, context)
+    if not past_trigger and policy.should_compact is None:
+        return
+    verdict: Plan | Reason
+    if (head.coverage and head.coverage.confirms) or context.mode != "auto" or policy.input_filter:
+        verdict = plan(state, AUTOMATIC, context)
+    elif head.coverage is Coverage.TRANSFORMED:
+        verdict = Reason.TRANSFORMED
+    else:
+        verdict = Reason.UNKNOWN_COVERAGE
+    if isinstance(verdict, Plan):
+        context.effects.append(Due(state.session_id, state.tokens))
+    elif past_trigger or verdict in _STALLING:
+        skip(state, verdict, context)
+
+
+def notice_neglect(state: State, context: Context) -> None:
+    """After a plain append: a session that nothing ever asks the policy about grows for ever."""
+    head = state.head
+    if (
+        context.mode is not None
+        and head.coverage is None
+        and not head.asked
+        and head.stalls < STALLS_BEFORE_WARNING
+        and _past_trigger(state, context)
+    ):
+        skip(state, Reason.NO_RUN_RESULT, context)
+
+
+def skip(state: State, reason: Reason, context: Context) -> Skipped:
+    head = state.head
+    context.effects.append(CompactionSkipped(state.session_id, reason))
+    if head.life and head.last_skip is not reason:
+        context.edit(state)
+        head.last_skip = reason
+    if (
+        reason in _STALLING
+        and head.stalls < STALLS_BEFORE_WARNING
+        and _past_trigger(state, context)
+    ):
+        context.edit(state)
+        head.stalls += 1
+        if head.stalls == STALLS_BEFORE_WARNING:
+            context.effects.append(CompactionStalled(state.session_id, reason))
+    return Skipped(reason)
+
+
+def _past_trigger(state: State, context: Context) -> bool:
+    return context.policy.past_tokens(state.tokens) or context.policy.past_items(state.candidates)
+
+
+def plan(state: State, order: Order, context: Context) -> Plan | Reason:
+    head, policy = state.head, context.policy
+    if context.mode is None:
+        return Reason.NO_COMPACTOR
+    if not order.force:
+        if policy.should_compact is None and not _past_trigger(state, context):
+            return Reason.BELOW_TRIGGER
+        if head.failure and head.failure.backoff_left(context.now):
+            return Reason.BACKING_OFF
+
+    mode = order.mode or context.mode
+    by_response = context.by_response and not (
+        mode == "input" or policy.input_filter or order.include_withheld or order.rebuild
+    )
+    response = _usable_response(state, order, mode != "auto") if by_response else None
+    chosen: Plan | Reason
+    if response is not None and mode == "previous_response_id":
+        stop = state.index_of(response.holds[-1])
+        chosen = Plan(stop, (), response, True) if stop else Reason.NOTHING_TO_FOLD
+    else:
+        vouched = mode == "input" or order.include_withheld or policy.input_filter is not None
+        chosen = _plan_by_input(state, order, context, vouched, response)
+    if isinstance(chosen, Plan) and not order.force and not _has_grown(state, chosen.stop, context):
+        return Reason.NO_GROWTH
+    return chosen
+
+
+def _plan_by_input(
+    state: State, order: Order, context: Context, vouched: bool, response: ResponseRef | None
+) -> Plan | Reason:
+    head, tail, policy = state.head, state.tail, context.policy
+    unconfirmed = () if vouched else head.pending
+    blocking = (
+        spans.union(unconfirmed, head.loose) if order.automatic and not vouched else unconfirmed
+    )
+    blocking = spans.remove(blocking, LOWEST, tail[0].serial) if tail else ()
+    barrier = state.index_of(blocking[0]) if blocking else len(tail)
+    stop = choose_cut(tail, barrier, 0 if order.force else policy.keep_turns, policy.past_tokens)
+    if isinstance(stop, Reason):
+        refolds_base = state.base and (order.rebuild or order.include_withheld)
+        return Plan(0, unconfirmed) if refolds_base else stop
+    holds_exactly_this = (
+        response is not None
+        and response.exact
+        and state.index_of(response.holds[-1]) == stop
+        and all(spans.holds(response.holds, entry.serial) for entry in tail[:stop])
+    )
+    return Plan(stop, unconfirmed, response if holds_exactly_this else None)
+
+
+def _usable_response(state: State, order: Order, explicit: bool) -> ResponseRef | None:
+    head = state.head
+    known = [ref for ref in head.responses if order.response_id in (None, ref.id)]
+    if order.unstored and not explicit:
+        return None
+    if known:
+        response = known[-1]
+    elif explicit and order.response_id and head.coverage is None and state.never_deleted_from:
+        # The caller's own loop made it. Anywhere else, an id we do not know may hold deleted items.
+        response = ResponseRef(order.response_id, (LOWEST, head.next_serial), exact=False)
+    else:
+        return None
+    for entry in state.window():
+        unsendable = entry.kind is Kind.CONFIGURATION or spans.holds(head.withheld, entry.serial)
+        if unsendable and spans.holds(response.holds, entry.serial):
+            return None
+    return response
+
+
+def _has_grown(state: State, stop: int, context: Context) -> bool:
+    head, policy = state.head, context.policy
+    if head.failure and state.tail_tokens <= head.failure.refused_tokens * (1 + GROWTH):
+        return False
+    if policy.should_compact is not None or not state.base:
+        return True
+    spared = state.tail[stop:]
+    if policy.trigger_items and policy.past_items(state.candidates):
+        candidates = state.candidates - sum(map(is_candidate, spared))
+        if candidates >= policy.trigger_items * GROWTH:
+            return True
+    if policy.trigger_tokens and policy.past_tokens(state.tokens):
+        # Usage reveals growth that no estimate can, such as a file that is attached by id.
+        tokens = state.tail_tokens - tokens_of(spared) + max(0, head.bias - head.overhead)
+        return tokens >= max(policy.trigger_tokens, state.base_tokens) * GROWTH
+    return False
