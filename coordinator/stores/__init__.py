@@ -1,0 +1,25 @@
+"""Where sessions are kept. A store holds bytes and checks versions; it knows no session logic."""
+
+import os
+import re
+
+from coordinator.errors import InvalidInput
+from coordinator.stores.protocol import Page, Read, SessionRow, Store, Write
+from coordinator.stores.sqlite import SQLiteStore
+
+__all__ = ["Page", "Read", "SQLiteStore", "SessionRow", "Store", "Write", "store_for"]
+
+
+def store_for(target: str | os.PathLike[str] | Store, *, create: bool = True) -> Store:
+    """The store that a SQLite path, `":memory:"` or a `postgresql://` URL names."""
+    if isinstance(target, Store):
+        return target
+    if not isinstance(target, str | os.PathLike) or not os.fspath(target):
+        raise InvalidInput("the store must be a path, ':memory:', a postgresql:// URL or a Store")
+    if isinstance(target, str) and (url := re.match(r"([\w+]+)://", target)):
+        if url[1] not in ("postgresql", "postgres"):
+            raise InvalidInput(f"unknown store {url[0]}; use a SQLite path or a postgresql:// URL")
+        from coordinator.stores.postgres import PostgresStore
+
+        return PostgresStore(target, create=create)
+    return SQLiteStore(target, create=create)
