@@ -1,0 +1,103 @@
+"""Durable LLM agent sessions that compact their history in the background."""
+
+from coordinator.archive import Archive
+from coordinator.compaction.openai import CompactedContext, OpenAICompactor, compact_context
+from coordinator.compaction.protocol import Compactor, Summary
+from coordinator.compaction.summary import SummaryCompactor
+from coordinator.core.events import (
+    CompactionApplied,
+    CompactionDiscarded,
+    CompactionFailed,
+    CompactionSkipped,
+    CompactionStalled,
+    CompactionStarted,
+    Event,
+    ReasoningDropped,
+    TurnWaited,
+)
+from coordinator.core.outcomes import Compacted, Queued, Reason, SessionInfo, Skipped, Status
+from coordinator.core.policy import CompactionContext, Policy
+from coordinator.errors import (
+    CompactionError,
+    ContextOverflow,
+    CoordinatorError,
+    HostClosed,
+    IncompatibleStore,
+    InvalidInput,
+    InvalidItem,
+    KeyReused,
+    MissingExtra,
+    OriginalsDropped,
+    ResponseNotFound,
+    RetainedOverflow,
+    SessionCleared,
+    SessionCrashed,
+    StoreError,
+    StoreUnavailable,
+    TurnError,
+    UnreadableSummary,
+    WrongLoop,
+)
+from coordinator.host import Coordinator, Stats
+from coordinator.items.windows import has_compaction, is_compaction, trim
+from coordinator.limits import Limits
+from coordinator.session import Session
+from coordinator.stores import Store
+from coordinator.turn import Turn
+from coordinator.usage import Usage
+
+__all__ = [
+    "Archive",
+    "Compacted",
+    "CompactedContext",
+    "CompactionApplied",
+    "CompactionContext",
+    "CompactionDiscarded",
+    "CompactionError",
+    "CompactionFailed",
+    "CompactionSkipped",
+    "CompactionStalled",
+    "CompactionStarted",
+    "Compactor",
+    "ContextOverflow",
+    "Coordinator",
+    "CoordinatorError",
+    "Event",
+    "HostClosed",
+    "IncompatibleStore",
+    "InvalidInput",
+    "InvalidItem",
+    "KeyReused",
+    "Limits",
+    "MissingExtra",
+    "OpenAICompactor",
+    "OriginalsDropped",
+    "Policy",
+    "Queued",
+    "Reason",
+    "ReasoningDropped",
+    "ResponseNotFound",
+    "RetainedOverflow",
+    "Session",
+    "SessionCleared",
+    "SessionCrashed",
+    "SessionInfo",
+    "Skipped",
+    "Stats",
+    "Status",
+    "Store",
+    "StoreError",
+    "StoreUnavailable",
+    "Summary",
+    "SummaryCompactor",
+    "Turn",
+    "TurnError",
+    "TurnWaited",
+    "UnreadableSummary",
+    "Usage",
+    "WrongLoop",
+    "compact_context",
+    "has_compaction",
+    "is_compaction",
+    "trim",
+]

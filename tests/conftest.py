@@ -1,6 +1,77 @@
+import itertools
+from contextlib import asynccontextmanager
+
+import agents
 import pytest
+
+from coordinator import Coordinator, OpenAICompactor, Policy
+from coordinator.testing import SimulatedService
+from tests.postgres import Server
+
+agents.set_tracing_disabled(True)
+
+_schemas = itertools.count()
 
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A throwaway server on loopback."""
+    with Server.throwaway() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return f"{postgres.url}?schema=test_{next(_schemas)}"
+
+
+@pytest.fixture
+def sqlite_path(tmp_path):
+    return str(tmp_path / "sessions.db")
+
+
+@pytest.fixture(params=["sqlite_path", "postgres_url"])
+def any_db(request):
+    """Each kind of store in turn, empty."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def service():
+    return SimulatedService()
+
+
+@pytest.fixture
+def client(service):
+    return service.client()
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+def open_host(sqlite_path, client, events):
+    """Opens a host that compacts through the simulated service. Keywords go to the policy."""
+
+    async def collect(event):
+        events.append(event)
+
+    @asynccontextmanager
+    async def open_host(db=sqlite_path, *, compactor=None, limits=None, mode="auto", **policy):
+        async with Coordinator(
+            db,
+            compactor=compactor or OpenAICompactor(client, model="m", mode=mode),
+            policy=Policy(**policy),
+            limits=limits,
+            on_event=collect,
+        ) as host:
+            yield host
+
+    return open_host

@@ -1,0 +1,127 @@
+"""The same host for code without an event loop. It runs on a thread of its own.
+
+Every method passes its arguments to the async one of the same name, and is safe from any thread.
+"""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from coordinator.errors import HostClosed, WrongLoop
+from coordinator.host import Coordinator, Stats
+from coordinator.session import Session
+from coordinator.stores import Store
+from coordinator.turn import Turn
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Inner = TypeVar("Inner")
+
+
+class _Facade(Generic[Inner]):
+    def __init__(self, inner: Inner, owner: "BlockingCoordinator") -> None:
+        self._inner, self._owner = inner, owner
+
+
+def _blocking(
+    method: Callable[Concatenate[Inner, P], Awaitable[T]],
+) -> Callable[Concatenate[_Facade[Inner], P], T]:
+    @wraps(method)
+    def call(self: _Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._owner.submit(partial(method, self._inner, *args, **kwargs)).result()
+
+    return call
+
+
+class BlockingTurn(_Facade[Turn]):
+    add_items = _blocking(Turn.add_items)
+    record = _blocking(Turn.record)
+    respond = _blocking(Turn.respond)
+
+    @property
+    def input(self) -> list[Any]:
+        return self._inner.input
+
+
+class BlockingSession(_Facade[Session]):
+    """`respond` takes an `AsyncOpenAI` client. In a `turn`, use any client."""
+
+    add_items = _blocking(Session.add_items)
+    get_items = _blocking(Session.get_items)
+    pop_item = _blocking(Session.pop_item)
+    clear_session = _blocking(Session.clear_session)
+    transcript = _blocking(Session.transcript)
+    status = _blocking(Session.status)
+    respond = _blocking(Session.respond)
+    compact = _blocking(Session.compact)
+    undo_compaction = _blocking(Session.undo_compaction)
+    rebuild = _blocking(Session.rebuild)
+    drop_originals = _blocking(Session.drop_originals)
+    export = _blocking(Session.export)
+    restore = _blocking(Session.restore)
+
+    @property
+    def session_id(self) -> str:
+        return self._inner.session_id
+
+    @contextmanager
+    def turn(
+        self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
+    ) -> Iterator[BlockingTurn]:
+        turn = self._inner.turn(input, limit=limit, overlap=overlap)
+        with self._owner._open_portal().wrap_async_context_manager(turn):
+            yield BlockingTurn(turn, self._owner)
+
+
+class BlockingCoordinator(_Facade[Coordinator]):
+    """Takes the arguments of `Coordinator`. Use `with`, or `open` and `close`."""
+
+    def __init__(self, store: str | os.PathLike[str] | Store, **options: Any) -> None:
+        self.host = Coordinator(store, **options)
+        super().__init__(self.host, self)
+        self._stack = ExitStack()
+        self._portal: BlockingPortal | None = None
+        self._process = 0
+
+    idle = _blocking(Coordinator.idle)
+    sessions = _blocking(Coordinator.sessions)
+    expire = _blocking(Coordinator.expire)
+
+    def open(self) -> Self:
+        with ExitStack() as stack:
+            portal = stack.enter_context(start_blocking_portal())
+            stack.enter_context(portal.wrap_async_context_manager(self.host))
+            self._stack, self._portal, self._process = stack.pop_all(), portal, os.getpid()
+        return self
+
+    def close(self) -> None:
+        self._portal = None
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def session(self, session_id: str) -> BlockingSession:
+        return BlockingSession(self.host.session(session_id), self)
+
+    def stats(self) -> Stats:
+        return self._open_portal().call(self.host.stats)
+
+    def submit(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Start a coroutine function on the host's loop."""
+        return self._open_portal().start_task_soon(call)
+
+    def _open_portal(self) -> BlockingPortal:
+        if self._portal is None:
+            raise HostClosed("the host is not open; use it inside `with BlockingCoordinator(...)`")
+        if self._process != os.getpid():
+            raise WrongLoop("this host was opened before a fork; open one in each worker instead")
+        return self._portal

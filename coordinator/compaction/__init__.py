@@ -1,0 +1,1 @@
+"""Compactors, and the tasks that call them on behalf of sessions."""

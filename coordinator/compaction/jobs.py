@@ -1,0 +1,233 @@
+"""The background task that carries out a session's compaction orders, one at a time.
+
+It is a client of the session's actor like any other, so the actor never waits for it.
+"""
+
+import logging
+import math
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import anyio
+import attrs
+
+from coordinator.compaction.folding import Folding, Workshop
+from coordinator.contain import contained, settle
+from coordinator.core import messages as m
+from coordinator.core.events import CompactionSkipped
+from coordinator.core.outcomes import Compacted, Reason, Skipped
+from coordinator.core.policy import CompactionContext
+from coordinator.core.state import is_candidate
+from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
+from coordinator.items.entry import items_of
+from coordinator.listener import Listener
+from coordinator.registry import Spawn
+from coordinator.reply import Reply
+
+T = TypeVar("T")
+
+Outcome = Compacted | Skipped
+
+REBUILD = m.Order(force=True, rebuild=True)
+FIRST_POLL, LONGEST_POLL = 0.02, 0.5
+
+logger = logging.getLogger("coordinator")
+
+
+@attrs.define
+class Job:
+    orders: deque[tuple[m.Order, Reply[Outcome] | None]] = attrs.Factory(deque)
+    urgency: float = 0
+    progress: anyio.Event = attrs.Factory(anyio.Event)
+    """Set, and replaced, as each order ends."""
+
+
+class Jobs:
+    def __init__(self, shop: Workshop, listener: Listener, spawn: Spawn) -> None:
+        self._shop = shop
+        self._listener = listener
+        self._spawn = spawn
+        self._jobs: dict[str, Job] = {}
+        self._alarms: dict[str, float] = {}
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __contains__(self, session_id: str) -> bool:
+        return session_id in self._jobs
+
+    def submit(self, session_id: str, order: m.Order, tokens: int = 0) -> bool:
+        """Queue an order that nobody waits for. False if there is no room."""
+        if self._closed:
+            return False
+        if session_id not in self._jobs and len(self) >= self._shop.limits.queued_compactions:
+            self._listener.emit(CompactionSkipped(session_id, Reason.QUEUE_FULL))
+            return False
+        orders = self._job(session_id, tokens).orders
+        if (order, None) not in orders:
+            orders.append((order, None))
+        return True
+
+    async def perform(self, session_id: str, order: m.Order) -> Outcome:
+        reply = Reply[Outcome]()
+        orders = self._job(session_id, math.inf).orders
+        orders.append((order, reply))
+        try:
+            return await reply.wait()
+        finally:
+            with suppress(ValueError):
+                orders.remove((order, reply))
+
+    async def hurry(self, session_id: str) -> bool:
+        """Put the session first and wait for its current order. False if it has none."""
+        if session_id not in self._jobs:
+            return False
+        await self._job(session_id, math.inf).progress.wait()
+        return True
+
+    async def idle(self) -> None:
+        while self._jobs:
+            await next(iter(self._jobs.values())).progress.wait()
+
+    def close(self) -> None:
+        """Take no more orders, and fail those that have not begun."""
+        self._closed = True
+        for job in self._jobs.values():
+            while job.orders:
+                if (reply := job.orders.popleft()[1]) is not None:
+                    reply.fail(HostClosed("the host closed before the compaction began"))
+
+    def _job(self, session_id: str, urgency: float) -> Job:
+        job = self._jobs.get(session_id)
+        if job is None:
+            job = self._jobs[session_id] = Job()
+            self._spawn(self._work(session_id, job))
+        job.urgency = max(job.urgency, urgency)
+        self._shop.scheduler.raise_urgency(session_id, job.urgency)
+        return job
+
+    async def _work(self, session_id: str, job: Job) -> None:
+        try:
+            while job.orders:
+                order, reply = job.orders.popleft()
+                result: Outcome | Exception = HostClosed("the host closed during the compaction")
+                try:
+                    with contained():
+                        result = await self._carry_out(session_id, job, order, reply is not None)
+                except Exception as error:
+                    result = error
+                    if reply is None and not isinstance(error, CompactionError | HostClosed):
+                        logger.warning("compaction of %r stopped: %s", session_id, _describe(error))
+                finally:
+                    if reply is not None and isinstance(result, Exception):
+                        reply.fail(result)
+                    elif reply is not None and not isinstance(result, Exception):
+                        reply.set(result)
+                    if not any(waiter for _, waiter in job.orders):
+                        job.urgency = 0
+                    job.progress.set()
+                    job.progress = anyio.Event()
+        finally:
+            del self._jobs[session_id]
+            job.progress.set()
+
+    async def _carry_out(self, session_id: str, job: Job, order: m.Order, awaited: bool) -> Outcome:
+        poll = FIRST_POLL
+        while True:
+            try:
+                result = await self._try(session_id, job, order)
+            except UnreadableSummary:
+                if order.rebuild or not self._shop.policy.auto_rebuild:
+                    raise
+                order = REBUILD
+                continue
+            if not isinstance(result, m.Busy):
+                return result
+            if not (awaited or order.force):
+                self._listener.emit(CompactionSkipped(session_id, Reason.IN_PROGRESS))
+                self._set_alarm(session_id, order, result.seconds)  # its worker may have died
+                return Skipped(Reason.IN_PROGRESS)
+            await anyio.sleep(poll)
+            poll = min(poll * 2, LONGEST_POLL)
+
+    async def _try(self, session_id: str, job: Job, order: m.Order) -> Outcome | m.Busy:
+        shop = self._shop
+        prospect = await self._ask(session_id, m.Consider(order))
+        if not isinstance(prospect, m.Prospect):
+            return prospect
+        if not order.force:
+            try:
+                wanted = await shop.guarded(
+                    "Policy.should_compact", partial(self._ask_hook, session_id, prospect)
+                )
+            except CompactionError as error:
+                await self._ask(session_id, m.GiveUp(None, str(error)))
+                raise
+            if not wanted:
+                await self._ask(session_id, m.GiveUp(None, Reason.DECLINED))
+                return Skipped(Reason.DECLINED)
+        claim = m.Claim(order, prospect.checkpoint)
+        job.urgency = max(job.urgency, prospect.tokens)
+        del prospect  # a queued attempt holds no history
+        async with shop.scheduler.slot(session_id, job.urgency):
+            assignment = await self._ask(session_id, claim)
+            if not isinstance(assignment, m.Assignment):
+                return assignment
+            return await self._attempt(session_id, order, assignment)
+
+    async def _ask_hook(self, session_id: str, prospect: m.Prospect) -> bool:
+        if (hook := self._shop.policy.should_compact) is None:
+            return True
+        entries = [*prospect.base, *prospect.tail]
+        window = await self._shop.runtime.compute(entries, lambda: items_of(entries))
+        tail = zip(prospect.tail, window[len(prospect.base) :], strict=True)
+        candidates = [item for entry, item in tail if is_candidate(entry)]
+        return await settle(
+            hook(CompactionContext(session_id, prospect.tokens, window, candidates))
+        )
+
+    async def _attempt(self, session_id: str, order: m.Order, assignment: m.Assignment) -> Outcome:
+        folding = Folding(self._shop, session_id, order, assignment)
+        result: Compacted | Reason | Exception = Reason.HOST_CLOSED
+        try:
+            result = await folding.run()
+        except Exception as error:
+            result = error
+        finally:
+            if not isinstance(result, Compacted):
+                why = _describe(result) if isinstance(result, Exception) else result
+                permanent = isinstance(result, CompactionError) and result.permanent
+                end = m.GiveUp(
+                    assignment.attempt, why, folding.unreported, folding.total, permanent
+                )
+                with anyio.CancelScope(shield=True):  # so that no other worker waits out our lease
+                    retry_in = await self._ask(session_id, end)
+                if retry_in is not None and not order.force:
+                    self._set_alarm(session_id, order, retry_in)
+        if isinstance(result, Exception):
+            raise result
+        return result if isinstance(result, Compacted) else Skipped(result)
+
+    def _set_alarm(self, session_id: str, order: m.Order, seconds: float) -> None:
+        if session_id not in self._alarms:
+            if self._closed or len(self._alarms) >= self._shop.limits.queued_compactions:
+                return
+            self._spawn(self._ring(session_id, order))
+        self._alarms[session_id] = anyio.current_time() + seconds + FIRST_POLL
+
+    async def _ring(self, session_id: str, order: m.Order) -> None:
+        while anyio.current_time() < self._alarms[session_id]:
+            await anyio.sleep_until(self._alarms[session_id])
+        del self._alarms[session_id]
+        self.submit(session_id, order)
+
+    async def _ask(self, session_id: str, message: m.Message[T]) -> T:
+        return await self._shop.registry.ask(session_id, message, jump_line=True)
+
+
+def _describe(error: Exception) -> str:
+    """Only our own messages are known not to quote the conversation."""
+    return str(error) if isinstance(error, CoordinatorError) else type(error).__name__

@@ -1,0 +1,106 @@
+"""Compaction through `POST /responses/compact`."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from coordinator.compaction.api import check_client, raw_json, usage_of, with_body
+from coordinator.compaction.protocol import Summary
+from coordinator.core.cuts import carried
+from coordinator.core.pieces import assemble
+from coordinator.core.policy import Mode, check_mode
+from coordinator.errors import CompactionError, InvalidInput
+from coordinator.items.encoding import as_items, encode_items
+from coordinator.items.entry import Item, items_of
+from coordinator.items.replay import replay
+from coordinator.items.windows import is_compaction
+from coordinator.limits import Limits
+from coordinator.usage import Usage
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+
+@attrs.frozen
+class CompactedContext:
+    items: list[Item] = attrs.field(repr=False)
+    """The next window, valid to send. Replay all of it, in order."""
+    usage: Usage
+    compaction_response_id: str | None
+    """For your records only: the service does not accept it as a `previous_response_id`."""
+
+
+class OpenAICompactor:
+    """`options` go into every compact request: `instructions`, `tools` and the rest.
+
+    On Azure, `model` is the deployment's name. Histories past `max_input_tokens`, or that the
+    service refuses as too long, are folded in pieces.
+    """
+
+    def __init__(
+        self,
+        client: "AsyncOpenAI",
+        model: str,
+        *,
+        mode: Mode = "auto",
+        max_input_tokens: int | None = None,
+        **options: Any,
+    ) -> None:
+        check_client(client, options, ours=("input", "previous_response_id", "stream", "store"))
+        # The host retries, with backoff and a pause shared by all sessions.
+        self._client = client.with_options(max_retries=0)
+        self._options = {"model": model, **options}
+        self.mode = check_mode(mode)
+        self.max_input_tokens = max_input_tokens
+
+    async def compact(self, items: list[Item]) -> Summary:
+        return await self._summary({"input": items})
+
+    async def compact_response(self, response_id: str) -> Summary:
+        return await self._summary({"previous_response_id": response_id})
+
+    async def _summary(self, source: Item) -> Summary:
+        reply = await _post(self._client, self._options, source)
+        return Summary(reply.items, reply.usage)
+
+
+async def compact_context(
+    client: "AsyncOpenAI",
+    model: str,
+    items: str | Iterable[object] | None = None,
+    *,
+    previous_response_id: str | None = None,
+    **options: Any,
+) -> CompactedContext:
+    """Compact a window, or a stored response, with one request and no session.
+
+    Instructions, tool declarations, configuration and unanswered calls among `items` are
+    carried into the result. Raises `CompactionError`.
+    """
+    if (items is None) == (previous_response_id is None):
+        raise InvalidInput("give either items or previous_response_id")
+    check_client(client, options, ours=("input",))
+    limits = Limits()
+    prefix = [] if items is None else encode_items(as_items(items), limits)
+    carry = carried(prefix, ())
+    sent = replay(prefix, without=carry)
+    if items is not None and not sent:
+        raise InvalidInput("the items hold nothing to compact")
+    source: Item = (
+        {"input": items_of(sent)} if sent else {"previous_response_id": previous_response_id}
+    )
+    reply = await _post(client, {"model": model, **options}, source)
+    window = assemble(prefix, carry, sent, encode_items(reply.items, limits))
+    return attrs.evolve(reply, items=items_of(window))
+
+
+async def _post(client: "AsyncOpenAI", options: Item, source: Item) -> CompactedContext:
+    reply = await raw_json(client.responses.with_raw_response.compact(**with_body(options, source)))
+    usage = usage_of(reply, "input_tokens", "output_tokens")
+    output = reply.get("output")
+    if not isinstance(output, list) or not any(
+        is_compaction(item) and item.get("encrypted_content") for item in output
+    ):
+        raise CompactionError("the service's reply holds no compaction item", usage=usage)
+    return CompactedContext(output, usage, reply.get("id"))

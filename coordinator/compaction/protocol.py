@@ -1,0 +1,33 @@
+"""What a compactor must do. Cuts, pieces, leases and scheduling are not its concern."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import attrs
+
+from coordinator.items.entry import Item
+from coordinator.usage import Usage
+
+
+@attrs.frozen
+class Summary:
+    items: Sequence[Any] = attrs.field(repr=False)
+    """The window that replaces the input, whole and in order."""
+    usage: Usage = attrs.Factory(Usage)
+
+
+class Compactor(Protocol):
+    """It may also have `max_input_tokens`, to be sent smaller pieces without first refusing
+    large ones, and `mode`, the default for its sessions."""
+
+    async def compact(self, items: list[Item]) -> Summary:
+        """Fold a valid window, which starts with the previous summary if there is one.
+
+        Raise `ContextOverflow` to be sent less, or `CompactionError` to describe a failure.
+        """
+
+
+@runtime_checkable
+class ResponseCompactor(Compactor, Protocol):
+    async def compact_response(self, response_id: str) -> Summary:
+        """Fold what a stored response holds, or raise `ResponseNotFound`."""

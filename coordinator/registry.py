@@ -1,0 +1,136 @@
+"""Which sessions have an actor: started on first use, stopped when idle or when room is needed."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import anyio
+
+from coordinator.actor import Actor, Letter, Surroundings
+from coordinator.core.context import Context, Effect
+from coordinator.core.messages import GetWindow, Message
+from coordinator.errors import HostClosed
+from coordinator.reply import Reply
+from coordinator.runtime import Runtime
+from coordinator.stores.group import GroupCommit
+
+T = TypeVar("T")
+
+Spawn = Callable[[Coroutine[Any, Any, None]], object]
+"""Starts a task at once, in the host's context rather than the caller's."""
+
+
+class Registry:
+    def __init__(
+        self,
+        context: Context,
+        store: GroupCommit,
+        runtime: Runtime,
+        perform: Callable[[Effect], None],
+        spawn: Spawn,
+    ) -> None:
+        self._around = Surroundings(context, store, runtime, perform, self._on_answered)
+        self._limits = context.limits
+        self._spawn = spawn
+        self._actors: dict[str, Actor] = {}
+        self._unstarted: deque[Actor] = deque()
+        self._idle: OrderedDict[str, int] = OrderedDict()  # with the sweep that each began in
+        self._sweeps = 0
+        self._drained: Reply[None] | None = None
+        self._closed = False
+        self.bytes = 0
+
+    @property
+    def live(self) -> int:
+        return len(self._actors) - len(self._unstarted)
+
+    def backlog(self) -> tuple[int, int]:
+        """Messages in mailboxes, and senders waiting in line."""
+        actors = self._actors.values()
+        return sum(len(actor.mailbox) for actor in actors), sum(actor.waiting for actor in actors)
+
+    def post(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Letter[T]:
+        if self._closed:
+            raise HostClosed("the host is closed")
+        letter: Letter[T] = Letter()
+        letter.message = message
+        actor = self._actors.get(session_id)
+        if actor is None:
+            self._enrol(session_id).post(letter)
+            self._make_room()
+        else:
+            self._idle.pop(session_id, None)
+            actor.post(letter, jump_line=jump_line)
+        return letter
+
+    async def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> T:
+        letter = self.post(session_id, message, jump_line=jump_line)
+        try:
+            return await letter.wait()
+        except BaseException:
+            if (actor := self._actors.get(session_id)) is not None:
+                actor.withdraw(letter)
+            raise
+
+    async def flush(self, session_id: str) -> None:
+        """Wait for what was already sent to the session, without waking it if it sleeps."""
+        if session_id in self._actors and session_id not in self._idle:
+            await self.ask(session_id, GetWindow(0))
+
+    async def sweep(self) -> None:
+        """Stop the actors that have been idle for between one and 1.25 times the limit."""
+        while True:
+            await anyio.sleep(self._limits.idle_seconds / 4)
+            self._sweeps += 1
+            while self._idle and next(iter(self._idle.values())) < self._sweeps - 4:
+                self._stop(self._idle.popitem(last=False)[0])
+
+    async def drain(self) -> None:
+        while len(self._idle) < len(self._actors):
+            self._drained = Reply()
+            await self._drained.wait()
+
+    def close(self) -> None:
+        self._closed = True
+        self._idle.clear()
+        self._unstarted.clear()
+        for session_id in list(self._actors):
+            for letter in self._stop(session_id):
+                letter.fail(HostClosed("the host closed before it could answer"))
+
+    def _enrol(self, session_id: str) -> Actor:
+        actor = self._actors[session_id] = Actor(session_id, self._around)
+        self._unstarted.append(actor)
+        return actor
+
+    def _stop(self, session_id: str) -> list[Letter[Any]]:
+        actor = self._actors.pop(session_id)
+        self.bytes -= actor.counted_bytes
+        return actor.stop()
+
+    def _on_answered(self, actor: Actor) -> None:
+        size = actor.size
+        self.bytes += size - actor.counted_bytes
+        actor.counted_bytes = size
+        if not actor.mailbox:
+            self._idle[actor.session_id] = self._sweeps
+        elif self._unstarted:
+            # Every actor is busy, so this one goes to the back rather than starve the others.
+            letters = self._stop(actor.session_id)
+            successor = self._enrol(actor.session_id)
+            for letter in letters:
+                successor.post(letter)
+        if self._unstarted or self.bytes > self._limits.live_bytes:
+            self._make_room()
+        if self._drained is not None and len(self._idle) == len(self._actors):
+            drained, self._drained = self._drained, None
+            drained.set(None)
+
+    def _make_room(self) -> None:
+        limits = self._limits
+        while self._idle and (
+            len(self._actors) > limits.live_sessions or self.bytes > limits.live_bytes
+        ):
+            self._stop(self._idle.popitem(last=False)[0])
+        while self._unstarted and self.live < limits.live_sessions:
+            self._spawn(self._unstarted.popleft().run())

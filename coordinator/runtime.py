@@ -1,0 +1,43 @@
+"""The host's sources of time, chance and threads. The simulator replaces them."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+
+from coordinator.items.entry import Entry, size_of
+
+T = TypeVar("T")
+
+INLINE_ITEMS = 1_000
+INLINE_BYTES = 2**20
+
+
+class Runtime:
+    """Made when the host opens, on its event loop."""
+
+    def __init__(self) -> None:
+        self._epoch = time.time() - anyio.current_time()
+        self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
+
+    def now(self) -> float:
+        """Seconds since the epoch, for leases, backoff and expiry. Safety never rests on it."""
+        # The loop's clock runs ahead of the wall's when a test puts it on virtual time.
+        return max(time.time(), self._epoch + anyio.current_time())
+
+    def draw(self, bits: int) -> int:
+        # Not the global generator: users seed that, and forked workers would share its state.
+        return random.SystemRandom().getrandbits(bits)
+
+    async def run_blocking(self, call: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
+        """Run `call` off the loop. Cancelling abandons it."""
+        return await anyio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)
+
+    async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
+        """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""
+        if len(entries) <= INLINE_ITEMS and size_of(entries) <= INLINE_BYTES:
+            return call()
+        return await self.run_blocking(call, self._workers)

@@ -1,0 +1,65 @@
+"""Keep the turns of one session in line, within this process."""
+
+from collections import OrderedDict
+from contextvars import ContextVar
+
+import attrs
+
+from coordinator.errors import HostClosed, TurnError
+from coordinator.reply import Reply
+
+
+@attrs.define(eq=False)
+class Ticket:
+    """A turn's place in line."""
+
+    outer: tuple["Ticket", ...]
+    """The turns that the calling code may be inside."""
+    done: bool = False
+
+
+_tickets: ContextVar[tuple[Ticket, ...]] = ContextVar("coordinator_turns", default=())
+_DEEPEST = 32
+
+
+def take_ticket() -> Ticket:
+    # The variable is never reset, since a streaming turn may end in another context than it began.
+    outer = tuple(ticket for ticket in _tickets.get() if not ticket.done)[-_DEEPEST:]
+    ticket = Ticket(outer)
+    _tickets.set((*outer, ticket))
+    return ticket
+
+
+class TurnQueue:
+    def __init__(self) -> None:
+        self._lines: dict[str, OrderedDict[Ticket, Reply[None]]] = {}
+
+    async def enter(self, session_id: str, ticket: Ticket) -> None:
+        """Call `leave` afterwards, even if this raises."""
+        line = self._lines.setdefault(session_id, OrderedDict())
+        if line and next(iter(line)) in ticket.outer:
+            raise TurnError(
+                "a turn was opened inside a turn of the same session, and would wait for it for "
+                "ever; finish the outer turn first, or pass overlap=True"
+            )
+        called = line[ticket] = Reply()
+        if len(line) > 1:
+            await called.wait()
+
+    def leave(self, session_id: str, ticket: Ticket) -> None:
+        ticket.done, ticket.outer = True, ()
+        line = self._lines.get(session_id)
+        if line is None or ticket not in line:
+            return
+        was_first = next(iter(line)) is ticket
+        del line[ticket]
+        if not line:
+            del self._lines[session_id]
+        elif was_first:
+            next(iter(line.values())).set(None)
+
+    def close(self) -> None:
+        lines, self._lines = self._lines, {}
+        for line in lines.values():
+            for called in list(line.values())[1:]:
+                called.fail(HostClosed("the host closed while this turn waited for another"))
