@@ -4,16 +4,17 @@ import copy
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import attrs
+import msgspec
 
 from coordinator.core.context import Context, Effect
 from coordinator.core.messages import Message
 from coordinator.core.state import State
 from coordinator.core.step import step
 from coordinator.errors import CoordinatorError, SessionCrashed, StoreError, StoreUnavailable
-from coordinator.reply import Reply
+from coordinator.reply import Loop, Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 from coordinator.stores.protocol import Write
@@ -25,9 +26,9 @@ MAX_CONFLICTS = 1_000
 logger = logging.getLogger("coordinator")
 
 
-class Letter(Reply[T]):
-    __slots__ = ("message",)
+class Letter(msgspec.Struct, Generic[T], eq=False, gc=False):
     message: Message[T]
+    reply: Reply[T]
 
 
 @attrs.frozen
@@ -37,6 +38,7 @@ class Surroundings:
     context: Context
     store: GroupCommit
     runtime: Runtime
+    loop: Loop
     perform: Callable[[Effect], None]
     on_answered: Callable[["Actor"], None]
 
@@ -106,7 +108,7 @@ class Actor:
     async def run(self) -> None:
         while not self._stopped:
             if self._answers or not self.mailbox:
-                self._wake = Reply()
+                self._wake = self._around.loop.new_reply()
                 await self._wake.wait()
                 continue
             try:
@@ -169,9 +171,9 @@ class Actor:
             self._around.perform(effect)
         for letter, answer in zip(self.mailbox, answers, strict=False):
             if isinstance(answer, CoordinatorError):
-                letter.fail(answer)
+                letter.reply.fail(answer)
             else:
-                letter.set(answer)
+                letter.reply.set(answer)
         del self.mailbox[: len(answers)]
         while self._line and len(self.mailbox) < self._around.context.limits.mailbox:
             self.mailbox.append(self._line.popitem(last=False)[0])
@@ -190,7 +192,7 @@ class Actor:
         for letter in self._empty():
             own_copy = copy.copy(error)
             own_copy.__cause__ = cause
-            letter.fail(own_copy)
+            letter.reply.fail(own_copy)
         if not self._stopped:
             self._around.on_answered(self)
 

@@ -1,6 +1,5 @@
 """The running parts of an open host, and the order in which they start and stop."""
 
-import asyncio
 import contextvars
 import threading
 from collections.abc import Coroutine
@@ -16,12 +15,13 @@ from coordinator.compaction.scheduler import Scheduler
 from coordinator.core.context import Context, Due, Effect
 from coordinator.core.coverage import Reading
 from coordinator.core.events import TurnWaited
-from coordinator.core.messages import AUTOMATIC, Begin
+from coordinator.core.messages import Begin
 from coordinator.core.policy import Policy
 from coordinator.errors import WrongLoop
 from coordinator.limits import Limits
 from coordinator.listener import Listener, OnEvent
 from coordinator.registry import Registry
+from coordinator.reply import Loop
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 from coordinator.stores.protocol import Store
@@ -39,7 +39,7 @@ class Engine:
         runtime: Runtime,
     ) -> None:
         self.policy, self.limits, self.runtime = policy, limits, runtime
-        self._home = (threading.get_ident(), asyncio._get_running_loop())
+        self._thread, self._loop = threading.get_ident(), Loop()
         self._variables = contextvars.copy_context()
         self._tasks = anyio.create_task_group()
         self._compactions = anyio.create_task_group()
@@ -67,12 +67,12 @@ class Engine:
 
     def _perform(self, effect: Effect) -> None:
         if isinstance(effect, Due):
-            self.jobs.submit(effect.session_id, AUTOMATIC, effect.tokens)
+            self.jobs.submit(effect.session_id, effect.order, effect.tokens)
         else:
             self.listener.emit(effect)
 
     def check_loop(self) -> None:
-        if self._home != (threading.get_ident(), asyncio._get_running_loop()):
+        if threading.get_ident() != self._thread or not self._loop.is_running():
             raise WrongLoop(
                 "this host runs on another thread or event loop; for Runner.run_sync and other "
                 "blocking code, use coordinator.blocking.BlockingCoordinator"
@@ -98,6 +98,7 @@ class Engine:
                 self.started.set()
                 await self._stopping.wait()
                 with anyio.move_on_after(self._grace):
+                    await self.registry.drain()
                     await self.jobs.idle()
             finally:
                 self.turns.close()

@@ -110,7 +110,10 @@ class Coordinator:
                 self._engine = None
                 engine.stop(grace)
         finally:
-            await engine.store.close()
+            try:
+                await engine.store.close()
+            finally:
+                engine.runtime.close()
         if raised is not None:
             raise raised
 
@@ -127,6 +130,7 @@ class Coordinator:
     async def idle(self) -> None:
         """Wait until none of this host's compactions is queued or running."""
         engine = self._open_engine()
+        await engine.registry.flush_all()
         await engine.jobs.idle()
         await engine.listener.flush()
 

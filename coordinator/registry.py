@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -9,8 +10,8 @@ import anyio
 from coordinator.actor import Actor, Letter, Surroundings
 from coordinator.core.context import Context, Effect
 from coordinator.core.messages import GetWindow, Message
-from coordinator.errors import HostClosed
-from coordinator.reply import Reply
+from coordinator.errors import CoordinatorError, HostClosed
+from coordinator.reply import Loop, Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 
@@ -29,7 +30,8 @@ class Registry:
         perform: Callable[[Effect], None],
         spawn: Spawn,
     ) -> None:
-        self._around = Surroundings(context, store, runtime, perform, self._on_answered)
+        self._loop = Loop()
+        self._around = Surroundings(context, store, runtime, self._loop, perform, self._on_answered)
         self._limits = context.limits
         self._spawn = spawn
         self._actors: dict[str, Actor] = {}
@@ -52,8 +54,7 @@ class Registry:
     def post(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Letter[T]:
         if self._closed:
             raise HostClosed("the host is closed")
-        letter: Letter[T] = Letter()
-        letter.message = message
+        letter = Letter(message, self._loop.new_reply())
         actor = self._actors.get(session_id)
         if actor is None:
             self._enrol(session_id).post(letter)
@@ -66,11 +67,26 @@ class Registry:
     async def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> T:
         letter = self.post(session_id, message, jump_line=jump_line)
         try:
-            return await letter.wait()
+            return await letter.reply.wait()
         except BaseException:
             if (actor := self._actors.get(session_id)) is not None:
                 actor.withdraw(letter)
             raise
+
+    async def tell(self, session_id: str, message: Message[Any]) -> None:
+        """Send without waiting for the answer, unless the mailbox is full."""
+        actor = self._actors.get(session_id)
+        if actor is None or len(actor.mailbox) >= self._limits.mailbox:
+            await self.ask(session_id, message)
+        else:
+            self.post(session_id, message)
+
+    async def flush_all(self) -> None:
+        """Wait for all that was already sent, however much follows it."""
+        busy = [session_id for session_id in self._actors if session_id not in self._idle]
+        for letter in [self.post(session_id, GetWindow(0)) for session_id in busy]:
+            with suppress(CoordinatorError):  # the senders of the real messages get it too
+                await letter.reply.wait()
 
     async def flush(self, session_id: str) -> None:
         """Wait for what was already sent to the session, without waking it if it sleeps."""
@@ -87,7 +103,7 @@ class Registry:
 
     async def drain(self) -> None:
         while len(self._idle) < len(self._actors):
-            self._drained = Reply()
+            self._drained = self._loop.new_reply()
             await self._drained.wait()
 
     def close(self) -> None:
@@ -96,7 +112,7 @@ class Registry:
         self._unstarted.clear()
         for session_id in list(self._actors):
             for letter in self._stop(session_id):
-                letter.fail(HostClosed("the host closed before it could answer"))
+                letter.reply.fail(HostClosed("the host closed before it could answer"))
 
     def _enrol(self, session_id: str) -> Actor:
         actor = self._actors[session_id] = Actor(session_id, self._around)

@@ -1,30 +1,95 @@
-"""A slot for one answer."""
+"""A slot for one answer, awaited by one task.
 
-from typing import Generic, TypeVar
+Every call passes through two of these, so they park the task with the backend's own primitive:
+an `anyio.Event` costs several times as much, mostly in objects for the garbage collector to trace.
+"""
 
-import anyio
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
 
-class Reply(Generic[T]):
-    __slots__ = ("_error", "_event", "_value")
-    _value: T
+class Reply(Protocol[T]):
+    def set(self, value: T, /) -> None:
+        """Does nothing if the waiter was cancelled."""
+
+    def fail(self, error: BaseException, /) -> None: ...
+
+    def wait(self) -> Awaitable[T]: ...
+
+
+class Loop:
+    """The running event loop, whichever backend's it is."""
 
     def __init__(self) -> None:
-        self._event = anyio.Event()
-        self._error: BaseException | None = None
+        self.new_reply: Callable[[], Reply[Any]]
+        self.call_from_thread: Callable[..., object]
+        self.time: Callable[[], float]
+        self.is_running: Callable[[], bool]
+        trio: Any = sys.modules.get("trio")
+        if trio is not None and trio.lowlevel.in_trio_task():
+            self.new_reply = partial(_TrioReply, trio.lowlevel)
+            self.call_from_thread = trio.lowlevel.current_trio_token().run_sync_soon
+            self.time = trio.lowlevel.current_clock().current_time
+            self.is_running = trio.lowlevel.in_trio_run
+        else:
+            loop = asyncio.get_running_loop()
+            self.new_reply = partial(_AsyncioReply, loop)
+            self.call_from_thread = loop.call_soon_threadsafe
+            self.time = loop.time
+            self.is_running = loop.is_running
 
-    def set(self, value: T) -> None:
-        self._value = value
-        self._event.set()
 
-    def fail(self, error: BaseException) -> None:
-        self._error = error
-        self._event.set()
+class _AsyncioReply:
+    __slots__ = ("_future",)
 
-    async def wait(self) -> T:
-        await self._event.wait()
-        if self._error is not None:
-            raise self._error
-        return self._value
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._future = loop.create_future()
+
+    def set(self, value: Any, /) -> None:
+        if not self._future.done():
+            self._future.set_result(value)
+
+    def fail(self, error: BaseException, /) -> None:
+        if not self._future.done():
+            self._future.set_exception(error)
+            self._future.exception()  # or asyncio logs it when nobody waits
+
+    def wait(self) -> Awaitable[Any]:
+        return self._future
+
+
+class _TrioReply:
+    __slots__ = ("_answer", "_parked", "_trio")
+
+    def __init__(self, lowlevel: Any) -> None:
+        self._trio = lowlevel
+        self._answer: tuple[Any, BaseException | None] | None = None
+        self._parked: object = None
+
+    def set(self, value: Any, error: BaseException | None = None, /) -> None:
+        if self._answer is None:
+            self._answer = (value, error)
+            if self._parked is not None:
+                self._trio.reschedule(self._parked)
+
+    def fail(self, error: BaseException, /) -> None:
+        self.set(None, error)
+
+    async def wait(self) -> Any:
+        if self._answer is None:
+            self._parked = self._trio.current_task()
+            await self._trio.wait_task_rescheduled(self._abort)
+        assert self._answer is not None
+        value, error = self._answer
+        if error is not None:
+            raise error
+        return value
+
+    def _abort(self, _: object) -> Any:
+        self._parked = None
+        return self._trio.Abort.SUCCEEDED

@@ -3,12 +3,14 @@
 import random
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import anyio
 import anyio.to_thread
 
 from coordinator.items.entry import Entry, size_of
+from coordinator.reply import Loop, Reply
 
 T = TypeVar("T")
 
@@ -20,13 +22,15 @@ class Runtime:
     """Made when the host opens, on its event loop."""
 
     def __init__(self) -> None:
-        self._epoch = time.time() - anyio.current_time()
+        self._loop = Loop()
+        self._epoch = time.time() - self._loop.time()
+        self._store_thread = ThreadPoolExecutor(1, "coordinator-store")
         self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
 
     def now(self) -> float:
         """Seconds since the epoch, for leases, backoff and expiry. Safety never rests on it."""
         # The loop's clock runs ahead of the wall's when a test puts it on virtual time.
-        return max(time.time(), self._epoch + anyio.current_time())
+        return max(time.time(), self._epoch + self._loop.time())
 
     def draw(self, bits: int) -> int:
         # Not the global generator: users seed that, and forked workers would share its state.
@@ -35,6 +39,24 @@ class Runtime:
     async def run_blocking(self, call: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
         """Run `call` off the loop. Cancelling abandons it."""
         return await anyio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)
+
+    async def run_in_store_thread(self, call: Callable[[], T]) -> T:
+        """As `run_blocking`, one call at a time, at a third of its cost."""
+        reply: Reply[T] = self._loop.new_reply()
+        work = self._store_thread.submit(self._answer, call, reply)
+        try:
+            return await reply.wait()
+        finally:
+            work.cancel()
+
+    def _answer(self, call: Callable[[], T], reply: Reply[T]) -> None:
+        try:
+            self._loop.call_from_thread(reply.set, call())
+        except BaseException as error:
+            self._loop.call_from_thread(reply.fail, error)
+
+    def close(self) -> None:
+        self._store_thread.shutdown(wait=False)
 
     async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
         """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""

@@ -115,10 +115,14 @@ class Session:
         """
         mode = None if mode is None else check_mode(mode)
         order = m.Order(force=force, mode=mode, include_withheld=include_withheld)
-        jobs = self._engine().jobs
+        engine = self._engine()
         if wait:
-            return await jobs.perform(self.session_id, order)
-        return Queued() if jobs.submit(self.session_id, order) else Skipped(Reason.QUEUE_FULL)
+            return await engine.jobs.perform(self.session_id, order)
+        if force:
+            queued = engine.jobs.submit(self.session_id, order)
+            return Queued() if queued else Skipped(Reason.QUEUE_FULL)
+        await engine.registry.tell(self.session_id, m.Suggest(order))
+        return Queued()
 
     async def undo_compaction(self) -> bool:
         """Put back what the latest checkpoint folded. False if there is none."""

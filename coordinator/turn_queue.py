@@ -6,7 +6,7 @@ from contextvars import ContextVar
 import attrs
 
 from coordinator.errors import HostClosed, TurnError
-from coordinator.reply import Reply
+from coordinator.reply import Loop, Reply
 
 
 @attrs.define(eq=False)
@@ -33,6 +33,7 @@ def take_ticket() -> Ticket:
 class TurnQueue:
     def __init__(self) -> None:
         self._lines: dict[str, OrderedDict[Ticket, Reply[None]]] = {}
+        self._new_reply = Loop().new_reply
 
     async def enter(self, session_id: str, ticket: Ticket) -> None:
         """Call `leave` afterwards, even if this raises."""
@@ -42,7 +43,7 @@ class TurnQueue:
                 "a turn was opened inside a turn of the same session, and would wait for it for "
                 "ever; finish the outer turn first, or pass overlap=True"
             )
-        called = line[ticket] = Reply()
+        called = line[ticket] = self._new_reply()
         if len(line) > 1:
             await called.wait()
 

@@ -14,7 +14,7 @@ from coordinator.agents.runs import Trail, after_write, record_of
 from coordinator.blocking import BlockingCoordinator
 from coordinator.core import messages as m
 from coordinator.core.policy import check_mode
-from coordinator.errors import HostClosed, SessionCleared
+from coordinator.errors import CoordinatorError, SessionCleared
 from coordinator.host import Coordinator
 from coordinator.items.encoding import encode_items
 from coordinator.items.entry import items_of
@@ -130,8 +130,8 @@ class AgentSession:
         response = trail.response and replace(trail.response, id=args.get("response_id", ""))
         message = m.Responded(trail.reading.run, response, args.get("store") is not False)
         try:
-            self._host._open_engine().registry.post(self.session_id, message)
-        except HostClosed:
+            await self._host._open_engine().registry.tell(self.session_id, message)
+        except CoordinatorError:
             return  # the run's items are stored, and an error here would fail it
 
     def _trail(self, wrapper: Wrapper) -> Trail:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from coordinator.reply import Reply
+from coordinator.reply import Loop, Reply
 
 LONGEST_PAUSE = 3_600.0
 
@@ -19,11 +19,12 @@ class Scheduler:
         self._heap: list[tuple[float, int, str]] = []
         self._arrivals = itertools.count()
         self._paused_until = float("-inf")
+        self._new_reply = Loop().new_reply
         self.running = 0
 
     @asynccontextmanager
     async def slot(self, session_id: str, urgency: float) -> AsyncIterator[None]:
-        granted = Reply[None]()
+        granted: Reply[None] = self._new_reply()
         self._enqueue(session_id, urgency, granted)
         self._grant()
         try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from coordinator.core import messages as m
-from coordinator.core.context import Context
+from coordinator.core.context import Context, Due
 from coordinator.core.events import (
     CompactionApplied,
     CompactionDiscarded,
@@ -24,11 +24,24 @@ from coordinator.usage import Usage
 MAX_DOUBLINGS = 8
 
 
+def suggest(state: State, message: m.Suggest, context: Context) -> None:
+    _note_asked(state, context)
+    verdict = plan(state, message.order, context)
+    if isinstance(verdict, Plan):
+        context.effects.append(Due(state.session_id, message.order, state.tokens))
+    elif verdict is not Reason.BELOW_TRIGGER:
+        skip(state, verdict, context)
+
+
+def _note_asked(state: State, context: Context) -> None:
+    if state.head.life and not state.head.asked:
+        context.edit(state)
+        state.head.asked = True
+
+
 def consider(state: State, message: m.Consider, context: Context) -> m.Prospect | Skipped | m.Busy:
     head, order = state.head, message.order
-    if head.life and not head.asked:
-        context.edit(state)
-        head.asked = True
+    _note_asked(state, context)
     verdict = _assess(state, order, context)
     if not isinstance(verdict, Plan):
         return verdict

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import attrs
 
 from coordinator.core.events import Event
+from coordinator.core.messages import Order
 from coordinator.core.policy import Mode, Policy
 from coordinator.core.state import State
 from coordinator.limits import Limits
@@ -12,9 +13,10 @@ from coordinator.limits import Limits
 
 @attrs.frozen
 class Due:
-    """Effect: queue an automatic compaction."""
+    """Effect: queue an order."""
 
     session_id: str
+    order: Order
     tokens: int
 
 

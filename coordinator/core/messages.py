@@ -139,6 +139,12 @@ class Order(msgspec.Struct, frozen=True, gc=False):
 AUTOMATIC = Order(automatic=True)
 
 
+class Suggest(Message[None], frozen=True):
+    """Queue an order that nobody waits for, if the policy might want it."""
+
+    order: Order
+
+
 class Busy(msgspec.Struct, frozen=True, gc=False):
     """Another attempt holds the lease, for this long unless it renews."""
 

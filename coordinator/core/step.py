@@ -147,6 +147,7 @@ _HANDLERS: dict[type, Callable[[State, Any, Context], Any]] = {
     m.Resume: runs.resume,
     m.Record: runs.record,
     m.Responded: runs.responded,
+    m.Suggest: attempts.suggest,
     m.Consider: attempts.consider,
     m.Claim: attempts.claim,
     m.Renew: attempts.renew,

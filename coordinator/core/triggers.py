@@ -47,7 +47,7 @@ def ask_policy(state: State, context: Context) -> None:
     else:
         verdict = Reason.UNKNOWN_COVERAGE
     if isinstance(verdict, Plan):
-        context.effects.append(Due(state.session_id, state.tokens))
+        context.effects.append(Due(state.session_id, AUTOMATIC, state.tokens))
     elif past_trigger or verdict in _STALLING:
         skip(state, verdict, context)
 

@@ -13,7 +13,7 @@ import msgspec
 from coordinator.core.records import decode_head
 from coordinator.core.state import RECENT_WRITERS
 from coordinator.errors import HostClosed, StoreError, StoreUnavailable
-from coordinator.reply import Reply
+from coordinator.reply import Loop, Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.protocol import Page, Read, Store, Write
 
@@ -44,7 +44,7 @@ class GroupCommit:
         self._store = store
         self._runtime = runtime
         self._patience = patience
-        self._thread = anyio.CapacityLimiter(1)
+        self._new_reply = Loop().new_reply
         self._next = Batch()
         self._wake: Reply[None] | None = None
         self._closed = False
@@ -60,14 +60,14 @@ class GroupCommit:
         self._notify()
 
     async def read(self, read: Read) -> Page:
-        reply = Reply[Page]()
+        reply: Reply[Page] = self._new_reply()
         self._next.reads.append((read, reply))
         self._notify()
         return await reply.wait()
 
     async def call(self, call: Callable[[Store], T]) -> T:
         """Make one store call of its own, which must be safe to repeat."""
-        reply = Reply[T]()
+        reply: Reply[T] = self._new_reply()
         self._next.calls.append((call, reply))
         self._notify()
         return await reply.wait()
@@ -84,7 +84,7 @@ class GroupCommit:
 
     async def close(self) -> None:
         with anyio.move_on_after(self._patience, shield=True):
-            await self._runtime.run_blocking(self._store.close, self._thread)
+            await self._runtime.run_in_store_thread(self._store.close)
 
     async def run(self) -> None:
         batch = Batch()
@@ -92,7 +92,7 @@ class GroupCommit:
             while True:
                 waiting = self._next
                 if not (waiting.writes or waiting.checks or waiting.reads or waiting.calls):
-                    self._wake = Reply()
+                    self._wake = self._new_reply()
                     await self._wake.wait()
                 batch = self._take()
                 await self._serve(batch)
@@ -141,7 +141,7 @@ class GroupCommit:
         with anyio.move_on_after(self._patience):
             while True:
                 try:
-                    return await self._runtime.run_blocking(call, self._thread)
+                    return await self._runtime.run_in_store_thread(call)
                 except StoreUnavailable as error:
                     cause = str(error)
                 await anyio.sleep(pause)

@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks`. The method is in docs/benchmarks.md."""
