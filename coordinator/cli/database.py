@@ -1,0 +1,67 @@
+"""What the commands on a database share: their options, and a host to work through."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import anyio
+import typer
+
+from coordinator import Compactor, Coordinator, InvalidInput, Limits, Session, SessionInfo
+from coordinator.stores import store_for
+
+T = TypeVar("T")
+
+PAGE = 500
+# A command visits each session once, so keeping it awake would only cost memory.
+LIMITS = Limits(live_sessions=64)
+
+Db = Annotated[
+    str,
+    typer.Option(
+        "--db",
+        envvar="COORDINATOR_DB",
+        metavar="PATH_OR_URL",
+        help="A SQLite file or a postgresql:// URL.",
+    ),
+]
+SessionId = Annotated[str, typer.Argument(metavar="ID", help="The session's id.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def with_host(
+    db: str,
+    work: Callable[[Coordinator], Awaitable[T]],
+    *,
+    create: bool = False,
+    compactor: Compactor | None = None,
+) -> T:
+    async def run() -> T:
+        store = store_for(db, create=create)
+        async with Coordinator(store, compactor=compactor, limits=LIMITS) as host:
+            return await work(host)
+
+    return anyio.run(run)
+
+
+async def existing(host: Coordinator, session_id: str) -> Session:
+    session = host.session(session_id)
+    if (await session.status()).last_write is None:
+        raise InvalidInput(f"there is no session {session_id!r}")
+    return session
+
+
+async def every_session(host: Coordinator, after: str = "") -> AsyncIterator[SessionInfo]:
+    while page := await host.sessions(after=after, limit=PAGE):
+        for info in page:
+            yield info
+        after = page[-1].session_id
+
+
+async def chosen_sessions(host: Coordinator, ids: list[str] | None) -> AsyncIterator[Session]:
+    """Those named, once all are known to exist, or else every one."""
+    if ids:
+        for session in [await existing(host, session_id) for session_id in dict.fromkeys(ids)]:
+            yield session
+    else:
+        async for info in every_session(host):
+            yield host.session(info.session_id)

@@ -1,0 +1,107 @@
+"""Read sessions one at a time from JSON Lines or from an Agents SDK `SQLiteSession` file."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from io import BufferedReader
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from coordinator import Archive, InvalidInput
+
+SDK_TABLE = "agent_messages"
+
+_SQLITE_HEADER = b"SQLite format 3\0"
+
+
+class Record(NamedTuple):
+    place: str
+    """Where a person would find it in the source."""
+    share: float
+    """Of the source, read so far."""
+    size: int
+    decode: Callable[[], Archive]
+    """Raises `InvalidInput`, which spoils only this record."""
+
+
+@contextmanager
+def open_source(path: Path, table: str = SDK_TABLE) -> Iterator[Iterator[Record]]:
+    with path.open("rb") as file:
+        if not file.peek().startswith(_SQLITE_HEADER):
+            yield _lines(file, path.stat().st_size)
+            return
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            yield _sdk_sessions(*_query(db, table))
+    except* sqlite3.Error as errors:
+        raise InvalidInput(f"cannot read {path}: {errors.exceptions[0]}") from None
+
+
+def _lines(file: BufferedReader, total: int) -> Iterator[Record]:
+    read = 0
+    for number, line in enumerate(file, 1):
+        read += len(line)
+        if line.decode("utf-8-sig", "replace").strip():
+            share = read / max(total, read)
+            yield Record(f"line {number}", share, len(line), partial(_decode_line, line))
+
+
+def _decode_line(line: bytes) -> Archive:
+    try:
+        return msgspec.convert(_parse(line), Archive)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f'{error}; a line is {{"session_id": "...", "items": [...]}}') from None
+
+
+def _parse(data: bytes) -> Any:
+    # Unlike msgspec, json takes the lone surrogates that Python programs write.
+    try:
+        return json.loads(data.decode("utf-8-sig").rstrip())
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"not JSON at column {error.colno} ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise InvalidInput("the JSON is nested too deeply, or has too long a number") from None
+
+
+def _query(db: sqlite3.Connection, table: str) -> tuple[sqlite3.Cursor, int]:
+    tables = [name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+    if table not in tables:
+        raise InvalidInput(
+            f"the source has no table {table}, only {', '.join(tables) or 'none'}; "
+            "name the SDK's table of messages with --messages-table"
+        )
+    quoted = '"{}"'.format(table.replace('"', '""'))
+    [(total,)] = db.execute(f"SELECT count(*) FROM {quoted}")
+    rows = db.execute(
+        "SELECT m.session_id, m.id, CAST(m.message_data AS BLOB)"
+        f" FROM {quoted} AS m ORDER BY m.session_id, m.id"
+    )
+    return rows, total
+
+
+def _sdk_sessions(cursor: sqlite3.Cursor, total: int) -> Iterator[Record]:
+    read = 0
+    for session_id, group in groupby(cursor, itemgetter(0)):
+        rows = [(row_id, data or b"") for _, row_id, data in group]
+        read += len(rows)
+        size = sum(len(data) for _, data in rows)
+        decode = partial(_decode_rows, session_id, rows)
+        yield Record(f"session {session_id!r}", read / max(total, read), size, decode)
+
+
+def _decode_rows(session_id: str, rows: Iterable[tuple[int, bytes]]) -> Archive:
+    items = []
+    for row_id, data in rows:
+        try:
+            items.append(_parse(data))
+        except InvalidInput as error:
+            raise InvalidInput(f"row {row_id}: {error}") from None
+    return Archive(session_id, items)

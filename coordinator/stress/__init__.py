@@ -1,0 +1,9 @@
+"""Load a real store with racing calls, and audit what it kept. The model is simulated.
+
+plan, workload    what to do
+calls, station    the calls, and the host that performs them
+fleet, worker     the same in other processes, which get killed and paused
+ledger            what the answers promised, held against what is stored
+driver            rounds of calls on each session
+meters, run       the figures, and the run that ties it all together
+"""

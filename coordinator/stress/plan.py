@@ -1,0 +1,45 @@
+"""The settings of one run. Workers are sent a copy."""
+
+from typing import Literal
+
+import msgspec
+
+from coordinator import Limits, Policy
+
+PAUSE_SECONDS = 1.5
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    db: str
+    sessions: int
+    turns: int
+    """The run ends once this many are acknowledged."""
+    backend: Literal["asyncio", "trio"] = "asyncio"
+    workers: int = 0
+    """Zero hosts the sessions in this process."""
+    chaos: bool = False
+    """Kill and pause the workers."""
+    overload: bool = False
+    client_share: float = 1.0
+    """The turns that go through the `openai` client. The others record a ready-made response."""
+    seed: int = 0
+
+    @property
+    def callers(self) -> int:
+        """At once, on each session."""
+        return 24 if self.overload else 3
+
+    @property
+    def calls_per_round(self) -> int:
+        return 96 if self.overload else 18
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(trigger_tokens=None, trigger_items=6)
+
+    @property
+    def limits(self) -> Limits:
+        if self.overload:
+            return Limits(mailbox=4, live_sessions=max(1, self.sessions // 4))
+        # A pause outlasts the lease, so that the worker wakes to find its attempts taken over.
+        return Limits(compactions=256, lease_seconds=PAUSE_SECONDS * 2 / 3 if self.chaos else 30)

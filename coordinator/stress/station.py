@@ -1,0 +1,158 @@
+"""One host with its own simulated model, performing calls through the public API."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import msgspec
+from openai import AsyncOpenAI
+
+from coordinator import (
+    CompactionError,
+    Coordinator,
+    Event,
+    OpenAICompactor,
+    Session,
+    SessionCleared,
+    StoreUnavailable,
+    Summary,
+    is_compaction,
+)
+from coordinator.items.entry import Item
+from coordinator.stress import calls
+from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
+from coordinator.stress.plan import Plan
+from coordinator.stress.workload import MARK_PREFIX
+from coordinator.testing import SimulatedService, texts
+
+MODEL = "simulated"
+MODEL_SECONDS = (0.01, 0.05)
+SUMMARY_SECONDS = (0.2, 0.8)
+
+Notify = Callable[[Notice], None]
+
+
+class Station:
+    def __init__(self, host: Coordinator, client: AsyncOpenAI) -> None:
+        self._host = host
+        self._client = client
+
+    async def perform(self, call: Call) -> Answer:
+        began = time.perf_counter()
+        try:
+            answer = await self._attempt(call)
+        except SessionCleared:
+            answer = Answer(Outcome.CLEARED)
+        except StoreUnavailable as error:
+            answer = Answer(Outcome.UNKNOWN, error=str(error))
+        except Exception as error:
+            answer = Answer(Outcome.ERROR, error=f"{type(error).__name__}: {error}")
+        answer.seconds = time.perf_counter() - began
+        return answer
+
+    async def _attempt(self, call: Call) -> Answer:
+        session = self._host.session
+        match call:
+            case calls.TakeTurn():
+                await self._take_turn(call)
+            case calls.Append(session_id, items, key):
+                await session(session_id).add_items(items, key=key)
+            case calls.Read(session_id):
+                await session(session_id).get_items()
+            case calls.Pop(session_id):
+                return Answer(popped=await session(session_id).pop_item())
+            case calls.Clear(session_id):
+                await session(session_id).clear_session()
+            case calls.Compact(session_id):
+                await session(session_id).compact(wait=False)
+            case calls.Inspect(session_id):
+                return await _inspect(session(session_id))
+            case calls.Measure():
+                return Answer(gauges=self._gauges())
+            case calls.Settle():
+                await self._host.idle()
+        return Answer()
+
+    async def _take_turn(self, call: calls.TakeTurn) -> None:
+        question = call.exchanges[0][0]
+        async with self._host.session(call.session_id).turn([question], overlap=True) as turn:
+            for given, reply in call.exchanges:
+                if given is not question:
+                    await turn.add_items([given])
+                if call.through_client:
+                    script = {"reply": msgspec.json.encode(reply).decode()}
+                    await turn.respond(self._client, model=MODEL, metadata=script)
+                else:
+                    await turn.record({"output": [reply]}, sent=turn.input)
+
+    def _gauges(self) -> Gauges:
+        stats, process = self._host.stats(), Path("/proc/self")
+        memory = descriptors = 0
+        if process.exists():
+            memory = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            descriptors = len(os.listdir(process / "fd"))
+        return Gauges(
+            memory,
+            len(anyio.get_running_tasks()),
+            descriptors,
+            stats.live_sessions,
+            stats.mailbox_messages,
+            stats.waiting_senders,
+        )
+
+
+async def _inspect(session: Session) -> Answer:
+    while True:
+        transcript = await session.transcript()
+        window = await session.get_items()
+        # A write whose outcome is unknown may have landed between the two reads.
+        if await session.transcript(start=max(0, len(transcript) - 1)) == transcript[-1:]:
+            return Answer(transcript=transcript, window=window)
+
+
+class _WatchedCompactor:
+    def __init__(self, client: AsyncOpenAI, notify: Notify) -> None:
+        self._compactor = OpenAICompactor(client, MODEL)
+        self._notify = notify
+
+    async def compact(self, items: list[Item]) -> Summary:
+        folded = max((at + 1 for at, item in enumerate(items) if is_compaction(item)), default=0)
+        for text in texts(items[folded:]):
+            if text.startswith(MARK_PREFIX):
+                self._notify(calls.Paying(text))
+                break
+        try:
+            return await self._compactor.compact(items)
+        except CompactionError as error:
+            self._notify(calls.SummaryRefused(str(error)))
+            raise
+
+
+@asynccontextmanager
+async def open_station(plan: Plan, notify: Notify, seed: int = 0) -> AsyncIterator[Station]:
+    """Stations on one store need different seeds, or their models would issue the same ids."""
+
+    async def on_event(event: Event) -> None:
+        notify(calls.Happened(type(event).__name__))
+
+    service = SimulatedService(
+        seed,
+        latency=MODEL_SECONDS,
+        compact_latency=SUMMARY_SECONDS,
+        model=lambda request: [msgspec.json.decode(request["metadata"]["reply"])],
+        history=1,
+    )
+    async with (
+        service.client() as client,
+        Coordinator(
+            plan.db,
+            compactor=_WatchedCompactor(client, notify),
+            policy=plan.policy,
+            limits=plan.limits,
+            on_event=on_event,
+        ) as host,
+    ):
+        yield Station(host, client)
