@@ -3,14 +3,14 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import anyio
 import anyio.to_thread
 
 from coordinator.items.entry import Entry, size_of
-from coordinator.reply import Loop, Reply
+from coordinator.reply import Loop
+from coordinator.stores.thread import StoreThread
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Runtime:
     def __init__(self) -> None:
         self._loop = Loop()
         self._epoch = time.time() - self._loop.time()
-        self._store_thread = ThreadPoolExecutor(1, "coordinator-store")
+        self._store_thread = StoreThread(self._loop)
         self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
 
     def now(self) -> float:
@@ -40,23 +40,14 @@ class Runtime:
         """Run `call` off the loop. Cancelling abandons it."""
         return await anyio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)
 
-    async def run_in_store_thread(self, call: Callable[[], T]) -> T:
-        """As `run_blocking`, one call at a time, at a third of its cost."""
-        reply: Reply[T] = self._loop.new_reply()
-        work = self._store_thread.submit(self._answer, call, reply)
-        try:
-            return await reply.wait()
-        finally:
-            work.cancel()
-
-    def _answer(self, call: Callable[[], T], reply: Reply[T]) -> None:
-        try:
-            self._loop.call_from_thread(reply.set, call())
-        except BaseException as error:
-            self._loop.call_from_thread(reply.fail, error)
+    async def run_in_store_thread(self, call: Callable[[], T], *, quick: bool = False) -> T:
+        """Run `call` after those before it. A `quick` one may run right here instead."""
+        if quick and self._store_thread.idle:
+            return call()
+        return await self._store_thread.run(call)
 
     def close(self) -> None:
-        self._store_thread.shutdown(wait=False)
+        self._store_thread.close()
 
     async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
         """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""

@@ -1,6 +1,7 @@
 """The Agents SDK's `Session` protocol, over a host."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -145,3 +146,9 @@ class AgentSession:
         if self._blocking is None:
             return call()
         return asyncio.wrap_future(self._blocking.submit(call))
+
+
+# The Runner inspects these signatures 24 times a run, which would cost more than all our own work.
+for _name in ("get_items", "add_items", "pop_item", "clear_session", "run_compaction"):
+    _method = getattr(AgentSession, _name)
+    _method.__signature__ = inspect.signature(_method)

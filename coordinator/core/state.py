@@ -109,7 +109,7 @@ class State:
         first = head.next_serial
         self._extend(
             [
-                Entry(serial, e.body, e.kind, e.tokens, e.link, e.id, e.digest)
+                Entry(serial, e.held, e.size, e.kind, e.tokens, e.link, e.id, e.digest)
                 for serial, e in enumerate(entries, first)
             ]
         )
@@ -323,6 +323,6 @@ class State:
     def _count(self, entries: list[Entry], sign: int) -> None:
         for entry in entries:
             self.tail_tokens += sign * entry.tokens
-            self.size += sign * len(entry.body)
+            self.size += sign * entry.size
             if entry.kind not in _NOT_CANDIDATES:
                 self.candidates += sign

@@ -22,13 +22,13 @@ def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
     room = tokens * BYTES_PER_TOKEN
     share = room
     for left, size in zip(
-        range(len(entries), 0, -1), sorted(len(entry.body) for entry in entries), strict=True
+        range(len(entries), 0, -1), sorted(entry.size for entry in entries), strict=True
     ):
         share = room // left
         if size > share:
             break
         room -= size
-    return [_clamp_entry(entry, share) if len(entry.body) > share else entry for entry in entries]
+    return [_clamp_entry(entry, share) if entry.size > share else entry for entry in entries]
 
 
 def _clamp_entry(entry: Entry, size: int) -> Entry:
@@ -42,9 +42,9 @@ def _clamp_entry(entry: Entry, size: int) -> Entry:
     longest = size
     while True:
         clamped = entry_of(_clip_within(item, max(longest, _SHORTEST)), entry.serial)
-        if len(clamped.body) <= size or longest <= _SHORTEST:
+        if clamped.size <= size or longest <= _SHORTEST:
             return clamped
-        longest = min(longest * 3 // 4, longest * size // len(clamped.body))
+        longest = min(longest * 3 // 4, longest * size // clamped.size)
 
 
 def _as_text(content: Any) -> Any:

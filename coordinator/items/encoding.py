@@ -30,7 +30,7 @@ def encode_items(items: Iterable[object], limits: Limits) -> list[Entry]:
             entry = _encode(item, UNSAVED + index, limits)
         except _Refused as refusal:
             raise InvalidItem(index, str(refusal)) from None
-        total += len(entry.body)
+        total += entry.size
         if total > limits.call_bytes:
             raise InvalidItem(index, f"the call is past Limits.call_bytes ({limits.call_bytes:,})")
         entries.append(entry)

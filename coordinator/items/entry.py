@@ -33,7 +33,10 @@ class Kind(IntEnum):
 class Entry(msgspec.Struct, gc=False):
     serial: int
     """Names the item within its session for good: never reused, negative if a compactor made it."""
-    body: bytes
+    held: bytes | Item
+    """Its JSON, which is small and immutable. But an item of ASCII strings alone is held as a
+    dict, which is about as small and is copied several times faster than JSON is parsed."""
+    size: int
     kind: Kind
     tokens: int
     link: str | None
@@ -43,7 +46,11 @@ class Entry(msgspec.Struct, gc=False):
     """A memo for the Agents SDK adapter, which would otherwise hash the window on every run."""
 
     def item(self) -> Item:
-        return decode_item(self.body)
+        return self.held.copy() if isinstance(self.held, dict) else decode_item(self.held)
+
+    @property
+    def body(self) -> bytes:
+        return encode_json(self.held) if isinstance(self.held, dict) else self.held
 
 
 decode_item = msgspec.json.Decoder(Item).decode
@@ -75,13 +82,18 @@ _INLINE_MEDIA = re.compile(rb'"data:[\w.+/-]{1,100};base64,')
 
 
 def entry_of(item: Item, serial: int, body: bytes | None = None) -> Entry:
-    """`item` must be plain JSON; `body` is its encoding, if that is at hand."""
+    """`item` must be plain JSON that nobody will change. `body` is its encoding, if at hand."""
     if body is None:
         body = encode_json(item)
     kind, link = classify(item)
     item_id = item.get("id")
-    tokens = _estimate_tokens(body)
-    return Entry(serial, body, kind, tokens, link, item_id if type(item_id) is str else None)
+    held: bytes | Item = item if body.isascii() else body
+    for value in item.values():
+        if type(value) is not str:
+            held = body
+            break
+    item_id = item_id if type(item_id) is str else None
+    return Entry(serial, held, len(body), kind, _estimate_tokens(body), link, item_id)
 
 
 def stored_entry(serial: int, body: bytes) -> Entry:
@@ -118,7 +130,7 @@ def _estimate_tokens(body: bytes) -> int:
 
 
 def items_of(entries: Iterable[Entry]) -> list[Item]:
-    return [decode_item(entry.body) for entry in entries]
+    return [e.held.copy() if isinstance(e.held, dict) else decode_item(e.held) for e in entries]
 
 
 def tokens_of(entries: Iterable[Entry]) -> int:
@@ -126,4 +138,4 @@ def tokens_of(entries: Iterable[Entry]) -> int:
 
 
 def size_of(entries: Iterable[Entry]) -> int:
-    return sum([len(entry.body) for entry in entries])
+    return sum([entry.size for entry in entries])

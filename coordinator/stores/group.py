@@ -16,11 +16,13 @@ from coordinator.errors import HostClosed, StoreError, StoreUnavailable
 from coordinator.reply import Loop, Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.protocol import Page, Read, Store, Write
+from coordinator.stores.sqlite import SQLiteStore
 
 T = TypeVar("T")
 Answer = TypeVar("Answer", contravariant=True)
 
-MAX_WRITES = 1_000
+MAX_WRITES = 500
+MAX_QUICK_CHECKS = 32
 MAX_READS = 64
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
 
@@ -42,6 +44,7 @@ class Batch(msgspec.Struct):
 class GroupCommit:
     def __init__(self, store: Store, runtime: Runtime, patience: float) -> None:
         self._store = store
+        self._local = type(store) is SQLiteStore
         self._runtime = runtime
         self._patience = patience
         self._new_reply = Loop().new_reply
@@ -113,7 +116,10 @@ class GroupCommit:
     async def _serve(self, batch: Batch) -> None:
         trip = _Trip(self._store, batch, self.writer)
         try:
-            await self._persist(trip.make)
+            # Asking a local file about a few sessions takes less time than waking the thread.
+            few_checks = len(batch.checks) <= MAX_QUICK_CHECKS
+            only_checks = not (batch.writes or batch.reads or batch.calls)
+            await self._persist(trip.make, quick=self._local and few_checks and only_checks)
         except StoreUnavailable as error:
             # A commit that we gave up on may yet land, and must not be taken for a later one.
             self.writer = self._new_writer()
@@ -136,12 +142,12 @@ class GroupCommit:
                 self.conflicts += answer is False
                 waiter.set(answer)
 
-    async def _persist(self, call: Callable[[], None]) -> None:
+    async def _persist(self, call: Callable[[], None], *, quick: bool = False) -> None:
         pause, cause = FIRST_PAUSE, "it did not answer"
         with anyio.move_on_after(self._patience):
             while True:
                 try:
-                    return await self._runtime.run_in_store_thread(call)
+                    return await self._runtime.run_in_store_thread(call, quick=quick)
                 except StoreUnavailable as error:
                     cause = str(error)
                 await anyio.sleep(pause)
