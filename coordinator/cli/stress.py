@@ -1,5 +1,6 @@
 """`coordinator stress`."""
 
+import gc
 import importlib.util
 import os
 import tempfile
@@ -22,8 +23,8 @@ from coordinator.stress.plan import Plan
 
 FEW_SESSIONS, MANY_SESSIONS = 200, 1_000
 TURNS_PER_SESSION = 18
-# The openai client takes longer over a request than the host does over a whole turn.
-CLIENT_SHARE, SOAK_CLIENT_SHARE = 0.2, 0.01
+SOAK_GC_THRESHOLD = 50_000
+"""At the default, tracing thousands of waiting callers takes over a quarter of a soak."""
 
 
 class Backend(StrEnum):
@@ -93,9 +94,11 @@ def stress(
             workers=workers or 0,
             chaos=chaos and workers is not None,
             overload=overload,
-            client_share=SOAK_CLIENT_SHARE if turns else CLIENT_SHARE,
+            soak=turns is not None,
             seed=seed,
         )
+        if plan.soak:
+            gc.set_threshold(SOAK_GC_THRESHOLD)
         if not as_json:
             stress_report.announce(plan, db, len(conversations))
         with progress() as bar:
@@ -106,7 +109,7 @@ def stress(
     if as_json:
         print_json(report)
     else:
-        stress_report.draw(plan, report, kept=db is not None, resources=bool(turns or overload))
+        stress_report.draw(plan, report, kept=db is not None)
     if not report.passed:
         raise typer.Exit(1)
 

@@ -27,8 +27,8 @@ def announce(plan: Plan, db: str | None, conversations: int) -> None:
     out.print(facts(rows))
 
 
-def draw(plan: Plan, report: Report, *, kept: bool, resources: bool) -> None:
-    blocks = [_resources(report)] if resources else []
+def draw(plan: Plan, report: Report, *, kept: bool) -> None:
+    blocks = [_resources(report)] if plan.soak or plan.overload else []
     for block in (*blocks, _latency(report), facts(_figures(plan, report, kept))):
         out.line()
         out.print(block)

@@ -13,7 +13,8 @@ from rich.table import Column, Table
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
-_PASSWORD = re.compile(r"(://[^:/\s]*:).*(?=@)|(password\s*=\s*)('[^']*'|[^&\s]*)")
+# A URL that was taken for a path has lost one of its slashes.
+_PASSWORD = re.compile(r"(://?[^:/\s]*:).*(?=@)|(password\s*=\s*)('[^']*'|[^&\s]*)")
 
 
 def printable(text: str) -> str:

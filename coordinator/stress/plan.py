@@ -20,9 +20,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     chaos: bool = False
     """Kill and pause the workers."""
     overload: bool = False
-    client_share: float = 1.0
-    """The turns that go through the `openai` client. The others record a ready-made response."""
+    soak: bool = False
+    """Summaries skip the `openai` client, as do nearly all turns."""
     seed: int = 0
+
+    @property
+    def client_share(self) -> float:
+        """The turns that call the client, which costs more than all else that a turn does."""
+        return 0.01 if self.soak else 0.2
 
     @property
     def callers(self) -> int:

@@ -1,6 +1,7 @@
 """One host with its own simulated model, performing calls through the public API."""
 
 import os
+import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ from openai import AsyncOpenAI
 
 from coordinator import (
     CompactionError,
+    Compactor,
     Coordinator,
     Event,
     OpenAICompactor,
@@ -27,6 +29,7 @@ from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
 from coordinator.stress.plan import Plan
 from coordinator.stress.workload import MARK_PREFIX
 from coordinator.testing import SimulatedService, texts
+from coordinator.testing.service.summaries import compaction_item
 
 MODEL = "simulated"
 MODEL_SECONDS = (0.01, 0.05)
@@ -113,9 +116,21 @@ async def _inspect(session: Session) -> Answer:
             return Answer(transcript=transcript, window=window)
 
 
+class _DirectCompactor:
+    """Makes the simulated service's summaries without the cost of a request."""
+
+    def __init__(self, account: str) -> None:
+        self._account = account
+
+    async def compact(self, items: list[Item]) -> Summary:
+        await anyio.sleep(random.uniform(*SUMMARY_SECONDS))
+        item_id = f"cmp_{random.getrandbits(64):x}"
+        return Summary([compaction_item(item_id, self._account, items, retained=[])])
+
+
 class _WatchedCompactor:
-    def __init__(self, client: AsyncOpenAI, notify: Notify) -> None:
-        self._compactor = OpenAICompactor(client, MODEL)
+    def __init__(self, compactor: Compactor, notify: Notify) -> None:
+        self._compactor = compactor
         self._notify = notify
 
     async def compact(self, items: list[Item]) -> Summary:
@@ -145,11 +160,13 @@ async def open_station(plan: Plan, notify: Notify, seed: int = 0) -> AsyncIterat
         model=lambda request: [msgspec.json.decode(request["metadata"]["reply"])],
         history=1,
     )
+    client = service.client()
+    compactor = _DirectCompactor(service.account) if plan.soak else OpenAICompactor(client, MODEL)
     async with (
-        service.client() as client,
+        client,
         Coordinator(
             plan.db,
-            compactor=_WatchedCompactor(client, notify),
+            compactor=_WatchedCompactor(compactor, notify),
             policy=plan.policy,
             limits=plan.limits,
             on_event=on_event,
