@@ -1,10 +1,13 @@
 import itertools
+import os
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import agents
 import pytest
 
 from coordinator import Coordinator, OpenAICompactor, Policy
+from coordinator.runtime import Runtime
 from coordinator.testing import SimulatedService
 from tests.postgres import Server
 
@@ -64,14 +67,25 @@ def open_host(sqlite_path, client, events):
         events.append(event)
 
     @asynccontextmanager
-    async def open_host(db=sqlite_path, *, compactor=None, limits=None, mode="auto", **policy):
+    async def open_host(
+        db=sqlite_path, *, compactor=None, limits=None, mode="auto", runtime=Runtime, **policy
+    ):
         async with Coordinator(
             db,
             compactor=compactor or OpenAICompactor(client, model="m", mode=mode),
             policy=Policy(**policy),
             limits=limits,
             on_event=collect,
+            runtime=runtime,
         ) as host:
             yield host
 
     return open_host
+
+
+@pytest.fixture
+def recordings():
+    folder = os.environ.get("COORDINATOR_RECORDINGS")
+    if not folder:
+        pytest.skip("set COORDINATOR_RECORDINGS to a folder of recorded Responses API traffic")
+    return Path(folder)

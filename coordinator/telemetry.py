@@ -1,0 +1,72 @@
+"""A listener that turns events into OpenTelemetry spans and metrics."""
+
+from collections import OrderedDict
+
+from coordinator.core import events
+from coordinator.errors import MissingExtra
+
+try:
+    from opentelemetry import metrics, trace
+    from opentelemetry.context import Context
+except ImportError as error:
+    raise MissingExtra("otel") from error
+
+OPEN_SPANS = 10_000
+"""An attempt's end can be lost to a full event queue, so the oldest spans are ended past this."""
+
+
+class OpenTelemetryListener:
+    """Pass it as `on_event`. Without providers it uses the global ones."""
+
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+    ) -> None:
+        self._tracer = trace.get_tracer("coordinator", tracer_provider=tracer_provider)
+        meter = metrics.get_meter("coordinator", meter_provider=meter_provider)
+        self._compactions = meter.create_counter("coordinator.compactions")
+        self._tokens = meter.create_counter("coordinator.compaction.tokens", unit="{token}")
+        self._waits = meter.create_histogram("coordinator.turn.wait", unit="s")
+        self._dropped = meter.create_counter("coordinator.reasoning.dropped")
+        self._spans: OrderedDict[int | None, trace.Span] = OrderedDict()
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.CompactionStarted():
+                self._spans[event.attempt] = self._start(event)
+                if len(self._spans) > OPEN_SPANS:
+                    self._spans.popitem(last=False)[1].end()
+            case events.CompactionApplied():
+                with self._finish(event, "applied") as span:
+                    span.set_attribute("coordinator.tokens_before", event.tokens_before)
+                    span.set_attribute("coordinator.tokens_after", event.tokens_after)
+            case events.CompactionDiscarded():
+                with self._finish(event, "discarded") as span:
+                    span.set_attribute("coordinator.reason", event.reason.value)
+            case events.CompactionFailed():
+                with self._finish(event, "failed") as span:
+                    span.set_status(trace.StatusCode.ERROR, event.error)
+            case events.CompactionSkipped():
+                self._compactions.add(1, {"outcome": "skipped", "reason": event.reason.value})
+            case events.TurnWaited():
+                self._waits.record(event.seconds, {"timed_out": event.timed_out})
+            case events.ReasoningDropped():
+                self._dropped.add(event.count, {"reason": event.reason})
+
+    def _start(self, event: events.Event) -> trace.Span:
+        # A root span: a compaction outlives the request that set it off.
+        attributes = {"session.id": event.session_id}
+        return self._tracer.start_span("compaction", Context(), attributes=attributes)
+
+    def _finish(
+        self,
+        event: events.CompactionApplied | events.CompactionDiscarded | events.CompactionFailed,
+        outcome: str,
+    ) -> trace.Span:
+        self._compactions.add(1, {"outcome": outcome})
+        self._tokens.add(event.usage.input_tokens, {"type": "input", "outcome": outcome})
+        self._tokens.add(event.usage.output_tokens, {"type": "output", "outcome": outcome})
+        span = self._spans.pop(event.attempt, None) or self._start(event)
+        span.set_attribute("coordinator.outcome", outcome)
+        return span

@@ -1,0 +1,144 @@
+"""What can go wrong only with a server."""
+
+import os
+import signal
+import subprocess
+import traceback
+
+import anyio
+import psycopg
+import pytest
+
+from coordinator import Coordinator, IncompatibleStore, Limits, StoreError, StoreUnavailable
+from coordinator.stores import store_for
+from coordinator.testing import texts
+from tests.postgres import PASSWORD, Server, find_program, free_port
+from tests.support import assert_nothing_lost, chat, gather, user
+
+pytestmark = pytest.mark.anyio
+
+OTHERS = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid != pg_backend_pid()"
+
+
+def sql(server, statement):
+    with psycopg.connect(server.url, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.mark.parametrize("fault", ["dropped connections", "restart"])
+async def test_writes_go_through_faults_exactly_once(open_host, postgres, postgres_url, fault):
+    done = anyio.Event()
+
+    async def write(session):
+        count = 0
+        while not done.is_set():
+            await session.add_items([user(str(count))])
+            count += 1
+        assert texts(await session.transcript()) == [str(n) for n in range(count)]
+
+    async def disturb():
+        if fault == "restart":
+            await anyio.to_thread.run_sync(postgres.restart)
+        for _ in range(20):
+            await anyio.to_thread.run_sync(
+                sql, postgres, f"SELECT pg_terminate_backend(pid) {OTHERS}"
+            )
+        done.set()
+
+    async with open_host(postgres_url, limits=Limits(store_seconds=60)) as host:
+        results = await gather(disturb(), *(write(host.session(str(n))) for n in range(20)))
+    assert set(results) == {None}
+
+
+async def test_a_frozen_server_gives_a_typed_error_and_then_recovers(
+    open_host, postgres, postgres_url
+):
+    async with open_host(postgres_url, limits=Limits(store_seconds=1)) as host:
+        session = host.session("s")
+        await session.add_items([user("before")])
+        [(backend,)] = sql(postgres, f"SELECT pid {OTHERS} ORDER BY backend_start DESC LIMIT 1")
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            with pytest.raises(StoreUnavailable):
+                await session.add_items([user("given up")])
+            await session.add_items([user("after")])
+        finally:
+            os.kill(backend, signal.SIGCONT)
+        assert texts(await session.get_items()) == ["before", "after"]
+
+
+async def test_workers_batches_do_not_deadlock(open_host, postgres, postgres_url):
+    names = [str(n) for n in range(50)]
+    async with open_host(postgres_url) as one, open_host(postgres_url) as two:
+        for _ in range(10):
+            writes = [(one, name) for name in names] + [(two, name) for name in reversed(names)]
+            await gather(*(host.session(name).add_items([user("x")]) for host, name in writes))
+        assert {info.items for info in await one.sessions()} == {20}
+    assert "deadlock" not in (postgres.folder / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://tests:wrong-{password}@127.0.0.1:{port}/postgres",
+        "postgresql://tests:{password}@127.0.0.1:{port}/missing",
+        "postgresql://tests:{password}%zz@127.0.0.1:{port}/postgres",
+        "postgresql://tests:x@{password}@127.0.0.1:{port}/postgres",
+        "postgresql://127.0.0.1:{port}/postgres?user=tests&password={password}&bogus=1",
+        "postgresql://tests:{password}@127.0.0.1:{closed}/postgres",
+    ],
+)
+async def test_no_error_shows_the_password(postgres, url):
+    url = url.format(password=PASSWORD, port=postgres.port, closed=free_port())
+    with pytest.raises(StoreError) as raised:
+        async with Coordinator(url, limits=Limits(store_seconds=0.3)):
+            pass
+    assert PASSWORD not in "".join(traceback.format_exception(raised.value))
+
+
+async def test_schemas_are_apart_and_have_a_format_version(postgres, postgres_url):
+    odd = postgres_url + "%22%3B%20odd"
+    async with Coordinator(postgres_url) as one, Coordinator(odd) as two:
+        await one.session("s").add_items(chat(1))
+        assert await two.sessions() == []
+    schema = postgres_url.partition("schema=")[2]
+    sql(postgres, f"UPDATE {schema}.coordinator_format SET version = 99")
+    for store, cause in [
+        (postgres_url, "newer"),
+        (store_for(odd + "er", create=False), "no coord"),
+    ]:
+        with pytest.raises(IncompatibleStore, match=cause):
+            async with Coordinator(store):
+                pass
+
+
+@pytest.fixture
+def pooler_url(postgres):
+    """PgBouncer in transaction mode, with fewer server connections than we have workers."""
+    port, config = free_port(), postgres.folder / "pgbouncer.ini"
+    (postgres.folder / "users").write_text(f'"tests" "{PASSWORD}"\n')
+    config.write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\n"
+        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
+        "default_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    command = [find_program("pgbouncer"), "-q", config]
+    with subprocess.Popen(command, cwd=postgres.folder, user=Server.user) as pooler:
+        yield postgres.url.replace(f":{postgres.port}/", f":{port}/")
+        pooler.kill()
+
+
+async def test_behind_a_transaction_mode_pooler(open_host, client, pooler_url, anyio_backend):
+    url = f"{pooler_url}?schema=pooled_{anyio_backend}"
+
+    async def work():
+        async with open_host(url, trigger_items=5) as host:
+            for _ in range(10):
+                await host.session("s").respond(client, "q", model="m")
+
+    assert await gather(work(), work(), work()) == [None] * 3
+    async with open_host(url) as host:
+        assert (await host.session("s").status()).items == 60
+        await assert_nothing_lost(host.session("s"))
