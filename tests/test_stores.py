@@ -233,22 +233,32 @@ async def test_deleted_text_is_gone_from_the_store(open_host, any_db):
 
         async def churn(name):
             session = host.session(name)
-            for n in range(40):
+            for n in range(100):
                 mark = f"<{name}.{n}>"
-                await session.add_items([user(mark * dice.choice([1, 10, 40, 900]))])
+                await session.add_items([user(mark * dice.choice([1, 3, 10, 60] * 5 + [900]))])
                 live.setdefault(name, []).append(mark)
-                if dice.random() < 0.1:
+                if dice.random() < 0.02:
                     await session.compact()
-                if dice.random() < 0.3:
+                while live[name] and dice.random() < 0.3:
                     await session.pop_item()
                     live[name].pop()
             if dice.random() < 0.5:
                 await session.clear_session()
                 live[name] = []
 
-        await gather(*(churn(str(n)) for n in range(40)))
+        await gather(*(churn(str(n)) for n in range(100)))
     found = set(re.findall(rb"<\d+\.\d+>", everything_stored(any_db)))
     assert found == {mark.encode() for marks in live.values() for mark in marks}
+
+
+async def test_a_file_reuses_the_room_of_deleted_text(open_host, sqlite_path):
+    sizes = []
+    for _ in range(3):
+        async with open_host() as host:
+            await host.session("s").clear_session()
+            await host.session("s").add_items(chat(200, padding=2_000))
+        sizes.append(Path(sqlite_path).stat().st_size)
+    assert sizes[2] < sizes[0] * 1.1
 
 
 async def test_dropped_originals_are_a_floor(open_host, any_db):

@@ -10,7 +10,7 @@ from coordinator.errors import IncompatibleStore
 FORMAT_VERSION = 1
 
 ItemRow = tuple[int, int, bytes]
-"""Position, serial and body."""
+"""Position, serial and body. The body is a JSON object in UTF-8."""
 
 
 class Write(msgspec.Struct, gc=False):
@@ -22,7 +22,7 @@ class Write(msgspec.Struct, gc=False):
     version: int
     touched: float
     head: bytes | None
-    """None deletes the session's own row; `prune` says which other rows go."""
+    """None deletes the session, and comes with a `prune` that keeps nothing."""
     items: Sequence[ItemRow] = ()
     """Each replaces any row at its position."""
     checkpoints: Sequence[tuple[int, bytes]] = ()

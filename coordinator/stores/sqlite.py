@@ -10,11 +10,11 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from coordinator.errors import IncompatibleStore, StoreError, StoreUnavailable
+from coordinator.stores import slots
 from coordinator.stores.protocol import (
     FORMAT_VERSION,
     Page,
@@ -31,15 +31,16 @@ MEMORY = ":memory:"
 _SCHEMA = (
     """CREATE TABLE sessions (
         id TEXT PRIMARY KEY, version INTEGER NOT NULL, touched REAL NOT NULL, head BLOB NOT NULL
-    ) STRICT""",
+    )""",
     """CREATE TABLE items (
-        session TEXT NOT NULL, position INTEGER NOT NULL, serial INTEGER NOT NULL,
-        body BLOB NOT NULL, PRIMARY KEY (session, position)
-    ) STRICT""",
+        session TEXT, position INTEGER, serial INTEGER NOT NULL, slot INTEGER NOT NULL,
+        PRIMARY KEY (session, position)
+    ) WITHOUT ROWID""",
     """CREATE TABLE checkpoints (
-        session TEXT NOT NULL, number INTEGER NOT NULL, body BLOB NOT NULL,
+        session TEXT, number INTEGER, length INTEGER NOT NULL, slot INTEGER NOT NULL,
         PRIMARY KEY (session, number)
-    ) STRICT""",
+    ) WITHOUT ROWID""",
+    *slots.SCHEMA,
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
@@ -47,8 +48,8 @@ _STALE = """
     SELECT json_group_array(wanted.key) FROM json_each(?) AS wanted
     WHERE wanted.value != coalesce((SELECT version FROM sessions WHERE id = wanted.key), 0)"""
 _PRUNE = """
-    DELETE FROM {table} WHERE rowid IN (
-        SELECT t.rowid FROM json_each(?) AS doomed CROSS JOIN {table} AS t
+    DELETE FROM {table} WHERE (session, {key}) IN (
+        SELECT t.session, t.{key} FROM json_each(?) AS doomed CROSS JOIN {table} AS t
         WHERE t.session = json_extract(doomed.value, '$[0]')
           AND t.{key} >= json_extract(doomed.value, '$[1]')
           AND t.{key} < json_extract(doomed.value, '$[2]'))"""
@@ -57,9 +58,20 @@ _READ = """
     SELECT n, version, touched, head,
         (SELECT CAST('[' || group_concat('[' || position || ',' || serial || ',' || body || ']')
                 || ']' AS BLOB)
-            FROM items WHERE session = wanted.id AND position >= start AND position < stop),
-        (SELECT body FROM checkpoints WHERE session = wanted.id AND number = checkpoint)
+            FROM items JOIN slots USING (slot)
+            WHERE session = wanted.id AND position >= start AND position < stop),
+        (SELECT substr(body, 1, length) FROM checkpoints JOIN slots USING (slot)
+            WHERE session = wanted.id AND number = checkpoint)
     FROM wanted CROSS JOIN sessions ON sessions.id = wanted.id"""
+_PUT_HEADS = """
+    INSERT INTO sessions VALUES {} ON CONFLICT (id) DO UPDATE
+    SET version = excluded.version, touched = excluded.touched, head = excluded.head"""
+_PUT_ITEMS = """
+    INSERT INTO items VALUES {} ON CONFLICT (session, position) DO UPDATE
+    SET serial = excluded.serial, slot = excluded.slot"""
+_PUT_CHECKPOINTS = """
+    INSERT INTO checkpoints VALUES {} ON CONFLICT (session, number) DO UPDATE
+    SET length = excluded.length, slot = excluded.slot"""
 _ROWS_PER_STATEMENT = 1_024
 _LOCK_WAIT_SECONDS = 0.25
 _PASSING = (
@@ -159,45 +171,42 @@ class SQLiteStore:
         with self._translated(), self._db as db:
             db.execute("BEGIN IMMEDIATE")
             refused = self._stale({write.session_id: write.expected for write in writes})
-            heads: list[Any] = []
-            items: list[Any] = []
-            checkpoints: list[Any] = []
-            pruning = []
-            for write in writes:
-                session = write.session_id
-                if session in refused:
-                    continue
-                if write.head is None:
-                    db.execute("DELETE FROM sessions WHERE id = ?", (session,))
-                else:
-                    heads += (session, write.version, write.touched, write.head)
-                for row in write.items:
-                    items.append(session)
-                    items += row
-                for number, body in write.checkpoints:
-                    checkpoints += (session, number, body)
-                if write.prune is not None:
-                    pruning.append(write)
-            if pruning:
-                doomed_items, doomed_checkpoints = doomed_ranges(pruning)
-                db.execute(_PRUNE.format(table="items", key="position"), (_json(doomed_items),))
-                db.execute(
-                    _PRUNE.format(table="checkpoints", key="number"), (_json(doomed_checkpoints),)
-                )
-            self._put(
-                "INSERT INTO sessions VALUES {} ON CONFLICT DO UPDATE SET"
-                " version = excluded.version, touched = excluded.touched, head = excluded.head",
-                4,
-                heads,
+            won = [write for write in writes if write.session_id not in refused]
+            self._delete([write for write in won if write.prune is not None])
+            heads = [
+                (w.session_id, w.version, w.touched, w.head) for w in won if w.head is not None
+            ]
+            self._put(_PUT_HEADS, heads)
+            self._put_texts(_PUT_ITEMS, [(w.session_id, *row) for w in won for row in w.items])
+            self._put_texts(
+                _PUT_CHECKPOINTS,
+                [(w.session_id, n, len(body), body) for w in won for n, body in w.checkpoints],
             )
-            self._put("INSERT OR REPLACE INTO items VALUES {}", 4, items)
-            self._put("INSERT OR REPLACE INTO checkpoints VALUES {}", 3, checkpoints)
             return refused
 
-    def _put(self, statement: str, width: int, values: list[Any]) -> None:
-        for start in range(0, len(values), _ROWS_PER_STATEMENT * width):
-            some = values[start : start + _ROWS_PER_STATEMENT * width]
-            self._db.execute(statement.format(_placeholders(width, len(some) // width)), some)
+    def _delete(self, writes: Sequence[Write]) -> None:
+        if not writes:
+            return
+        items, checkpoints = doomed_ranges(writes)
+        self._db.execute(_PRUNE.format(table="items", key="position"), (_json(items),))
+        self._db.execute(_PRUNE.format(table="checkpoints", key="number"), (_json(checkpoints),))
+        if gone := [write.session_id for write in writes if write.head is None]:
+            statement = "DELETE FROM sessions WHERE id IN (SELECT value FROM json_each(?))"
+            self._db.execute(statement, (_json(gone),))
+
+    def _put_texts(self, statement: str, rows: Sequence[tuple[str, int, int, bytes]]) -> None:
+        """Store rows with a slot in place of their last column."""
+        if rows:
+            bodies = [slots.padded(row[3]) for row in rows]
+            numbers = slots.allocate(self._db, bodies)
+            self._put(slots.FILL, list(zip(numbers, bodies, strict=True)))
+            self._put(statement, [(*r[:3], n) for r, n in zip(rows, numbers, strict=True)])
+
+    def _put(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            some = rows[start : start + _ROWS_PER_STATEMENT]
+            marks = _placeholders(len(some[0]), len(some))
+            self._db.execute(statement.format(marks), list(chain.from_iterable(some)))
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
         with self._translated():
