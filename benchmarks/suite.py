@@ -1,5 +1,6 @@
 """The rows of the comparison, and how one measurement is taken."""
 
+import logging
 import resource
 import tempfile
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Row:
     sides: tuple[str, ...]
     """The first is ours and the second the peer."""
     by_latency: bool = False
+    rounds: int = 3
 
 
 ROWS = {
@@ -40,6 +42,7 @@ ROWS = {
         {"sessions": 1, "writers": 32, "turns": 10},
         {"turns": 2},
         (OURS, PEER),
+        rounds=9,
     ),
     "single": Row(
         "One session, one caller",
@@ -47,6 +50,7 @@ ROWS = {
         {"sessions": 1, "writers": 1, "turns": 100},
         {"turns": 5},
         (OURS, PEER),
+        rounds=9,
     ),
     "postgres": Row(
         "400 sessions, PostgreSQL",
@@ -65,8 +69,8 @@ ROWS = {
     "heavy": Row(
         "Heavy interleaving",
         workloads.interleave,
-        {"sessions": 1_000, "writers": 4, "turns": 8},
-        {"sessions": 5, "turns": 3},
+        {"sessions": 1_000, "writers": 4, "seconds": 8},
+        {"sessions": 5, "seconds": 0.2},
         (OURS, PEER, OFF, "coordinator, 1,000 slots"),
     ),
     "write": Row(
@@ -91,6 +95,7 @@ ROWS = {
 def measure(row_name, side_name, quick, postgres_url="", redis_url=""):
     """Run in a process of its own, so that no side inherits another's heap."""
     agents.set_tracing_disabled(True)
+    logging.getLogger("coordinator").setLevel(logging.ERROR)  # some rows never ask the policy
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the peer needs them
     row = ROWS[row_name]

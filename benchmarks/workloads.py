@@ -82,8 +82,11 @@ async def read_and_append(side, setting, *, sessions, writers, turns):
     return meter.figures(setting, await count_lost(handles, [wanted] * sessions))
 
 
-async def interleave(side, setting, *, sessions, writers, turns):
-    """After 3% of turns the writer pops, and after 1% it clears."""
+async def interleave(side, setting, *, sessions, writers, seconds):
+    """After 3% of turns the writer pops, and after 1% it clears.
+
+    It runs for a time, not a number of turns, so that the faster side sees compactions land too.
+    """
     setting.trigger_items, setting.service.compact_latency = 10, 1.0
     handles = [side.session(str(n)) for n in range(sessions)]
     acknowledged = [[] for _ in handles]
@@ -93,7 +96,7 @@ async def interleave(side, setting, *, sessions, writers, turns):
 
     async def converse(n, writer):
         session, dice = handles[n], random.Random(n * writers + writer)
-        for turn in range(turns):
+        for turn in itertools.takewhile(lambda _: time.perf_counter() < end, itertools.count()):
             await session.get_items()
             items, before = exchange(f"{writer}.{turn}"), (clearing[n], clears[n])
             await meter.timed(session.add_items(items))
@@ -111,6 +114,7 @@ async def interleave(side, setting, *, sessions, writers, turns):
                 popped[n].update(texts([item]))
 
     await together(session.get_items for session in handles)
+    end = time.perf_counter() + seconds
     await meter.run(partial(converse, n, w) for n in range(sessions) for w in range(writers))
     wanted = [set(texts) - gone for texts, gone in zip(acknowledged, popped, strict=True)]
     return meter.figures(setting, await count_lost(handles, wanted))

@@ -2,13 +2,16 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 
+from coordinator.items.encoding import encode_each
 from coordinator.items.entry import Entry, size_of
+from coordinator.limits import Limits
 from coordinator.reply import Loop
 from coordinator.stores.thread import StoreThread
 
@@ -54,3 +57,15 @@ class Runtime:
         if len(entries) <= INLINE_ITEMS and size_of(entries) <= INLINE_BYTES:
             return call()
         return await self.run_blocking(call, self._workers)
+
+
+async def encode(items: Iterable[object], limits: Limits) -> list[Entry]:
+    """Encode a caller's items, letting other tasks run now and then if they are many or large."""
+    entries, work = [], 0
+    for entry in encode_each(items, limits):
+        entries.append(entry)
+        work += entry.size + INLINE_BYTES // INLINE_ITEMS
+        if work > INLINE_BYTES:
+            work = 0
+            await anyio.lowlevel.checkpoint()
+    return entries

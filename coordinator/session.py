@@ -5,6 +5,7 @@ the host's later calls on the session see which.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,8 @@ from coordinator.core.step import KEY_BYTES
 from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.history import read_checkpoints, read_transcript
-from coordinator.items.encoding import encode_items
 from coordinator.items.entry import Entry, Item, decode_item, items_of
+from coordinator.runtime import encode
 from coordinator.turn import Turn
 
 if TYPE_CHECKING:
@@ -42,9 +43,11 @@ class Session:
     async def add_items(self, items: Iterable[object], *, key: str | None = None) -> None:
         """Append durably. Repeating a recent `key` does nothing; with other items it raises."""
         engine = self._engine()
-        entries = encode_items(items, engine.limits)
-        message = m.Append(entries, None if key is None else _hash_key(key, entries))
-        await engine.registry.ask(self.session_id, message)
+        entries = await encode(items, engine.limits)
+        digest = None
+        if key is not None:
+            digest = await engine.runtime.compute(entries, partial(_hash_key, key, entries))
+        await engine.registry.ask(self.session_id, m.Append(entries, digest))
 
     async def get_items(self, limit: int | None = None) -> list[Any]:
         """The window, or its last `limit` items, as dicts that the caller owns."""
@@ -182,8 +185,8 @@ def _check_id(session_id: str) -> None:
 def _hash_key(key: str, entries: Sequence[Entry]) -> bytes:
     if not isinstance(key, str) or not key:
         raise InvalidInput("an append key must be a string that is not empty")
-    parts = (
-        key.encode(errors="surrogatepass"),
-        msgspec.json.encode(items_of(entries), order="sorted"),
-    )
-    return b"".join(blake2b(part, digest_size=KEY_BYTES // 2).digest() for part in parts)
+    contents = blake2b(digest_size=KEY_BYTES // 2)
+    for entry in entries:
+        contents.update(msgspec.json.encode(entry.item(), order="sorted"))
+    name = blake2b(key.encode(errors="surrogatepass"), digest_size=KEY_BYTES // 2)
+    return name.digest() + contents.digest()

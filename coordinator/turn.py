@@ -17,10 +17,11 @@ from coordinator.core.events import ReasoningDropped
 from coordinator.core.view import View
 from coordinator.engine import Engine
 from coordinator.errors import CompactionError, InvalidInput, TurnError, UnreadableSummary
-from coordinator.items.encoding import as_items, encode_items, plain
+from coordinator.items.encoding import as_items, plain
 from coordinator.items.entry import Entry, items_of, tokens_of
 from coordinator.items.pairing import open_calls
 from coordinator.items.replay import Style
+from coordinator.runtime import encode
 from coordinator.turn_queue import take_ticket
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Turn:
             raise TurnError("a turn can be entered only once")
         self._leave = partial(engine.turns.leave, self._session_id, self._ticket)
         try:
-            self._unsaved = encode_items(as_items(self._given), engine.limits)
+            self._unsaved = await encode(as_items(self._given), engine.limits)
             if not self._overlap:
                 await engine.turns.enter(self._session_id, self._ticket)
             self._view = await self._viewed(await engine.begin(self._session_id, self._limit))
@@ -88,7 +89,7 @@ class Turn:
 
     async def add_items(self, items: Iterable[object]) -> None:
         """Store more of this turn's items, such as tool outputs. They join `input`."""
-        entries = [*self._unsaved, *encode_items(items, self._engine().limits)]
+        entries = [*self._unsaved, *await encode(items, self._engine().limits)]
         await self._write(m.Record(self._open().reading.run, entries))
 
     async def record(self, response: object, *, sent: Iterable[object]) -> None:
@@ -104,7 +105,7 @@ class Turn:
             raise InvalidInput("record takes a response; for a stream, that of its last event")
         if reply.get("status") not in (None, "completed", "incomplete"):
             raise TurnError(f"a response whose status is {reply['status']!r} cannot be recorded")
-        output = encode_items(reply["output"], engine.limits)
+        output = await encode(reply["output"], engine.limits)
         exchange, answers = await engine.runtime.compute(
             view.reading.entries, partial(view.judge, as_items(sent), engine.limits)
         )

@@ -17,9 +17,9 @@ from coordinator.core import messages as m
 from coordinator.core.policy import check_mode
 from coordinator.errors import CoordinatorError, SessionCleared
 from coordinator.host import Coordinator
-from coordinator.items.encoding import encode_items
 from coordinator.items.entry import items_of
 from coordinator.items.pairing import orphan_outputs
+from coordinator.runtime import encode
 from coordinator.session import check_count
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class AgentSession:
 
     async def _write(self, items: list[TResponseInputItem], wrapper: Wrapper) -> None:
         engine = self._host._open_engine()
-        entries = encode_items(items, engine.limits)
+        entries = await encode(items, engine.limits)
         trail = self._trail(wrapper).before_write(entries)
         reading = trail.reading or await engine.registry.ask(self.session_id, m.Resume(entries))
         latest = exchange.latest_exchange(wrapper)

@@ -163,7 +163,8 @@ class Folding:
         at, paid = 0, False
         while True:
             retained = await compute(base, partial(self._retained, base))
-            cost = tokens_of(retained)
+            # Only the service can tell what an encrypted summary costs; it refuses if need be.
+            cost = tokens_of(entry for entry in retained if entry.kind is not Kind.COMPACTION)
             room = min(learned, capacity - cost)
             if room < min(cost * LEAST_ROOM, pieces.tokens(at, len(entries))):
                 raise _no_room(cost)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from coordinator.errors import InvalidInput, InvalidItem
@@ -17,13 +17,16 @@ class _Refused(Exception):
 
 
 def encode_items(items: Iterable[object], limits: Limits) -> list[Entry]:
+    return list(encode_each(items, limits))
+
+
+def encode_each(items: Iterable[object], limits: Limits) -> Iterator[Entry]:
     if type(items) is not list and (
         isinstance(items, str | bytes | Mapping)
         or hasattr(items, "model_dump")
         or not isinstance(items, Iterable)
     ):
         raise InvalidInput(f"expected a list of items, not {type(items).__name__}")
-    entries = []
     total = 0
     for index, item in enumerate(items):
         try:
@@ -33,8 +36,7 @@ def encode_items(items: Iterable[object], limits: Limits) -> list[Entry]:
         total += entry.size
         if total > limits.call_bytes:
             raise InvalidItem(index, f"the call is past Limits.call_bytes ({limits.call_bytes:,})")
-        entries.append(entry)
-    return entries
+        yield entry
 
 
 def as_items(input: str | Iterable[object]) -> Iterable[object]:

@@ -1,0 +1,96 @@
+"""The results as Markdown tables and a chart."""
+
+import os
+import platform
+import re
+import sqlite3
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from benchmarks.suite import ROWS
+from tests.postgres import find_program
+
+
+def setup():
+    def program_version(program):
+        said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        return re.search(r"\d+(\.\d+)+", said)[0]
+
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cores": os.cpu_count(),
+        "processor": processor[1] if processor else platform.machine(),
+        "Python": platform.python_version(),
+        "SQLite": sqlite3.sqlite_version,
+        "PostgreSQL": program_version(find_program("postgres")),
+        "Redis": program_version("redis-server"),
+        **{name: version(name) for name in ("openai-agents", "openai", "anyio", "trio", "psycopg")},
+    }
+
+
+def middle(runs, figure):
+    return median(run[figure] for run in runs)
+
+
+def lead(name, sides, other):
+    """How many times better we are than `other`, by the row's own measure."""
+    ours = sides[ROWS[name].sides[0]]
+    if ROWS[name].by_latency:
+        return middle(sides[other], "p99_ms") / middle(ours, "p99_ms")
+    return middle(ours, "turns_per_second") / middle(sides[other], "turns_per_second")
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def tables(results):
+    lines = [
+        "# Benchmark results",
+        "",
+        "Written by `python -m benchmarks`. The model is simulated.",
+        "",
+    ]
+    lines += ["; ".join(f"{name} {value}" for name, value in results["setup"].items()) + ".", ""]
+    for name, sides in results["rows"].items():
+        row = ROWS[name]
+        lines += [
+            f"## {row.title}",
+            "",
+            "| Side | Turns/s (least to most) | p50 ms | p99 ms | Compactions | Lost "
+            f"| Our lead{', by p99' * row.by_latency} |",
+            "|---|--:|--:|--:|--:|--:|--:|",
+        ]
+        for side, runs in sides.items():
+            rates = [run["turns_per_second"] for run in runs]
+            cells = [
+                side,
+                f"{number(median(rates))} ({number(min(rates))} to {number(max(rates))})",
+                *(number(middle(runs, figure)) for figure in ("p50_ms", "p99_ms", "compactions")),
+                number(max(run["lost"] for run in runs)),
+                "" if side == row.sides[0] else f"{number(lead(name, sides, side))}x",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    for part, figures in results["solo"].items():
+        lines += [f"## {part.title()}", "", "| Measure | Value |", "|---|--:|"]
+        lines += [*(f"| {name} | {number(value)} |" for name, value in figures.items()), ""]
+    return "\n".join(lines)
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    rows = {name: sides for name, sides in results["rows"].items() if not ROWS[name].by_latency}
+    leads = [lead(name, sides, ROWS[name].sides[1]) for name, sides in rows.items()]
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([ROWS[name].title for name in rows], leads, color="#2a6f97")
+    axes.bar_label(bars, [f"{value:.1f}x" for value in leads], padding=3)
+    axes.axvline(1, color="#888888", linewidth=1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Turns per second, as a multiple of openai-agents (simulated model)")
+    figure.savefig(path, metadata={"Date": None})
