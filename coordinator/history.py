@@ -37,10 +37,11 @@ async def read_transcript(
         ):
             found, last = [], None
             continue
-        if len(page.items) != max(0, min(stop, head.length) - at):
+        end = at + len(page.items)
+        if end < min(stop, head.length, at + 2) or (page.items and page.items[-1][0] != end - 1):
             raise StoreError(f"the stored session {session_id!r} is damaged")
         found += [convert(serial, body) for _, serial, body in page.items[last is not None :]]
-        if stop >= head.length or len(found) == limit:
+        if end >= head.length or len(found) == limit:
             return head, found
         last = page.items[-1]
 

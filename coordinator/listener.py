@@ -58,11 +58,10 @@ class Listener:
         while True:
             while not self._queue:
                 await self._changed.wait()
-            events = list(self._queue)
             if inspect.iscoroutinefunction(on_event):
-                results = _call_each(on_event, events)
+                results = _call_each(on_event, [self._queue[0]])
             else:
-                call = partial(_call_each, on_event, events)
+                call = partial(_call_each, on_event, list(self._queue))
                 results = await self._runtime.run_blocking(call, thread)
             for result in results:
                 try:

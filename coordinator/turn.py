@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from coordinator.compaction.api import check_client, is_overflow, is_unreadable, with_body
 from coordinator.compaction.jobs import REBUILD
 from coordinator.core import messages as m
-from coordinator.core.coverage import Reading, split_compaction
+from coordinator.core.coverage import Reading, judge, split_compaction
 from coordinator.core.events import ReasoningDropped
 from coordinator.core.view import View
 from coordinator.engine import Engine
@@ -161,6 +161,14 @@ class Turn:
         engine = self._engine()
         if not (too_long or (unreadable and engine.policy.auto_rebuild)):
             return False
+        # The service refused our input, but it was sent whole. Unless that confirms it, the very
+        # item that is too large could never be folded.
+        view = self._open()
+        sent_whole = judge(view.reading, (), (), ())
+        confirmation = m.Record(
+            view.reading.run, (), replace(sent_whole, exact=False), settled=False
+        )
+        await engine.registry.ask(self._session_id, confirmation)
         with suppress(CompactionError):  # the service's own refusal says more to the caller
             await engine.jobs.perform(
                 self._session_id, REBUILD if unreadable else m.Order(force=True)

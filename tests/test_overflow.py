@@ -13,7 +13,7 @@ from coordinator import (
     Skipped,
     UnreadableSummary,
 )
-from coordinator.testing import Fault, folded_texts, texts
+from coordinator.testing import Fault, folded_texts, function_call, texts
 from tests.support import (
     assert_nothing_lost,
     assistant,
@@ -130,6 +130,17 @@ async def test_respond_compacts_and_tries_once_more(open_host, service, client):
         with pytest.raises(openai.BadRequestError):
             await session.respond(client, "never fits " * 9_000, model="m")
         assert service.calls["create"] == 4
+
+
+async def test_a_turn_survives_a_tool_output_that_overflows_it(open_host, service, client):
+    service.context_tokens = 5_000
+    service.script([function_call("f", {}, "c")])
+    async with open_host() as host:
+        async with host.session("s").turn("go") as turn:
+            await turn.respond(client, model="m")
+            await turn.add_items([output("c", HUGE)])
+            await turn.respond(client, model="m")
+        assert output("c", HUGE) in await host.session("s").transcript()
 
 
 @pytest.mark.parametrize("automatic", [False, True])

@@ -109,6 +109,14 @@ async def test_a_long_transcript_loads_and_pages(open_host, any_db):
             await session.get_items(-1)
 
 
+async def test_large_items_load_a_few_at_a_time(open_host, any_db):
+    items = [user(str(n) * 3_000_000) for n in range(7)]
+    async with open_host(any_db) as writer, open_host(any_db) as reader:
+        await writer.session("s").add_items(items)
+        assert await reader.session("s").get_items() == items
+        assert await reader.session("s").transcript(start=1, limit=5) == items[1:6]
+
+
 async def test_compact_status_and_undo(open_host, any_db):
     async with open_host(any_db) as host:
         session = host.session("s")

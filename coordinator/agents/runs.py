@@ -27,11 +27,18 @@ class Trail:
     write tells which."""
     opening: bool = False
     response: ResponseRef | None = None
+    leftover: ModelExchange | None = None
+    """What the context showed at the read. If it was used before, that is another run's."""
 
     def before_write(self, entries: Sequence[Entry]) -> "Trail":
         if self.limited is not None and entries[0].kind in (Kind.USER, Kind.INSTRUCTION):
-            return Trail(self.limited, opening=True)
+            return Trail(self.limited, opening=True, leftover=self.leftover)
         return self
+
+    def own(self, latest: ModelExchange | None) -> ModelExchange | None:
+        if self.opening and latest and self.leftover and latest.digests is self.leftover.digests:
+            return ModelExchange()
+        return latest
 
 
 def record_of(
@@ -43,8 +50,6 @@ def record_of(
     opening: bool,
 ) -> Record:
     """The message for a write of `items`, which `entries` encode."""
-    if opening and entries[0].kind in (Kind.USER, Kind.INSTRUCTION):
-        latest = None  # a reused context still shows the last run's exchange
     shown = set(latest.digests) if latest else set()
     for entry, item in zip(entries, items, strict=True):
         entry.digest = digest(item) if shown else None

@@ -90,13 +90,14 @@ class AgentSession:
     async def _read(self, limit: int | None, wrapper: Wrapper) -> list[Any]:
         check_count("limit", limit)
         engine = self._host._open_engine()
+        leftover = exchange.latest_exchange(wrapper)
         if limit is None:
             reading = await engine.begin(self.session_id, None)
-            trail = Trail(reading, opening=True)
+            trail = Trail(reading, opening=True, leftover=leftover)
         else:
             begin = m.Begin(limit, keep_checkpoint=False)
             reading = await engine.registry.ask(self.session_id, begin)
-            trail = Trail(self._trail(wrapper).reading, limited=reading)
+            trail = Trail(self._trail(wrapper).reading, limited=reading, leftover=leftover)
         self._leave(trail, wrapper)
         return await engine.runtime.compute(reading.entries, lambda: items_of(reading.entries))
 
@@ -105,7 +106,7 @@ class AgentSession:
         entries = await encode(items, engine.limits)
         trail = self._trail(wrapper).before_write(entries)
         reading = trail.reading or await engine.registry.ask(self.session_id, m.Resume(entries))
-        latest = exchange.latest_exchange(wrapper)
+        latest = trail.own(exchange.latest_exchange(wrapper))
         requests = wrapper.usage.request_usage_entries
         tokens = requests[-1].total_tokens if requests else 0
         message = await engine.runtime.compute(

@@ -39,7 +39,7 @@ _EXPLANATIONS = {
     Reason.PENDING_CALL: "the only turn that could be folded is waiting on a call or an approval",
     Reason.UNCONFIRMED: (
         "no run has yet shown the oldest unfolded items to the model; "
-        "run an unfiltered turn, or set Policy.input_filter"
+        "run an unfiltered turn, set Policy.input_filter, or call compact(mode='input')"
     ),
     Reason.TRANSFORMED: (
         "a callback, filter or handoff changed the history that the model was shown; "

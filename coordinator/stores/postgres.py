@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl, unquote
 from coordinator.errors import IncompatibleStore, MissingExtra, StoreError, StoreUnavailable
 from coordinator.stores.protocol import (
     FORMAT_VERSION,
+    PAGE_BYTES,
     Page,
     Read,
     SessionRow,
@@ -122,8 +123,12 @@ FROM unnest(%b::text[], %b::bigint[], %b::bigint[], %b::bigint[])
     LATERAL (
         SELECT array_agg(position) AS positions, array_agg(serial) AS serials,
             array_agg(body) AS bodies
-        FROM {schema}.coordinator_items
-        WHERE session = w.id AND position >= start AND position < stop
+        FROM (
+            SELECT *, sum(octet_length(body)) OVER (ORDER BY position
+                ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS earlier
+            FROM {schema}.coordinator_items
+            WHERE session = w.id AND position >= start AND position < stop
+        ) ranged WHERE coalesce(earlier, 0) < {most}
     ) i"""
 
 _SESSIONS = """
@@ -201,7 +206,9 @@ class PostgresStore:
     def read(self, reads: Sequence[Read]) -> list[Page]:
         wanted = _columns([(r.session_id, r.start, r.stop, r.checkpoint) for r in reads], 4)
         pages = [Page() for _ in reads]
-        for n, version, touched, head, *items, checkpoint in self._run(_READ, wanted):
+        for n, version, touched, head, *items, checkpoint in self._run(
+            _READ, wanted, most=PAGE_BYTES
+        ):
             rows = sorted(zip(*items, strict=True)) if items[0] else []
             pages[n - 1] = Page(version, touched, head, rows, checkpoint)
         return pages

@@ -9,6 +9,9 @@ from coordinator.errors import IncompatibleStore
 
 FORMAT_VERSION = 1
 
+PAGE_BYTES = 4 * 2**20
+"""Where our stores stop a read early, so that large items cannot add up to a huge page."""
+
 ItemRow = tuple[int, int, bytes]
 """Position, serial and body. The body is a JSON object in UTF-8."""
 
@@ -36,7 +39,7 @@ class Read(msgspec.Struct, gc=False):
     session_id: str
     start: int = 0
     stop: int = 0
-    """Fetch the items at positions in [start, stop)."""
+    """Fetch the items at positions in [start, stop). A store may stop early, after two or more."""
     checkpoint: int = 0
     """Fetch the checkpoint of this number, unless it is zero."""
 

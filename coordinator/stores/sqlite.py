@@ -17,6 +17,7 @@ from coordinator.errors import IncompatibleStore, StoreError, StoreUnavailable
 from coordinator.stores import slots
 from coordinator.stores.protocol import (
     FORMAT_VERSION,
+    PAGE_BYTES,
     Page,
     Read,
     SessionRow,
@@ -58,8 +59,12 @@ _READ = """
     SELECT n, version, touched, head,
         (SELECT CAST('[' || group_concat('[' || position || ',' || serial || ',' || body || ']')
                 || ']' AS BLOB)
-            FROM items JOIN slots USING (slot)
-            WHERE session = wanted.id AND position >= start AND position < stop),
+            FROM (SELECT position, serial, slot, total(length(body)) OVER (ORDER BY position
+                        ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS earlier
+                    FROM items JOIN slots USING (slot)
+                    WHERE session = wanted.id AND position >= start AND position < stop)
+                CROSS JOIN slots USING (slot)
+            WHERE earlier < {most}),
         (SELECT substr(body, 1, length) FROM checkpoints JOIN slots USING (slot)
             WHERE session = wanted.id AND number = checkpoint)
     FROM wanted CROSS JOIN sessions ON sessions.id = wanted.id"""
@@ -220,7 +225,7 @@ class SQLiteStore:
         values = ((n, r.session_id, r.start, r.stop, r.checkpoint) for n, r in enumerate(reads))
         pages = [Page() for _ in reads]
         with self._translated():
-            statement = _READ.format(rows=_placeholders(5, len(reads)))
+            statement = _READ.format(most=PAGE_BYTES, rows=_placeholders(5, len(reads)))
             rows = self._db.execute(statement, list(chain.from_iterable(values))).fetchall()
         for n, version, touched, head, items, checkpoint in rows:
             found = [(at, serial, bytes(body)) for at, serial, body in _decode_rows(items or b"[]")]

@@ -124,7 +124,8 @@ class StoreConformance:
         with _opened(make_store) as store:
             others = [_write(str(n), 0, items=_rows(0)) for n in range(1_000)]
             assert store.commit([_write("s", 0, items=rows), *others]) == set()
-            assert list(_page(store, "s").items) == rows
+            [first, last] = store.read([Read("s", 0, 500), Read("s", 19_998, 30_000)])
+        assert (list(first.items[:2]), list(last.items)) == (rows[:2], rows[-2:])
 
     def test_racing_workers_lose_no_update(self, make_store: MakeStore) -> None:
         names = [str(n) for n in range(20)]
