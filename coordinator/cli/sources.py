@@ -17,6 +17,7 @@ from coordinator import Archive, InvalidInput
 
 SDK_TABLE = "agent_messages"
 
+_LINE = '{"session_id": "...", "items": [...]}'
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
@@ -55,8 +56,8 @@ def _lines(file: BufferedReader, total: int) -> Iterator[Record]:
 def _decode_line(line: bytes) -> Archive:
     try:
         return msgspec.convert(_parse(line), Archive)
-    except msgspec.ValidationError as error:
-        raise InvalidInput(f'{error}; a line is {{"session_id": "...", "items": [...]}}') from None
+    except (InvalidInput, msgspec.ValidationError) as error:
+        raise InvalidInput(f"{error}; each line must be one {_LINE}") from None
 
 
 def _parse(data: bytes) -> Any:
@@ -64,7 +65,7 @@ def _parse(data: bytes) -> Any:
     try:
         return json.loads(data.decode("utf-8-sig").rstrip())
     except UnicodeDecodeError as error:
-        raise InvalidInput(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
+        raise InvalidInput(f"byte {error.start + 1} is not UTF-8") from None
     except json.JSONDecodeError as error:
         raise InvalidInput(f"not JSON at column {error.colno} ({error.msg})") from None
     except (RecursionError, ValueError):
