@@ -2,6 +2,7 @@
 
 import json
 import logging
+from importlib.metadata import version
 
 import anyio
 import pytest
@@ -18,6 +19,7 @@ from agents import (
     handoff,
 )
 from agents.run import ModelInputData
+from packaging.version import Version
 
 from coordinator import Compacted, CompactionError, Limits, Reason, SessionCleared, Skipped
 from coordinator.agents import AgentSession
@@ -38,6 +40,9 @@ pytestmark = pytest.mark.anyio
 
 SECRET = "SENTINEL"
 FORCE = {"force": True}
+NEEDS_0_30 = pytest.mark.skipif(
+    Version(version("openai-agents")) < Version("0.30"), reason="the older Runner differs here"
+)
 
 
 @pytest.fixture
@@ -239,7 +244,7 @@ async def test_a_run_that_spans_a_clear_writes_nothing(open_host, service, run):
 
 
 @pytest.mark.parametrize("policy", ["preserve", "omit"])
-@pytest.mark.parametrize("limit", [None, 1, 2, 3, 7])
+@pytest.mark.parametrize("limit", [None, pytest.param(1, marks=NEEDS_0_30), 2, 3, 7])
 async def test_ordinary_runs_are_not_mistaken_for_filtered(
     open_host, service, run, agent, policy, limit
 ):
@@ -396,6 +401,7 @@ async def test_server_side_compaction_becomes_a_checkpoint(open_host, service, r
         assert service.calls["compact"] == 0
 
 
+@NEEDS_0_30
 async def test_a_session_that_keeps_being_skipped_warns_once(open_host, service, run, caplog):
     update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
     async with open_host(trigger_items=1) as host:

@@ -225,7 +225,7 @@ async def test_compact_has_rules_of_its_own():
     assert await refusal(inheriting) == (400, "invalid_value")
     clicks = [item("computer_call", call_id="c"), item("computer_call_output", call_id="c")]
     assert await refusal(compact(service, clicks)) == (400, "invalid_value")
-    await compact(service, clicks, tools=[{"type": "computer"}])
+    await compact(service, clicks, extra_body={"tools": [{"type": "computer"}]})
     stored = compact(service, "a", extra_body={"store": False})
     assert await refusal(stored) == (400, "unknown_parameter")
     assert await refusal(compact(service, [])) == (400, "missing_required_parameter")

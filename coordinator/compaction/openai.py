@@ -21,6 +21,8 @@ from coordinator.usage import Usage
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
+_CLIENT_ARGUMENTS = ("model", "extra_headers", "extra_query", "extra_body", "timeout")
+
 
 @attrs.frozen
 class CompactedContext:
@@ -96,7 +98,10 @@ async def compact_context(
 
 
 async def _post(client: "AsyncOpenAI", options: Item, source: Item) -> CompactedContext:
-    reply = await raw_json(client.responses.with_raw_response.compact(**with_body(options, source)))
+    # As part of the body, an option works even if the installed client does not know it yet.
+    arguments = {name: value for name, value in options.items() if name in _CLIENT_ARGUMENTS}
+    body = {name: value for name, value in options.items() if name not in arguments} | source
+    reply = await raw_json(client.responses.with_raw_response.compact(**with_body(arguments, body)))
     usage = usage_of(reply, "input_tokens", "output_tokens")
     output = reply.get("output")
     if not isinstance(output, list) or not any(

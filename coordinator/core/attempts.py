@@ -29,7 +29,7 @@ def suggest(state: State, message: m.Suggest, context: Context) -> None:
     verdict = plan(state, message.order, context)
     if isinstance(verdict, Plan):
         context.effects.append(Due(state.session_id, message.order, state.tokens))
-    elif verdict is not Reason.BELOW_TRIGGER:
+    else:
         skip(state, verdict, context)
 
 

@@ -67,6 +67,8 @@ def notice_neglect(state: State, context: Context) -> None:
 
 def skip(state: State, reason: Reason, context: Context) -> Skipped:
     head = state.head
+    if reason is Reason.BELOW_TRIGGER:  # the usual state of things, and no news
+        return Skipped(reason)
     context.effects.append(CompactionSkipped(state.session_id, reason))
     if head.life and head.last_skip is not reason:
         context.edit(state)
