@@ -5,8 +5,8 @@ Every method passes its arguments to the async one of the same name, and is safe
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -33,7 +33,7 @@ def _blocking(
 ) -> Callable[Concatenate[_Facade[Inner], P], T]:
     @wraps(method)
     def call(self: _Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._owner.submit(partial(method, self._inner, *args, **kwargs)).result()
+        return self._owner._call(partial(method, self._inner, *args, **kwargs))
 
     return call
 
@@ -74,8 +74,14 @@ class BlockingSession(_Facade[Session]):
         self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
     ) -> Iterator[BlockingTurn]:
         turn = self._inner.turn(input, limit=limit, overlap=overlap)
-        with self._owner._open_portal().wrap_async_context_manager(turn):
+        self._owner._call(turn.__aenter__)
+        try:
             yield BlockingTurn(turn, self._owner)
+        except BaseException as error:
+            with suppress(HostClosed):
+                self._owner._call(partial(turn.__aexit__, type(error), error, None))
+            raise
+        self._owner._call(partial(turn.__aexit__, None, None, None))
 
 
 class BlockingCoordinator(_Facade[Coordinator]):
@@ -95,6 +101,7 @@ class BlockingCoordinator(_Facade[Coordinator]):
     def open(self) -> Self:
         with ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal())
+            stack.callback(portal.call, portal.stop, True)  # cancels turns that wait on a model
             stack.enter_context(portal.wrap_async_context_manager(self.host))
             self._stack, self._portal, self._process = stack.pop_all(), portal, os.getpid()
         return self
@@ -118,6 +125,12 @@ class BlockingCoordinator(_Facade[Coordinator]):
     def submit(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
         """Start a coroutine function on the host's loop."""
         return self._open_portal().start_task_soon(call)
+
+    def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return self.submit(call).result()
+        except CancelledError:
+            raise HostClosed("the host closed during the call") from None
 
     def _open_portal(self) -> BlockingPortal:
         if self._portal is None:

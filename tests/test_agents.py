@@ -4,10 +4,10 @@ import json
 import logging
 from importlib.metadata import version
 
-import anyio
 import pytest
 from agents import (
     Agent,
+    GuardrailFunctionOutput,
     ModelSettings,
     OpenAIResponsesModel,
     RunConfig,
@@ -15,8 +15,10 @@ from agents import (
     Runner,
     RunState,
     SessionSettings,
+    ShellTool,
     function_tool,
     handoff,
+    output_guardrail,
 )
 from agents.run import ModelInputData
 from packaging.version import Version
@@ -412,3 +414,49 @@ async def test_a_session_that_keeps_being_skipped_warns_once(open_host, service,
     [warning] = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
     assert "unknown_coverage" in warning and "input_filter" in warning and SECRET not in warning
     assert service.calls["compact"] == 0
+
+
+@pytest.mark.parametrize("input", [[], [assistant("hm"), user("q")], [output("open")]])
+async def test_a_limited_run_is_judged_whatever_its_input_begins_with(open_host, run, input):
+    async with open_host() as host:
+        await host.session("s").add_items([*chat(3), user(SECRET), call("open")])
+        settings = SessionSettings(limit=4)
+        await run(host, input, settings=settings, call_model_input_filter=model_filter(hide))
+        assert (await host.session("s").status()).withheld == 1
+
+
+@pytest.mark.parametrize("then", ["resumed", "cleared"])
+async def test_a_write_that_the_runner_held_back_during_a_pause(
+    open_host, service, run, agent, caplog, then
+):
+    allow = output_guardrail(lambda *_: GuardrailFunctionOutput(None, False), name="allow")
+    stop = {"stop_at_tool_names": ["lookup"]}
+    agent = agent.clone(output_guardrails=[allow], tool_use_behavior=stop)
+    config = {"agent": agent, "call_model_input_filter": model_filter(redact)}
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items([user(SECRET)])
+        service.script([function_call("risky", {})])
+        state = await approved(await run(host, "go", **config), agent, fresh=True)
+        if then == "resumed":
+            await run(host, state, **config)
+            assert (await session.status()).withheld == 2
+        else:
+            await session.clear_session()
+            with pytest.raises(SessionCleared):
+                await run(host, state, **config)
+            assert await session.transcript() == []
+    assert "this version" not in caplog.text
+
+
+async def test_a_hosted_shell_is_not_mistaken_for_a_filter(open_host, service, run, agent):
+    agent = agent.clone(tools=[ShellTool(environment={"type": "container_auto"})])
+    printed = [{"stdout": "a", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}]
+    async with open_host(trigger_items=4) as host:
+        for n in range(3):
+            shell = {"call_id": f"sh{n}", "status": "completed"}
+            asked = {"type": "shell_call", "action": {"commands": ["ls"]}, **shell}
+            answered = {"type": "shell_call_output", "output": printed, **shell}
+            service.script([asked, answered, message("done")])
+            await run(host, f"q{n}", agent=agent)
+        await assert_compacts_cleanly(host, service)

@@ -162,6 +162,8 @@ async def test_a_path_that_cannot_be_a_database(tmp_path):
     [
         lambda client: Coordinator(""),
         lambda client: Coordinator("mysql://host/db"),
+        lambda client: Coordinator(" postgresql://user:secret@127.0.0.1/db"),
+        lambda client: Coordinator("host=127.0.0.1 password=secret"),
         lambda client: Limits(mailbox=0),
         lambda client: Policy(keep_turns=-1),
         lambda client: Policy(trigger_tokens=0),

@@ -77,3 +77,13 @@ def test_an_async_host_on_another_loop_fails_at_once(host, service):
     agent = Agent(name="main", model=OpenAIResponsesModel("m", service.client()))
     with pytest.raises(WrongLoop, match="BlockingCoordinator"):
         Runner.run_sync(agent, "q", session=AgentSession("s", host.host))
+
+
+def test_closing_ends_open_turns_and_calls_that_hang(host, service, client):
+    gate = service.hold("create")
+    with ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(host.session("a").respond, client, "q", model="m")
+        host.submit(gate.arrived).result()
+        with pytest.raises(HostClosed), host.session("b").turn("q"):
+            host.close()
+        assert isinstance(stuck.exception(), HostClosed)

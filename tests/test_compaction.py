@@ -289,3 +289,36 @@ async def test_previous_response_id_as_the_compactors_mode(open_host, service, c
         await host.idle()
         assert service.requests("compact")[0]["previous_response_id"] == response.id
         await assert_nothing_lost(host.session("s"))
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [item for n in range(30) for item in (call(str(n)), output(str(n)))],
+        [assistant(str(n)) for n in range(60)],
+    ],
+    ids=["tool rounds", "messages"],
+)
+async def test_the_item_trigger_cuts_inside_a_long_turn(open_host, items):
+    async with open_host(trigger_items=10) as host:
+        await host.session("s").add_items([user("work"), *items])
+        assert (await host.session("s").compact(force=False)).covers > 50
+
+
+async def test_a_window_full_of_withheld_items_warns(open_host, events):
+    async with open_host(trigger_items=2, input_filter=list) as host:
+        for n in range(8):
+            async with host.session("s").turn(f"q{n}") as turn:
+                await turn.record({"output": [assistant(f"a{n}")]}, sent=turn.input[-1:])
+            await host.idle()
+    assert of_type(events, CompactionStalled) == [CompactionStalled("s", Reason.WITHHELD)]
+
+
+async def test_another_providers_metadata_is_not_sent(open_host, service):
+    foreign = {"provider_data": {"model": "other"}}
+    async with open_host() as host:
+        await host.session("s").add_items(
+            [user("q"), thought("1") | foreign, assistant("a") | foreign]
+        )
+        await host.session("s").compact()
+    assert service.requests("compact")[0]["input"] == [user("q"), assistant("a")]

@@ -206,3 +206,21 @@ async def test_idle_actors_stop_and_wake_again(open_host):
         await anyio.sleep(17)
         assert (host.stats().live_sessions, host.stats().live_bytes) == (0, 0)
         assert await host.session("s").get_items() == chat(1)
+
+
+@on_virtual_time
+async def test_a_sliding_filter_does_not_void_every_attempt(open_host):
+    def without_replies(items):
+        return [item for item in items if item["role"] == "user"]
+
+    policy = {"trigger_items": 8, "input_filter": without_replies}
+    async with open_host(compactor=Timed(2.5), **policy) as host:
+        for n in range(40):
+            async with host.session("s").turn(f"q{n}") as turn:
+                sent = without_replies(turn.input[:-5]) + turn.input[-5:]
+                if sent[0] != turn.input[0]:
+                    sent.insert(0, turn.input[0])  # the summary
+                await turn.record({"output": [assistant(f"a{n}")]}, sent=sent)
+            await anyio.sleep(1)
+        assert host.stats().compactions_discarded == 1
+        assert host.stats().compactions_applied > 4

@@ -11,7 +11,7 @@ from agents.memory import OpenAIResponsesCompactionArgs
 from msgspec.structs import replace
 
 from coordinator.agents import exchange
-from coordinator.agents.runs import Trail, after_write, record_of
+from coordinator.agents.runs import LimitedRead, Trail, after_write, record_of
 from coordinator.blocking import BlockingCoordinator
 from coordinator.core import messages as m
 from coordinator.core.policy import check_mode
@@ -97,7 +97,9 @@ class AgentSession:
         else:
             begin = m.Begin(limit, keep_checkpoint=False)
             reading = await engine.registry.ask(self.session_id, begin)
-            trail = Trail(self._trail(wrapper).reading, limited=reading, leftover=leftover)
+            earlier = self._trail(wrapper).reading
+            first_use = earlier is None and not wrapper.usage.requests
+            trail = Trail(earlier, LimitedRead(reading, limit, first_use), leftover=leftover)
         self._leave(trail, wrapper)
         return await engine.runtime.compute(reading.entries, lambda: items_of(reading.entries))
 
@@ -113,7 +115,7 @@ class AgentSession:
             () if latest is None else reading.entries,
             partial(record_of, reading, entries, items, latest, tokens, trail.opening),
         )
-        if latest is None and message.exchange is not None:
+        if latest is None and message.exchange is not None and message.settled:
             exchange.warn_once()
         try:
             trail = after_write(reading, await engine.registry.ask(self.session_id, message))

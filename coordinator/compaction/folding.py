@@ -261,12 +261,13 @@ class Folding:
 
     async def _apply(self, base: Sequence[Entry], covers: int, *, last: bool) -> m.Applied:
         billed, self.unreported = self.unreported, NO_USAGE
+        so_far = self._applied.outcome if self._applied else None
         self._applied = await self._ask(
             m.Folded(
                 attempt=self._assignment.attempt,
                 base=base,
                 covers=covers,
-                tokens_before=self._assignment.tokens,
+                saved=so_far.tokens_before - so_far.tokens_after if so_far else 0,
                 billed=billed,
                 total=self.total,
                 last=last,

@@ -59,7 +59,8 @@ class Selector:
             unchanged = spans.of(sent[index].serial for index in marked(sent, withheld))
             if not unchanged:
                 return Request(prefix, request.carry, replay(sent, self.assignment.style))
-            held_back += marked(prefix, unchanged)
+            # A filter that keeps the last few items would show us one more on every pass.
+            held_back = marked(prefix, withheld if held_back else unchanged)
 
     async def _apply(self, input_filter: InputFilter, entries: list[Entry]) -> list[Entry]:
         """The filter's output, each unchanged item under its own serial."""

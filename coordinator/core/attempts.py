@@ -16,7 +16,7 @@ from coordinator.core.outcomes import Compacted, Reason, Skipped
 from coordinator.core.pieces import MADE
 from coordinator.core.records import NO_CHECKPOINT, Attempt, Checkpoint, CheckpointRef, Failure
 from coordinator.core.state import State
-from coordinator.core.triggers import Plan, plan, skip
+from coordinator.core.triggers import Plan, is_clogged, plan, skip, stall
 from coordinator.errors import OriginalsDropped
 from coordinator.items.entry import Entry, tokens_of
 from coordinator.usage import Usage
@@ -69,7 +69,6 @@ def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Sk
     context.effects.append(CompactionStarted(state.session_id, head.attempt.id, state.tokens))
     return m.Assignment(
         attempt=head.attempt.id,
-        tokens=state.tokens,
         base=state.base,
         start=state.start,
         entries=entries,
@@ -110,7 +109,7 @@ def folded(state: State, message: m.Folded, context: Context) -> m.Applied | Non
     base = list(message.base)
     parent = NO_CHECKPOINT if message.rebuilt else state.parent if message.replaces else None
     outcome = make_checkpoint(
-        state, base, message.covers, message.tokens_before, message.total, context, parent
+        state, base, message.covers, state.tokens + message.saved, message.total, context, parent
     )
     if message.last:
         head.attempt = None
@@ -141,7 +140,10 @@ def make_checkpoint(
     items = [(entry.serial, entry.body) for entry in base]
     head.overhead = max(head.bias, head.overhead)
     head.failure = head.last_skip = None
-    head.stalls = 0
+    if is_clogged(state, base, context):
+        stall(state, Reason.WITHHELD, context)
+    else:
+        head.stalls = 0
     state.put_checkpoint(
         Checkpoint(ref, parent, context.now, tokens_before, tokens_after, usage, items), base
     )
@@ -169,6 +171,9 @@ def give_up(state: State, message: m.GiveUp, context: Context) -> float | None:
     context.edit(state)
     if isinstance(why, Reason):
         head.attempt, head.last_skip = None, why
+        if why is Reason.NOTHING_TO_FOLD and is_clogged(state, state.window(), context):
+            head.last_skip = Reason.WITHHELD
+            stall(state, Reason.WITHHELD, context)
         return None
     # After a failure the next attempt trusts only the responses of newer runs.
     stop = head.next_serial

@@ -1,16 +1,22 @@
 """Where the tail may be cut, and what is carried past the cut instead of being folded."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from coordinator.core import spans
 from coordinator.core.outcomes import Reason
+from coordinator.core.policy import Policy
 from coordinator.items.entry import Entry, Kind, tokens_of
 from coordinator.items.pairing import PINNED, open_calls, seams, with_partners
 from coordinator.items.replay import needs_no_output
 
+LONG_TURN_ITEMS = 40
+"""A low item trigger alone does not make an ordinary tool turn too large to spare."""
+
+_ROUND_ENDS = (Kind.OUTPUT, Kind.ASSISTANT)
+
 
 def choose_cut(
-    tail: Sequence[Entry], barrier: int, keep_turns: int, too_large: Callable[[int], bool]
+    tail: Sequence[Entry], barrier: int, keep_turns: int, policy: Policy
 ) -> int | Reason:
     """How many entries to fold: never past `barrier`, and at a turn boundary if that will do."""
     if not tail:
@@ -28,12 +34,17 @@ def choose_cut(
     if barrier < stop:
         stop, why_not = _turn_start(tail, barrier), Reason.UNCONFIRMED
 
-    if stop < len(tail) and too_large(tokens_of(turn)):
-        rounds = [last + seam for seam in seams(turn) if turn[seam - 1].kind is Kind.OUTPUT]
+    if stop < len(tail) and _too_large(turn, policy):
+        rounds = [last + seam for seam in seams(turn) if turn[seam - 1].kind in _ROUND_ENDS]
         stop = max(
             (end for end in (last, *rounds) if stop < end <= barrier and rounds), default=stop
         )
     return stop or why_not
+
+
+def _too_large(turn: Sequence[Entry], policy: Policy) -> bool:
+    is_long = len(turn) >= LONG_TURN_ITEMS and policy.past_items(len(turn))
+    return is_long or policy.past_tokens(tokens_of(turn))
 
 
 def _turn_start(tail: Sequence[Entry], index: int) -> int:

@@ -167,7 +167,6 @@ class Consider(Message[Prospect | Skipped | Busy], frozen=True):
 
 class Assignment(msgspec.Struct, frozen=True, gc=False):
     attempt: int
-    tokens: int
     base: Sequence[Entry]
     start: int
     entries: Sequence[Entry]
@@ -204,7 +203,8 @@ class Folded(Message[Applied | None], frozen=True):
     attempt: int
     base: Sequence[Entry]
     covers: int
-    tokens_before: int
+    saved: int
+    """The tokens that earlier pieces took out of the window."""
     billed: Usage
     """Not yet reported."""
     total: Usage

@@ -18,6 +18,7 @@ class Reason(StrEnum):
     UNCONFIRMED = "unconfirmed"
     TRANSFORMED = "transformed"
     UNKNOWN_COVERAGE = "unknown_coverage"
+    WITHHELD = "withheld"
     NO_RUN_RESULT = "no_run_result"
     NO_GROWTH = "no_growth"
     BACKING_OFF = "backing_off"
@@ -38,8 +39,8 @@ _EXPLANATIONS = {
     Reason.NOTHING_TO_FOLD: "all of the window is folded already, spared by keep_turns, or carried",
     Reason.PENDING_CALL: "the only turn that could be folded is waiting on a call or an approval",
     Reason.UNCONFIRMED: (
-        "no run has yet shown the oldest unfolded items to the model; "
-        "run an unfiltered turn, set Policy.input_filter, or call compact(mode='input')"
+        "no run has yet shown the oldest unfolded items to the model; an unfiltered turn would. "
+        "If they are too large for one, call compact(mode='input') or set Policy.input_filter"
     ),
     Reason.TRANSFORMED: (
         "a callback, filter or handoff changed the history that the model was shown; "
@@ -48,6 +49,10 @@ _EXPLANATIONS = {
     Reason.UNKNOWN_COVERAGE: (
         "the run did not show what the model was sent; "
         "set Policy.input_filter, or give the compactor mode='input'"
+    ),
+    Reason.WITHHELD: (
+        "items that filters kept from the model fill the window; have Policy.input_filter drop or "
+        "redact them, or call compact(include_withheld=True)"
     ),
     Reason.NO_RUN_RESULT: (
         "no run result has arrived; use turn(), respond() or AgentSession, "

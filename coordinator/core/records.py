@@ -78,9 +78,10 @@ class Run(Value, frozen=True):
 
 
 class Pause(Value, frozen=True):
-    """A run that waits on calls, kept so that any process can judge it when it resumes."""
+    """An unfinished run, kept so that any process can judge it if it resumes."""
 
     links: tuple[str, ...]
+    """The stored calls that it waits on. The Runner may also hold a call back until it resumes."""
     run: Run
     had: Spans
 
@@ -132,6 +133,9 @@ class Head(msgspec.Struct, omit_defaults=True, gc=False):
     pending: Spans = ()
     """Unconfirmed items of runs."""
     withheld: Spans = ()
+    frontier: int = 0
+    """The newest mark, once marks have voided an attempt. A filter that hides ever more of the
+    history would void every one, so automatic cuts then stay behind it."""
     coverage: Coverage | None = None
     """Of the latest run result."""
     undecided: bool = False

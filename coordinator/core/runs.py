@@ -17,7 +17,7 @@ from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
 from coordinator.errors import SessionCleared
 from coordinator.items.entry import UNSAVED, Entry, Kind, tokens_of
-from coordinator.items.pairing import leaders, open_calls, orphan_outputs
+from coordinator.items.pairing import leaders, open_calls, orphan_outputs, pair_calls
 from coordinator.items.replay import Style, scrub
 from coordinator.usage import NO_USAGE
 
@@ -53,16 +53,20 @@ def _last(tail: list[Entry], limit: int) -> list[Entry]:
 
 def resume(state: State, message: m.Resume, context: Context) -> Reading:
     head, window = state.head, state.window()
-    links = {entry.link for entry in message.entries}
-    for pause in head.pauses:
-        if not links.isdisjoint(pause.links):
+    entries = [*window, *message.entries]
+    if any(index >= len(window) for index in orphan_outputs(entries)):
+        raise SessionCleared("the call that this output answers is no longer in the session")
+    mates = pair_calls(entries)
+    answered = [mates[i] for i in range(len(window), len(entries)) if mates.get(i, i) < i]
+    links = {entries[call].link for call in answered if call < len(window)}
+    for pause in reversed(head.pauses):
+        if links.intersection(pause.links) or not (links or pause.links):
             # A newer checkpoint retains items in another form than the run had them in.
             present = window if pause.run.shape == head.shape else state.tail
             had = [entry for entry in present if spans.holds(pause.had, entry.serial)]
             return Reading(pause.run, had, head.style)
-    orphans = orphan_outputs([*window, *message.entries])
-    if orphans and orphans[-1] >= len(window):
-        raise SessionCleared("the call that this output answers is no longer in the session")
+    if head.cleared and answered and not links:
+        raise SessionCleared("the run that this write resumes is no longer in the session")
     run = Run(head.life, head.shape, head.next_serial, whole=True)
     return Reading(run, window, head.style, certain=False)
 
@@ -143,8 +147,11 @@ def _weigh(head: Head, exchange: Exchange, holds: Spans, withheld: Spans) -> Non
         head.pending = spans.minus(head.pending, holds)
     elif new_marks := spans.minus(withheld, head.withheld):
         head.withheld = spans.union(head.withheld, new_marks)
-        if head.attempt and new_marks[0] < head.attempt.stop:
+        voids = head.attempt is not None and new_marks[0] < head.attempt.stop
+        if voids:
             head.attempt = None
+        if voids or head.frontier:
+            head.frontier = max(head.frontier, new_marks[-1] - 1)
 
 
 def _remember(head: Head, response: ResponseRef) -> None:
@@ -153,12 +160,16 @@ def _remember(head: Head, response: ResponseRef) -> None:
 
 
 def _track_pause(head: Head, message: m.Record, run: Run) -> None:
-    if head.pauses:
-        links = {entry.link for entry in message.entries}
-        head.pauses = tuple(pause for pause in head.pauses if links.isdisjoint(pause.links))
+    """A run is known by its first item, and is on record until it settles."""
+    if not head.pauses and message.pause is None:
+        return
+    links = {entry.link for entry in message.entries}
+    pauses = [p for p in head.pauses if p.run.own[:1] != run.own[:1] and links.isdisjoint(p.links)]
     if message.pause is not None:
-        pause = replace(message.pause, run=run, had=spans.union(message.pause.had, run.own))
-        head.pauses = (*head.pauses, pause)[-RECENT_PAUSES:]
+        pauses.append(replace(message.pause, run=run, had=spans.union(message.pause.had, run.own)))
+    if len(pauses) > RECENT_PAUSES:  # one that waits on no call has most likely died
+        pauses.remove(next((pause for pause in pauses[:-1] if not pause.links), pauses[0]))
+    head.pauses = tuple(pauses)
 
 
 def _fold(state: State, stop: int, item: Entry, holds: Spans, context: Context) -> bool:

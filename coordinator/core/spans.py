@@ -1,7 +1,7 @@
 """Sets of serials, as the flat bounds of sorted half-open ranges: (1, 3, 7, 8) is {1, 2, 7}."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 Spans = tuple[int, ...]
 
@@ -39,15 +39,23 @@ def ranges(spans: Spans) -> Iterable[tuple[int, int]]:
 
 
 def union(spans: Spans, more: Spans) -> Spans:
-    for start, stop in ranges(more):
-        spans = add(spans, start, stop)
-    return spans
+    if len(more) == 2:
+        return add(spans, *more)
+    return _where(lambda serial: holds(spans, serial) or holds(more, serial), spans + more)
 
 
 def minus(spans: Spans, fewer: Spans) -> Spans:
-    for start, stop in ranges(fewer):
-        spans = remove(spans, start, stop)
-    return spans
+    if len(fewer) == 2:
+        return remove(spans, *fewer)
+    return _where(lambda serial: holds(spans, serial) and not holds(fewer, serial), spans + fewer)
+
+
+def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
+    bounds: list[int] = []
+    for bound in sorted(candidates):
+        if member(bound) != len(bounds) % 2:
+            bounds.append(bound)
+    return tuple(bounds)
 
 
 def of(serials: Iterable[int]) -> Spans:

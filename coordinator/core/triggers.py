@@ -1,17 +1,19 @@
 """Should an order lead to an attempt, and over which prefix? If not, why not?"""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from coordinator.core import spans
 from coordinator.core.context import Context, Due
-from coordinator.core.cuts import choose_cut
+from coordinator.core.cuts import choose_cut, marked
 from coordinator.core.events import CompactionSkipped, CompactionStalled
 from coordinator.core.messages import AUTOMATIC, Order
 from coordinator.core.outcomes import Reason, Skipped
 from coordinator.core.records import Coverage, ResponseRef
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State, is_candidate
-from coordinator.items.entry import Kind, tokens_of
+from coordinator.items.entry import Entry, Kind, tokens_of
 
 GROWTH = 1 / 4
 """What must be new, as a share of the trigger or of a larger checkpoint, to fold again."""
@@ -73,16 +75,23 @@ def skip(state: State, reason: Reason, context: Context) -> Skipped:
     if head.life and head.last_skip is not reason:
         context.edit(state)
         head.last_skip = reason
-    if (
-        reason in _STALLING
-        and head.stalls < STALLS_BEFORE_WARNING
-        and _past_trigger(state, context)
-    ):
-        context.edit(state)
-        head.stalls += 1
-        if head.stalls == STALLS_BEFORE_WARNING:
-            context.effects.append(CompactionStalled(state.session_id, reason))
+    if reason in _STALLING and _past_trigger(state, context):
+        stall(state, reason, context)
     return Skipped(reason)
+
+
+def stall(state: State, reason: Reason, context: Context) -> None:
+    if state.head.stalls < STALLS_BEFORE_WARNING:
+        context.edit(state)
+        state.head.stalls += 1
+        if state.head.stalls == STALLS_BEFORE_WARNING:
+            context.effects.append(CompactionStalled(state.session_id, reason))
+
+
+def is_clogged(state: State, window: Sequence[Entry], context: Context) -> bool:
+    """Whether the withheld items of a window are enough to reach a trigger by themselves."""
+    hidden = [window[index] for index in marked(window, state.head.withheld)]
+    return context.policy.past_tokens(tokens_of(hidden)) or context.policy.past_items(len(hidden))
 
 
 def _past_trigger(state: State, context: Context) -> bool:
@@ -126,7 +135,15 @@ def _plan_by_input(
     )
     blocking = spans.remove(blocking, LOWEST, tail[0].serial) if tail else ()
     barrier = state.index_of(blocking[0]) if blocking else len(tail)
-    stop = choose_cut(tail, barrier, 0 if order.force else policy.keep_turns, policy.past_tokens)
+    stop = choose_cut(tail, barrier, 0 if order.force else policy.keep_turns, policy)
+    if (
+        not order.force
+        and isinstance(stop, int)
+        and state.index_of(head.frontier) in range(1, stop)
+    ):
+        behind = choose_cut(tail, state.index_of(head.frontier), policy.keep_turns, policy)
+        if isinstance(behind, int) and _has_grown(state, behind, context):
+            stop = behind
     if isinstance(stop, Reason):
         refolds_base = state.base and (order.rebuild or order.include_withheld)
         return Plan(0, unconfirmed) if refolds_base else stop

@@ -25,9 +25,9 @@ _PAIRED_FAMILIES = frozenset(
         "video_metadata_call",
     }
 )
-_OUTPUT_ONLY = ("created_by", "parsed_arguments")
+_OUTPUT_ONLY = ("created_by", "parsed_arguments", "provider_data")
 _MEDIA_PARTS = ("input_image", "input_file", "input_audio", "computer_screenshot")
-_PLACEHOLDER_ID = "__fake_id__"  # the Agents SDK gives it to every item of a chat model
+PLACEHOLDER_ID = "__fake_id__"  # the Agents SDK gives it to every item of a chat model
 
 
 class Style(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -71,7 +71,7 @@ def replay(
                 reasoning = led[index]
                 named = entries[reasoning].id is not None and not style.omit_reasoning_ids
                 drop_id = not (named and reasoning in kept)
-            drop_id = drop_id or entry.id in ids or entry.id == _PLACEHOLDER_ID
+            drop_id = drop_id or entry.id in ids or entry.id == PLACEHOLDER_ID
             ids.add(entry.id)
         sendable.append(scrub(entry, drop_id=drop_id))
     return sendable
@@ -88,9 +88,9 @@ def survivors(
     order = []
     first_with_id: dict[str | None, bytes] = {}
     for index, entry in enumerate(entries):
-        if index in without or (style.unstored and _is_bare_reasoning(entry)):
+        if index in without or _is_unreadable(entry, style):
             continue
-        if entry.id is not None and entry.id != _PLACEHOLDER_ID:
+        if entry.id is not None and entry.id != PLACEHOLDER_ID:
             if first_with_id.get(entry.id) == entry.body:
                 continue
             first_with_id.setdefault(entry.id, entry.body)
@@ -104,9 +104,7 @@ def survivors(
         index, entry = order[at], present[at]
         if entry.kind is Kind.REASONING:
             follower = index + 1
-            while style.unstored and follower < len(entries):
-                if not _is_bare_reasoning(entries[follower]):
-                    break
+            while follower < len(entries) and _is_unreadable(entries[follower], style):
                 follower += 1
             survives = follower in kept and entries[follower].kind in MODEL_MADE
         elif (
@@ -135,6 +133,7 @@ def scrub(entry: Entry, *, drop_id: bool = False) -> Entry:
         or b'"created_by"' in body
         or b'"_agents_' in body
         or b'"parsed' in body
+        or b'"provider_data"' in body
     ):
         return entry
     item = {
@@ -168,8 +167,13 @@ def _id_is_link(entry: Entry) -> bool:
     return entry.link is not None and entry.link.partition(":")[2] == entry.id
 
 
-def _is_bare_reasoning(entry: Entry) -> bool:
-    return entry.kind is Kind.REASONING and not entry.item().get("encrypted_content")
+def _is_unreadable(entry: Entry, style: Style) -> bool:
+    """Reasoning that the service can neither look up nor decrypt, or that is another provider's."""
+    if entry.kind is not Kind.REASONING:
+        return False
+    if style.unstored and not entry.item().get("encrypted_content"):
+        return True
+    return b'"provider_data"' in entry.body and bool(entry.item().get("provider_data"))
 
 
 def fingerprint(item: Item) -> bytes:

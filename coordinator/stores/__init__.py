@@ -22,4 +22,7 @@ def store_for(target: str | os.PathLike[str] | Store, *, create: bool = True) ->
         from coordinator.stores.postgres import PostgresStore
 
         return PostgresStore(target, create=create)
+    if re.search(r"://|postgres(ql)?:/|password\s*=", os.fspath(target)):
+        # Taken for a path, it would put a password in a file name or an error.
+        raise InvalidInput("a PostgreSQL address must be a string that starts with postgresql://")
     return SQLiteStore(target, create=create)
