@@ -26,7 +26,7 @@ MAX_CONFLICTS = 1_000
 logger = logging.getLogger("coordinator")
 
 
-class Letter(msgspec.Struct, Generic[T], eq=False, gc=False):
+class Letter(msgspec.Struct, Generic[T], eq=False):
     message: Message[T]
     reply: Reply[T]
 

@@ -1,7 +1,7 @@
 """Which sessions have an actor: started on first use, stopped when idle or when room is needed."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -64,8 +64,13 @@ class Registry:
             actor.post(letter, jump_line=jump_line)
         return letter
 
-    async def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> T:
+    def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Awaitable[T]:
         letter = self.post(session_id, message, jump_line=jump_line)
+        if self._actors[session_id].waiting:
+            return self._wait_in_line(session_id, letter)
+        return letter.reply.wait()
+
+    async def _wait_in_line(self, session_id: str, letter: Letter[T]) -> T:
         try:
             return await letter.reply.wait()
         except BaseException:

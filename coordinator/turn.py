@@ -16,7 +16,13 @@ from coordinator.core.coverage import Reading, judge, split_compaction
 from coordinator.core.events import ReasoningDropped
 from coordinator.core.view import View
 from coordinator.engine import Engine
-from coordinator.errors import CompactionError, InvalidInput, TurnError, UnreadableSummary
+from coordinator.errors import (
+    CompactionError,
+    CoordinatorError,
+    InvalidInput,
+    TurnError,
+    UnreadableSummary,
+)
 from coordinator.items.encoding import as_items, plain
 from coordinator.items.entry import Entry, items_of, tokens_of
 from coordinator.items.pairing import open_calls
@@ -195,7 +201,8 @@ class Turn:
                 and engine.policy.past_wait(max(message.tokens, tokens_of(view.reading.entries)))
             )
         ):
-            await self._look_again()
+            with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
+                await self._look_again()
 
     async def _look_again(self) -> None:
         run = self._open().reading.run

@@ -223,7 +223,10 @@ class _Trip:
             return [write.session_id not in refused for write in writes]
         # The conflict may be with our own earlier try, whose answer was lost.
         doubts = [Read(write.session_id) for write in writes if write.session_id in refused]
-        pages = iter(self._store.read(doubts))
+        try:
+            pages = iter(self._store.read(doubts))
+        except StoreError as error:
+            raise StoreUnavailable(str(error)) from None
         return [w.session_id not in refused or self._landed(w, next(pages)) for w in writes]
 
     def _landed(self, write: Write, page: Page) -> bool | StoreError:
