@@ -28,19 +28,16 @@ class Loop:
     def __init__(self) -> None:
         self.new_reply: Callable[[], Reply[Any]]
         self.call_from_thread: Callable[..., object]
-        self.time: Callable[[], float]
         self.is_running: Callable[[], bool]
         trio: Any = sys.modules.get("trio")
         if trio is not None and trio.lowlevel.in_trio_task():
             self.new_reply = partial(_TrioReply, trio.lowlevel)
             self.call_from_thread = trio.lowlevel.current_trio_token().run_sync_soon
-            self.time = trio.lowlevel.current_clock().current_time
             self.is_running = trio.lowlevel.in_trio_run
         else:
             loop = asyncio.get_running_loop()
             self.new_reply = partial(_AsyncioReply, loop)
             self.call_from_thread = loop.call_soon_threadsafe
-            self.time = loop.time
             self.is_running = loop.is_running
 
 

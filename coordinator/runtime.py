@@ -25,15 +25,12 @@ class Runtime:
     """Made when the host opens, on its event loop."""
 
     def __init__(self) -> None:
-        self._loop = Loop()
-        self._epoch = time.time() - self._loop.time()
-        self._store_thread = StoreThread(self._loop)
+        self.store_thread = StoreThread(Loop())
         self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
 
     def now(self) -> float:
         """Seconds since the epoch, for leases, backoff and expiry. Safety never rests on it."""
-        # The loop's clock runs ahead of the wall's when a test puts it on virtual time.
-        return max(time.time(), self._epoch + self._loop.time())
+        return time.time()
 
     def draw(self, bits: int) -> int:
         # Not the global generator: users seed that, and forked workers would share its state.
@@ -43,14 +40,11 @@ class Runtime:
         """Run `call` off the loop. Cancelling abandons it."""
         return await anyio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)
 
-    async def run_in_store_thread(self, call: Callable[[], T], *, quick: bool = False) -> T:
-        """Run `call` after those before it. A `quick` one may run right here instead."""
-        if quick and self._store_thread.idle:
-            return call()
-        return await self._store_thread.run(call)
+    async def run_in_store_thread(self, call: Callable[[], T]) -> T:
+        return await self.store_thread.run(call)
 
     def close(self) -> None:
-        self._store_thread.close()
+        self.store_thread.close()
 
     async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
         """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""

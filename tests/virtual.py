@@ -11,11 +11,14 @@ from coordinator.runtime import Runtime
 class Inline(Runtime):
     """Without threads, so that time never jumps while a store call is under way."""
 
+    def now(self):
+        return 1e9 + trio.current_time()
+
     async def run_blocking(self, call, limiter):
         await trio.lowlevel.checkpoint()
         return call()
 
-    async def run_in_store_thread(self, call, *, quick=False):
+    async def run_in_store_thread(self, call):
         return await self.run_blocking(call, None)
 
 

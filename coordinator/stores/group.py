@@ -5,6 +5,7 @@ This is also where store faults are handled, once for every store.
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -22,7 +23,7 @@ T = TypeVar("T")
 Answer = TypeVar("Answer", contravariant=True)
 
 MAX_WRITES = 500
-MAX_QUICK_CHECKS = 32
+MAX_INLINE_CHECKS = 32
 MAX_READS = 64
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
 
@@ -116,10 +117,8 @@ class GroupCommit:
     async def _serve(self, batch: Batch) -> None:
         trip = _Trip(self._store, batch, self.writer)
         try:
-            # Asking a local file about a few sessions takes less time than waking the thread.
-            few_checks = len(batch.checks) <= MAX_QUICK_CHECKS
-            only_checks = not (batch.writes or batch.reads or batch.calls)
-            await self._persist(trip.make, quick=self._local and few_checks and only_checks)
+            if not self._served_inline(batch, trip):
+                await self._persist(trip.make)
         except StoreUnavailable as error:
             # A commit that we gave up on may yet land, and must not be taken for a later one.
             self.writer = self._new_writer()
@@ -134,6 +133,16 @@ class GroupCommit:
             self.commits += 1
             self.writes += len(batch.writes)
 
+    def _served_inline(self, batch: Batch, trip: "_Trip") -> bool:
+        """Asking a local file about a few sessions takes less time than waking the thread."""
+        if batch.writes or batch.reads or batch.calls or len(batch.checks) > MAX_INLINE_CHECKS:
+            return False
+        if self._local and self._runtime.store_thread.idle:
+            with suppress(StoreUnavailable):
+                trip.make()
+                return True
+        return False
+
     def _deliver(self, answers: Sequence[tuple[Waiter[Any], Any]]) -> None:
         for waiter, answer in answers:
             if isinstance(answer, StoreError):
@@ -142,12 +151,12 @@ class GroupCommit:
                 self.conflicts += answer is False
                 waiter.set(answer)
 
-    async def _persist(self, call: Callable[[], None], *, quick: bool = False) -> None:
+    async def _persist(self, call: Callable[[], None]) -> None:
         pause, cause = FIRST_PAUSE, "it did not answer"
         with anyio.move_on_after(self._patience):
             while True:
                 try:
-                    return await self._runtime.run_in_store_thread(call, quick=quick)
+                    return await self._runtime.run_in_store_thread(call)
                 except StoreUnavailable as error:
                     cause = str(error)
                 await anyio.sleep(pause)
