@@ -174,7 +174,8 @@ class Jobs:
         job.urgency = max(job.urgency, prospect.tokens)
         del prospect  # a queued attempt holds no history
         async with shop.scheduler.slot(session_id, job.urgency):
-            assignment = await self._ask(session_id, claim)
+            with anyio.CancelScope(shield=True):  # a lease that is granted must be given back
+                assignment = await self._ask(session_id, claim)
             if not isinstance(assignment, m.Assignment):
                 return assignment
             return await self._attempt(session_id, order, assignment)
