@@ -171,9 +171,11 @@ def give_up(state: State, message: m.GiveUp, context: Context) -> float | None:
     context.edit(state)
     if isinstance(why, Reason):
         head.attempt, head.last_skip = None, why
-        if why is Reason.NOTHING_TO_FOLD and is_clogged(state, state.window(), context):
-            head.last_skip = Reason.WITHHELD
-            stall(state, Reason.WITHHELD, context)
+        if why is Reason.NOTHING_TO_FOLD:
+            head.frontier = 0  # all behind it is carried, so a cut that stays there never moves
+            if is_clogged(state, state.window(), context):
+                head.last_skip = Reason.WITHHELD
+                stall(state, Reason.WITHHELD, context)
         return None
     # After a failure the next attempt trusts only the responses of newer runs.
     stop = head.next_serial
