@@ -31,6 +31,13 @@ class View:
     def _stays_open(self, call: Entry) -> bool:
         return spans.holds(self.reading.run.own, call.serial) or needs_no_output(call)
 
+    def waiting_on(self) -> spans.Spans:
+        """The calls that the turn has yet to answer. Only these may stay open in a newer view,
+        where a pop may have taken the output of one that it did answer."""
+        entries = self.reading.entries
+        calls = (entries[call].serial for call in open_calls(entries))
+        return spans.of(serial for serial in calls if spans.holds(self.reading.run.own, serial))
+
     def extend(self, recorded: m.Recorded, style: Style | None) -> None:
         reading = self.reading
         reading.run = replace(recorded.run, own=spans.union(reading.run.own, recorded.run.own))
