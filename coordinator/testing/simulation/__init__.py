@@ -1,0 +1,16 @@
+"""Deterministic simulation: the production host under faults, judged by an independent checker.
+
+    runner, cluster, scenario, world          one run, chosen by one seed
+    process, machine, disk, compactor         a real host, and the faulty world around it
+    client                                    the workload
+    history, names, tally                     what was seen
+    checker, linearizability, model, folds    the verdict
+
+Needs the extra `trio`.
+"""
+
+from coordinator.testing.simulation.history import Violation
+from coordinator.testing.simulation.runner import Result, run_seed
+from coordinator.testing.simulation.tally import tabulate
+
+__all__ = ["Result", "Violation", "run_seed", "tabulate"]

@@ -1,0 +1,89 @@
+"""A compactor whose summaries are names, so the checker knows just what went into each."""
+
+from typing import Any
+
+import trio
+
+from coordinator.compaction.protocol import Summary
+from coordinator.errors import CompactionError, ContextOverflow, ResponseNotFound
+from coordinator.testing.simulation.history import Call
+from coordinator.testing.simulation.machine import Machine
+from coordinator.testing.simulation.names import Item, Names, group, item, items, names_of
+from coordinator.testing.simulation.world import World
+from coordinator.usage import Usage
+
+_MALFORMED: tuple[Any, ...] = (
+    None,
+    Summary([]),
+    Summary(["Internal server error"]),
+    Summary([{"type": "compaction", "encrypted_content": float("nan")}]),
+    Summary([item("o0")]),
+)
+
+
+class NamingCompactor:
+    def __init__(self, machine: Machine, world: World) -> None:
+        self.mode = world.scenario.mode
+        self._machine = machine
+        self._world = world
+        self._running = 0
+
+    async def compact(self, items: list[Item]) -> Summary:
+        call = await self._receive(names_of(items))
+        self._world.validate(call.session, items)
+        return await self._answer(call)
+
+    async def compact_response(self, response_id: str) -> Summary:
+        world = self._world
+        call = await self._receive(world.history.responses[response_id])
+        world.history.counts["compaction by response id"] += 1
+        if world.strikes(call.host, "response id expired"):
+            raise ResponseNotFound("the response has expired")
+        return await self._answer(call)
+
+    async def _receive(self, given: Names) -> Call:
+        machine, history = self._machine, self._world.history
+        if machine.dead:
+            await trio.sleep_forever()
+        session = history.sessions[group(given[0])]
+        summary = f"S{history.new_group(session)}"
+        call = Call(machine.name, session, summary, given, history.now + 1, machine.informed)
+        history.calls[summary] = call
+        history.log(machine.name, session, call)
+        self._world.summary_requests.unpark_all()
+        return call
+
+    async def _answer(self, call: Call) -> Summary:
+        world, scenario = self._world, self._world.scenario
+        if not world.calm and len(call.given) > (scenario.compactor_items or len(call.given)):
+            world.history.fault(call.host, "compactor overflows")
+            raise ContextOverflow("too many items")
+        self._running += 1
+        try:
+            if self._running > scenario.compactions:
+                world.history.alarm("10 bounded", f"{self._running} compactions ran at once")
+            await self._think(call.host)
+        finally:
+            self._running -= 1
+        if world.strikes(call.host, "compactor fails"):
+            raise world.random.choice(
+                (
+                    CompactionError("overloaded for now", retry_after=world.delay(1, 100)),
+                    CompactionError("bad request", permanent=True, usage=Usage(1, 0)),
+                    ConnectionError(),
+                )
+            )
+        if world.strikes(call.host, "compactor malformed"):
+            malformed: Summary = world.random.choice(_MALFORMED)
+            return malformed
+        call.succeeded = True
+        world.history.log(call.host, call.session, call.summary, "returned")
+        retained = [name for name in call.given if name[0] == "u" and scenario.retains][-1:]
+        return Summary(items([*retained, call.summary]), Usage(len(call.given), 1))
+
+    async def _think(self, host: str) -> None:
+        world = self._world
+        if world.strikes(host, "compactor hangs"):
+            await trio.sleep_forever()
+        await world.sleep(*(100, 400) if world.strikes(host, "compactor late") else (2, 40))
+        await self._machine.thaw()

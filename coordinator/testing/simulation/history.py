@@ -1,0 +1,206 @@
+"""All that callers, the service and the disk saw in one run. The checker knows nothing else.
+
+Moments are ticks of one counter, so no two things happen at once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any, NamedTuple
+
+import attrs
+
+from coordinator.testing.simulation.names import Name, Names, is_summary
+
+NEVER = 2**62
+
+
+class Checkpoint(NamedTuple):
+    covers: int
+    names: Names
+
+
+class Stored(NamedTuple):
+    """A session's rows. The transcript still names the originals before `floor`, which are gone."""
+
+    transcript: Names = ()
+    floor: int = 0
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.checkpoints[-1] if self.checkpoints else Checkpoint(0, ())
+
+    @property
+    def tail(self) -> Names:
+        return self.transcript[self.checkpoint.covers :]
+
+    @property
+    def window(self) -> Names:
+        return self.checkpoint.names + self.tail
+
+    def __str__(self) -> str:
+        covers, names = self.checkpoint
+        return " ".join([f"[{' '.join(names)} covers {covers}]"] * bool(covers) + [*self.tail])
+
+
+@attrs.frozen
+class Commit:
+    host: str
+    session: str
+    sent: int
+    tick: int
+    before: Stored
+    after: Stored
+    response_ids: tuple[str, ...]
+    """Those that the session's head names afterwards."""
+
+    @property
+    def folds(self) -> bool:
+        """It stores a checkpoint that was not there before."""
+        return bool(self.after.checkpoints) and self.after.checkpoint not in self.before.checkpoints
+
+    def __str__(self) -> str:
+        return f"commit: {str(self.after) or 'empty'}"
+
+
+class Fate(Enum):
+    ANSWERED = "answered"
+    """With a result, or a refusal that the session's state must justify."""
+    FAILED = "failed"
+    """With an error which says that nothing happened."""
+    UNSURE = "unsure"
+    """Cancelled, cut off by a crash, or told that it may have happened."""
+
+
+@attrs.frozen
+class TurnView:
+    """What a turn knew when it wrote."""
+
+    began: int
+    last_answer: int
+    had_items: bool
+
+
+@attrs.define(eq=False)
+class Operation:
+    host: str
+    session: str
+    verb: str
+    names: Names = ()
+    """What it writes."""
+    limit: int | None = None
+    keyed: bool = False
+    queued: bool = False
+    """A turn that waits for the host's earlier turns."""
+    view: TurnView | None = None
+    hides: Names | None = None
+    """For a run result, what its filter kept from the model."""
+    began: int = 0
+    ended: int = NEVER
+    fate: Fate = Fate.UNSURE
+    result: Any = None
+    error: BaseException | None = None
+    waited: float = 0.0
+    """Seconds that it spent waiting for anything but the store."""
+
+    def __str__(self) -> str:
+        words = [self.verb, *self.names]
+        words += [f"limit={self.limit}"] * (self.limit is not None) + ["keyed"] * self.keyed
+        return " ".join([*words, "hiding", *self.hides] if self.hides else words)
+
+    @property
+    def ending(self) -> str:
+        if self.error is not None:
+            return type(self.error).__name__
+        if self.fate is Fate.UNSURE:
+            return "no answer"
+        if isinstance(self.result, tuple):
+            return " ".join(map(str, self.result)) or "empty"
+        return "ok" if self.result is None else str(self.result)
+
+
+@attrs.define
+class Call:
+    """A request for a summary, to the compactor or within a response."""
+
+    host: str
+    session: str
+    summary: Name
+    given: Names
+    tick: int
+    informed: int
+    """The host could know of every commit before this tick. Later ones race with the request."""
+    server_side: bool = False
+    succeeded: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.summary} asked of {' '.join(self.given)}"
+
+
+@attrs.frozen
+class Violation:
+    guarantee: str
+    what: str
+    session: str = ""
+    tick: int = NEVER
+
+    def __str__(self) -> str:
+        return f"{self.guarantee}: {self.what}"
+
+
+class Line(NamedTuple):
+    tick: int
+    host: str
+    session: str
+    words: tuple[object, ...]
+
+
+@attrs.define
+class History:
+    operations: list[Operation] = attrs.Factory(list)
+    commits: list[Commit] = attrs.Factory(list)
+    calls: dict[Name, Call] = attrs.Factory(dict)
+    responses: dict[str, Names] = attrs.Factory(dict)
+    """What the service holds under each response id."""
+    alarms: list[Violation] = attrs.Factory(list)
+    """What could be judged on the spot."""
+    counts: Counter[str] = attrs.Factory(Counter)
+    lines: list[Line] = attrs.Factory(list)
+    sessions: dict[str, str] = attrs.Factory(dict)
+    """The session for which each group of items was made."""
+
+    @property
+    def now(self) -> int:
+        return len(self.lines)
+
+    def log(self, host: str, session: str, *words: object) -> int:
+        """Add a line to the trace, and return its tick."""
+        self.lines.append(Line(self.now + 1, host, session, words))
+        return self.now
+
+    def fault(self, host: str, fault: str) -> None:
+        self.counts[fault] += 1
+        self.log(host, "", "!", fault)
+
+    def alarm(self, guarantee: str, what: str, session: str = "") -> None:
+        self.alarms.append(Violation(guarantee, what, session, self.now))
+
+    def new_group(self, session: str) -> str:
+        number = str(len(self.sessions) + 1)
+        self.sessions[number] = session
+        return number
+
+    def originals(self, window: Iterable[Name]) -> set[Name]:
+        """The items of a window, with each summary opened up into what went into it."""
+        found: set[Name] = set()
+        for name in window:
+            found |= self.originals(self.calls[name].given) if is_summary(name) else {name}
+        return found
+
+    def trace(self, session: str = "", until: int = NEVER) -> list[str]:
+        return [
+            f"{line.tick:>4} {line.host:<4} {line.session:<2} {' '.join(map(str, line.words))}"
+            for line in self.lines[:until]
+            if not session or line.session in (session, "")
+        ]

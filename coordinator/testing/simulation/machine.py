@@ -1,0 +1,148 @@
+"""What one host runs on: its clock, its store thread and its connection to the disk."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import anyio
+import trio
+
+from coordinator.errors import StoreError, StoreUnavailable
+from coordinator.runtime import Runtime
+from coordinator.stores.protocol import Page, Read, SessionRow, Write
+from coordinator.testing.simulation.disk import Disk
+from coordinator.testing.simulation.world import World
+
+T = TypeVar("T")
+
+EPOCH = 1_000_000
+
+
+class Machine(Runtime):
+    """A trip to the store lasts from its first try until it is answered or given up."""
+
+    def __init__(self, name: str, world: World) -> None:
+        super().__init__()
+        self.name = name
+        self.dead = False
+        self.skew = self.paused_until = 0.0
+        self.trip_began = 0
+        self.informed = 0
+        """The tick at which the last answered trip began."""
+        self._world = world
+        self._at_rest = 0.0
+        self._resting_since: float | None = trio.current_time()
+
+    def now(self) -> float:
+        return EPOCH + trio.current_time() + self.skew
+
+    def draw(self, bits: int) -> int:
+        return self._world.random.getrandbits(bits)
+
+    async def compute(self, entries: object, call: Callable[[], T]) -> T:
+        if self._world.chance(0.05):  # as when the work is large enough for a thread
+            await trio.lowlevel.checkpoint()
+        return call()
+
+    async def run_blocking(self, call: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
+        await trio.lowlevel.checkpoint()
+        return call()
+
+    async def run_in_store_thread(self, call: Callable[[], T], *, quick: bool = False) -> T:
+        if self._resting_since is not None:
+            self._at_rest, self._resting_since = self.seconds_at_rest(), None
+            self.trip_began = self._world.history.now
+        slow_request = self._world.chance(0.5)
+        if slow_request:
+            await self._travel()
+        result = call()
+        if not slow_request:
+            await self._travel()
+        self.informed = self.trip_began
+        self.end_trip()
+        return result
+
+    def end_trip(self) -> None:
+        self._resting_since = trio.current_time()
+
+    def seconds_at_rest(self) -> float:
+        """A clock that stops during trips, and so measures waits for anything but the store."""
+        since = self._resting_since
+        return self._at_rest + (0 if since is None else trio.current_time() - since)
+
+    async def _travel(self) -> None:
+        await self._world.sleep(1, 4)
+        await self.thaw()
+
+    async def thaw(self) -> None:
+        """A paused process hears nothing, not even its own timeouts."""
+        while trio.current_time() < self.paused_until:
+            with trio.CancelScope(shield=True):
+                await trio.sleep_until(self.paused_until)
+
+
+class Connection:
+    """The `Store` of one host: the shared disk, behind every fault that the protocol allows."""
+
+    def __init__(self, machine: Machine, disk: Disk, world: World, tasks: trio.Nursery) -> None:
+        self._machine = machine
+        self._disk = disk
+        self._world = world
+        self._tasks = tasks
+        self.down_until = 0.0
+        self.troubled = False
+        """Some request has failed, or was given up."""
+
+    def open(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def interrupt(self) -> None:
+        self.troubled = True
+        self._machine.end_trip()
+
+    def commit(self, writes: Sequence[Write]) -> set[str]:
+        self._connect()
+        host, sent = self._machine.name, self._machine.trip_began
+        if self._strikes("commit lands late"):
+            self._tasks.start_soon(self._land_late, writes, sent)
+            raise StoreUnavailable("the connection broke")
+        refused = self._disk.commit(writes, host, sent)
+        if self._strikes("commit's answer lost"):
+            raise StoreUnavailable("the connection broke")
+        if self._strikes("commit lands, then driver error"):
+            raise OSError("the driver broke")
+        return refused
+
+    def stale(self, versions: Mapping[str, int]) -> set[str]:
+        self._connect()
+        return self._disk.stale(versions)
+
+    def read(self, reads: Sequence[Read]) -> list[Page]:
+        self._connect()
+        pages = self._disk.read(reads)
+        for page in pages:
+            page.items = page.items[: self._world.scenario.page_items]
+        return pages
+
+    def sessions(self, after: str, limit: int) -> list[SessionRow]:
+        self._connect()
+        return self._disk.sessions(after, limit)
+
+    def _connect(self) -> None:
+        if self._machine.dead or self._strikes("store refuses"):
+            raise StoreError("the store refused")
+        if trio.current_time() < self.down_until or self._strikes("store unavailable"):
+            raise StoreUnavailable("the store is down")
+
+    def _strikes(self, fault: str) -> bool:
+        struck = self._world.strikes(self._machine.name, fault)
+        self.troubled |= struck
+        return struck
+
+    async def _land_late(self, writes: Sequence[Write], sent: int) -> None:
+        if self._world.chance(0.3):  # the host gives up before it knows
+            self.down_until = trio.current_time() + self._world.delay(150, 200)
+        await self._world.sleep(1, self._world.random.choice((8, 250)))
+        self._disk.commit(writes, self._machine.name, sent)

@@ -1,0 +1,129 @@
+"""What one seed chooses: the settings, and which calls and faults take part.
+
+Each run leaves out about a third of the kinds of call and fault, since some bugs hide behind
+others. With clears in every run, few sessions would grow old.
+"""
+
+from collections.abc import Mapping
+from random import Random
+from typing import Literal, Self, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+
+MILLISECOND = 1 / 1024
+"""All delays are multiples of this, so that timers often tie and the scheduler picks the order."""
+
+ACTIONS = {
+    "turn": 12,
+    "add": 3,
+    "get": 3,
+    "transcript": 1,
+    "status": 1,
+    "pop": 2,
+    "clear": 0.7,
+    "undo": 1.5,
+    "drop": 0.7,
+    "compact": 2,
+    "compact-all": 0.5,
+    "rebuild": 1,
+    "nudge": 0.5,
+}
+"""With their weights."""
+
+CHANCES = {
+    "call cancelled": 0.08,
+    "store unavailable": 0.02,
+    "store refuses": 0.01,
+    "commit's answer lost": 0.04,
+    "commit lands late": 0.03,
+    "commit lands, then driver error": 0.02,
+    "compactor late": 0.15,
+    "compactor hangs": 0.03,
+    "compactor fails": 0.08,
+    "compactor malformed": 0.08,
+    "response id expired": 0.2,
+}
+"""Faults that strike a single request, with their odds."""
+
+UPSETS = ("host crash", "host restart", "host pause", "store outage", "clock skew")
+"""Faults that strike a host."""
+
+_DOUBTFUL_COMMITS = ("commit's answer lost", "commit lands late", "commit lands, then driver error")
+
+
+@attrs.frozen(kw_only=True)
+class Scenario:
+    hosts: int
+    sessions: tuple[str, ...]
+    clients: int
+    actions_each: int
+    actions: Mapping[str, float]
+    chances: Mapping[str, float]
+    upsets: tuple[str, ...]
+    keys: bool
+    filters: bool
+
+    mode: Literal["auto", "input"]
+    input_filter: bool
+    trigger_items: int | None
+    trigger_tokens: int | None
+    wait_tokens: int | None
+    keep_turns: int
+    compactor_items: int | None
+    """More than this overflows the compactor."""
+    retains: bool
+    """Summaries come with the last user message."""
+
+    page_items: int | None
+    """The store ends a read early, after this many."""
+    mailbox: int
+    live_sessions: int
+    idle_seconds: float
+    compactions: int
+    lease_seconds: float = 0.25
+    compaction_seconds: float = 0.75
+    backoff_seconds: float = 0.02
+    wait_seconds: float = 0.125
+    store_seconds: float = 0.125
+
+    @classmethod
+    def draw(cls, random: Random) -> Self:
+        actions = {"turn": ACTIONS["turn"], **_some(random, ACTIONS)}
+        chances = _some(random, CHANCES)
+        expires = random.random() < 0.15
+        if expires:
+            # Expiry deletes the record of which commits landed and which keys were used. That is
+            # safe for sessions that were idle; ours are expired while in use.
+            actions["expire"] = 1
+            chances = {k: odds for k, odds in chances.items() if k not in _DOUBTFUL_COMMITS}
+        by_tokens = random.random() < 0.4
+        return cls(
+            hosts=random.choice((1, 2, 2, 3)),
+            sessions=random.choice((("x",), ("x",), ("x", "y"))),
+            clients=random.randint(2, 4),
+            actions_each=random.randint(4, 8),
+            actions=actions,
+            chances=chances,
+            upsets=tuple(random.choices(UPSETS, k=random.randint(0, 3))),
+            keys=not expires,
+            filters=random.random() < 0.6,
+            mode="input" if random.random() < 0.15 else "auto",
+            input_filter=random.random() < 0.15,
+            trigger_items=None if by_tokens else random.randint(2, 5),
+            trigger_tokens=60 if by_tokens else None,
+            wait_tokens=100 if by_tokens else None,
+            keep_turns=random.choice((0, 1, 1)),
+            compactor_items=random.choice((None, None, 5, 8)),
+            retains=random.random() < 0.5,
+            page_items=random.choice((None, None, None, 4)),
+            mailbox=random.choice((1, 256)),
+            live_sessions=random.choice((1, 100)),
+            idle_seconds=random.choice((0.125, 300, 300, 300)),
+            compactions=random.choice((1, 32)),
+        )
+
+
+def _some(random: Random, table: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in table.items() if random.random() < 2 / 3}

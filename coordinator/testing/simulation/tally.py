@@ -1,0 +1,45 @@
+"""What runs count, to show that each fault and each rare branch really occurred."""
+
+from collections import Counter
+
+from coordinator.testing.simulation.scenario import CHANCES, UPSETS
+
+SECTIONS = {
+    "Work": (
+        "calls",
+        "commits",
+        "summaries asked for",
+        "attempt applied",
+        "manual compact",
+        "manual compact-all",
+        "manual rebuild",
+        "item withheld",
+        "append repeated with its key",
+        "session expired",
+    ),
+    "Faults": (*CHANCES, "compactor overflows", *UPSETS),
+    "Rare branches": (
+        "discarded: stale",
+        "conflict",
+        "takeover of an expired lease",
+        "skipped: in_progress",
+        "skipped: backing_off",
+        "attempt failed",
+        "attempt of several pieces",
+        "discarded: host_closed",
+        "compaction by response id",
+        "server-side result applied",
+        "pop into a checkpoint",
+        "turn waited",
+        "call after a passivation",
+        "raised SessionCleared",
+        "raised OriginalsDropped",
+        "raised StoreUnavailable",
+        "raised HostClosed",
+    ),
+}
+
+
+def tabulate(counts: Counter[str]) -> dict[str, dict[str, int]]:
+    """With a zero for whatever did not occur."""
+    return {title: {name: counts[name] for name in names} for title, names in SECTIONS.items()}

@@ -1,0 +1,48 @@
+"""What all parts of one run share: its dice, its scenario and its history."""
+
+from random import Random
+
+import attrs
+import trio
+
+from coordinator.testing.service import Rejection, check_window
+from coordinator.testing.simulation.history import History
+from coordinator.testing.simulation.names import Item, names_of
+from coordinator.testing.simulation.scenario import MILLISECOND, Scenario
+
+
+@attrs.define
+class World:
+    random: Random
+    scenario: Scenario
+    history: History = attrs.Factory(History)
+    calm: bool = False
+    """The faults have stopped."""
+    summary_requests: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
+    """Whoever parks here wakes when a compactor is next called."""
+
+    def chance(self, odds: float) -> bool:
+        return self.random.random() < odds
+
+    def threatens(self, fault: str) -> bool:
+        return not self.calm and self.chance(self.scenario.chances.get(fault, 0))
+
+    def strikes(self, host: str, fault: str) -> bool:
+        if struck := self.threatens(fault):
+            self.history.fault(host, fault)
+        return struck
+
+    def delay(self, least: int, most: int) -> float:
+        """In seconds, from bounds in milliseconds."""
+        return self.random.randint(least, most) * MILLISECOND
+
+    async def sleep(self, least: int, most: int) -> None:
+        await trio.sleep(self.delay(least, most))
+
+    def validate(self, session: str, request: list[Item]) -> None:
+        """Apply the simulated service's rules to a request for a response or a summary."""
+        try:
+            check_window(request)
+        except Rejection as rejection:
+            what = f"the service rejects {' '.join(names_of(request))}: {rejection}"
+            self.history.alarm("7 valid", what, session)

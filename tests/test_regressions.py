@@ -1,0 +1,132 @@
+"""What the simulation has found, each cut down to the smallest case."""
+
+import threading
+
+import anyio
+import pytest
+
+from coordinator import (
+    CompactionDiscarded,
+    Limits,
+    Reason,
+    Skipped,
+    StoreError,
+    StoreUnavailable,
+)
+from coordinator.core.records import decode_head
+from coordinator.stores import SQLiteStore
+from coordinator.testing import check_window, texts
+from tests.support import assistant, call, chat, during_compaction, of_type, output, user
+
+pytestmark = pytest.mark.anyio
+
+
+class MeddlingStore(SQLiteStore):
+    """Each hook runs once: after the next commit, or before the next look at a session."""
+
+    after_commit = before_read = None
+
+    def commit(self, writes):
+        refused = super().commit(writes)
+        self._run("after_commit")
+        return refused
+
+    def stale(self, versions):
+        self._run("before_read")
+        return super().stale(versions)
+
+    def read(self, reads):
+        self._run("before_read")
+        return super().read(reads)
+
+    def _run(self, name):
+        if hook := vars(self).pop(name, None):
+            hook()
+
+
+def refuse():
+    raise StoreError("refused")
+
+
+async def answer(session, question, hiding=()):
+    async with session.turn(question, overlap=True) as turn:
+        sent = [item for item in turn.input if item not in hiding]
+        await turn.record({"output": [assistant(f"to {question}")]}, sent=sent)
+
+
+async def test_a_commit_in_doubt_is_never_reported_as_refused(open_host, sqlite_path):
+    store = MeddlingStore(sqlite_path)
+
+    def lose_the_answer():
+        store.before_read = refuse
+        raise StoreUnavailable("the connection broke")
+
+    async with open_host(store) as host:
+        store.after_commit = lose_the_answer
+        await host.session("s").add_items([user("once")])
+        assert await host.session("s").transcript() == [user("once")]
+
+
+async def test_a_write_that_landed_does_not_fail_with_the_read_after_it(open_host, sqlite_path):
+    store = MeddlingStore(sqlite_path)
+    summary = {"type": "compaction", "encrypted_content": "opaque"}
+    async with open_host(store) as host, host.session("s").turn("q") as turn:
+        store.after_commit = lambda: setattr(store, "before_read", refuse)
+        await turn.record({"output": [summary, assistant("a")]}, sent=turn.input)
+        assert store.before_read is None
+        assert await host.session("s").transcript() == [user("q"), assistant("a")]
+
+
+async def test_a_turn_whose_output_was_popped_still_has_valid_input(open_host):
+    async with open_host(wait_tokens=1) as host, host.session("s").turn("q") as turn:
+        await turn.record({"output": [call("c")]}, sent=turn.input)
+        await turn.add_items([output("c")])
+        assert await host.session("s").pop_item() == output("c")
+        await turn.record({"output": [call("d")]}, sent=turn.input)
+        assert call("d") in turn.input
+        await turn.add_items([output("d")])
+        check_window(turn.input)
+
+
+async def test_closing_during_a_claim_gives_the_lease_back(open_host, sqlite_path, events):
+    claimed, closing = threading.Event(), threading.Event()
+
+    class SlowToClaim(SQLiteStore):
+        def commit(self, writes):
+            if any(decode_head(write.head).attempt for write in writes):
+                claimed.set()
+                closing.wait(5)
+            return super().commit(writes)
+
+    async def release():
+        await anyio.wait_all_tasks_blocked()
+        closing.set()
+
+    async with (
+        anyio.create_task_group() as tasks,
+        open_host(SlowToClaim(sqlite_path), limits=Limits(shutdown_seconds=0)) as host,
+    ):
+        await host.session("s").add_items(chat(2))
+        await host.session("s").compact(wait=False)
+        assert await anyio.to_thread.run_sync(claimed.wait, 5)
+        tasks.start_soon(release)
+
+    assert [event.reason for event in of_type(events, CompactionDiscarded)] == [Reason.HOST_CLOSED]
+    async with open_host() as host:
+        assert not (await host.session("s").status()).compacting
+
+
+async def test_a_filter_that_voided_one_attempt_does_not_hold_back_all_others(open_host, service):
+    async with open_host(trigger_items=4) as host:
+        session = host.session("s")
+        await session.add_items(chat(2))
+        outcome = await during_compaction(
+            service, session, lambda: answer(session, "q2", hiding=chat(2)[:3])
+        )
+        assert outcome == Skipped(Reason.STALE)
+
+        for question in ("q3", "q4"):
+            await answer(session, question)
+            await host.idle()
+        assert (await session.status()).checkpoints == 1
+        assert {"q0", "a0", "q1"} <= set(texts(await session.get_items()))
