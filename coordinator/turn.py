@@ -191,11 +191,12 @@ class Turn:
             self._view = None  # we no longer know what the session holds of this turn
             raise
         view.extend(recorded, message.style)
+        outdated, self._smaller = self._smaller, None  # it lacks this write
         # A changed prefix makes newer models drop their reasoning, so a turn keeps its window
         # unless that is about to overflow.
         if (
             recorded.checkpointed
-            or self._smaller is not None
+            or outdated is not None
             or (
                 recorded.shape != view.reading.run.shape
                 and engine.policy.past_wait(max(message.tokens, tokens_of(view.reading.entries)))
@@ -208,7 +209,7 @@ class Turn:
         run = self._open().reading.run
         reading = await self._engine().registry.ask(self._session_id, m.Begin(self._limit))
         if reading.run.life == run.life and reading.run.shape != run.shape:
-            reading.run = replace(reading.run, own=run.own)
+            reading.run = replace(reading.run, own=self._open().waiting_on())
             self._smaller = await self._viewed(reading)
 
     async def _viewed(self, reading: Reading) -> View:
