@@ -234,7 +234,7 @@ async def test_deleted_text_is_gone_from_the_store(open_host, any_db):
         async def churn(name):
             session = host.session(name)
             for n in range(100):
-                mark = f"<{name}.{n}>"
+                mark = f"<item {name}.{n}>"
                 await session.add_items([user(mark * dice.choice([1, 3, 10, 60] * 5 + [900]))])
                 live.setdefault(name, []).append(mark)
                 if dice.random() < 0.02:
@@ -247,7 +247,7 @@ async def test_deleted_text_is_gone_from_the_store(open_host, any_db):
                 live[name] = []
 
         await gather(*(churn(str(n)) for n in range(100)))
-    found = set(re.findall(rb"<\d+\.\d+>", everything_stored(any_db)))
+    found = set(re.findall(rb"<item \d+\.\d+>", everything_stored(any_db)))
     assert found == {mark.encode() for marks in live.values() for mark in marks}
 
 
