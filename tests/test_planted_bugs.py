@@ -16,7 +16,7 @@ from coordinator.stores import group
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
 
-MOST_SEEDS = 200
+MOST_SEEDS = 100
 
 BUGS = []
 

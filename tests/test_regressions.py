@@ -20,6 +20,8 @@ from tests.support import assistant, call, chat, during_compaction, of_type, out
 
 pytestmark = pytest.mark.anyio
 
+SUMMARY = {"type": "compaction", "encrypted_content": "opaque"}
+
 
 class MeddlingStore(SQLiteStore):
     """Each hook runs once: after the next commit, or before the next look at a session."""
@@ -69,10 +71,9 @@ async def test_a_commit_in_doubt_is_never_reported_as_refused(open_host, sqlite_
 
 async def test_a_write_that_landed_does_not_fail_with_the_read_after_it(open_host, sqlite_path):
     store = MeddlingStore(sqlite_path)
-    summary = {"type": "compaction", "encrypted_content": "opaque"}
     async with open_host(store) as host, host.session("s").turn("q") as turn:
         store.after_commit = lambda: setattr(store, "before_read", refuse)
-        await turn.record({"output": [summary, assistant("a")]}, sent=turn.input)
+        await turn.record({"output": [SUMMARY, assistant("a")]}, sent=turn.input)
         assert store.before_read is None
         assert await host.session("s").transcript() == [user("q"), assistant("a")]
 
@@ -86,6 +87,16 @@ async def test_a_turn_whose_output_was_popped_still_has_valid_input(open_host):
         assert call("d") in turn.input
         await turn.add_items([output("d")])
         check_window(turn.input)
+
+
+async def test_a_turn_keeps_its_last_write_when_its_view_cannot_be_renewed(open_host, sqlite_path):
+    store = MeddlingStore(sqlite_path)
+    async with open_host(store) as host, host.session("s").turn("q") as turn:
+        await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
+        store.after_commit = lambda: setattr(store, "before_read", refuse)
+        await turn.add_items([output("c")])
+        assert store.before_read is None
+        assert turn.input[-2:] == [call("c"), output("c")]
 
 
 async def test_closing_during_a_claim_gives_the_lease_back(open_host, sqlite_path, events):

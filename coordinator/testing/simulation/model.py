@@ -15,6 +15,8 @@ class Model(NamedTuple):
     keys: frozenset[Name] = frozenset()
     cleared: int = 0
     """The tick of the latest clear."""
+    cleared_by: Operation | None = None
+    """So that a clear is always a change, and must have a commit of its own host."""
 
 
 def after(model: Model, operation: Operation, tick: int) -> Model | None:
@@ -66,7 +68,7 @@ def _outcomes(model: Model, operation: Operation, tick: int) -> list[tuple[Any, 
             standing = tuple(c for c in checkpoints if c.covers < len(transcript))
             return [(transcript[-1], storing(transcript=transcript[:-1], checkpoints=standing))]
         case "clear" | "expire":
-            return [(None, Model(keys=model.keys, cleared=tick))]
+            return [(None, Model(keys=model.keys, cleared=tick, cleared_by=operation))]
         case "undo" if not checkpoints:
             return [(False, model)]
         case "undo" if covers == floor:
