@@ -60,6 +60,8 @@ class Client:
                 await visit.expire()
             case _:
                 await visit.simply(action)
+                if action in ("compact", "drop") and world.chance(0.4):  # at a checkpoint's edge
+                    await visit.simply(world.random.choice(("pop", "undo")))
 
     async def _add(self, session: str) -> None:
         world = self._world

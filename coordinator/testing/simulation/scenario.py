@@ -43,7 +43,7 @@ CHANCES = {
     "compactor hangs": 0.03,
     "compactor fails": 0.08,
     "compactor malformed": 0.08,
-    "response id expired": 0.2,
+    "response id expired": 0.35,
 }
 """Faults that strike a single request, with their odds."""
 
