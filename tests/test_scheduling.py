@@ -46,6 +46,8 @@ async def test_a_crowd_of_sessions_shares_32_slots(open_host, service):
     service.compact_latency = 5
     async with open_host(":memory:", trigger_items=1, keep_turns=0) as host:
         await gather(*(converse(host.session(str(n))) for n in range(200)))
+        await anyio.sleep(1)
+        assert (host.stats().compactions_running, host.stats().compactions_queued) == (32, 168)
         await host.idle()
         assert (service.peak["compact"], host.stats().compactions_applied) == (32, 200)
 

@@ -17,7 +17,7 @@ from coordinator.core import attempts
 from coordinator.testing import simulation
 from coordinator.testing.simulation import run_seed, tabulate
 
-SEEDS = 200
+SEEDS = 300
 
 
 def command(*arguments):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from coordinator.cli import compaction, listing, retention, show, stress, transfer
+from coordinator.cli import compaction, listing, retention, show, simulate, stress, transfer
 from coordinator.cli.terminal import complain
 from coordinator.errors import CoordinatorError
 
@@ -19,16 +19,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Check the guarantees": {"stress": stress.stress},
-    "Look": {"sessions": listing.sessions, "show": show.show},
-    "Compact": {"compact": compaction.compact, "undo": compaction.undo},
-    "Move": {"import": transfer.import_sessions, "export": transfer.export},
-    "Delete": {"drop-originals": retention.drop_originals, "expire": retention.expire},
-}
-for _panel, _commands in _PANELS.items():
-    for _name, _command in _commands.items():
-        app.command(_name, rich_help_panel=_panel)(_command)
+
+def _panel(title: str, **commands: Callable[..., None]) -> None:
+    for name, command in commands.items():
+        app.command(name.strip("_").replace("_", "-"), rich_help_panel=title)(command)
+
+
+_panel("Check the guarantees", stress=stress.stress, simulate=simulate.simulate)
+_panel("Look", sessions=listing.sessions, show=show.show)
+_panel("Compact", compact=compaction.compact, undo=compaction.undo)
+_panel("Move", import_=transfer.import_sessions, export=transfer.export)
+_panel("Delete", drop_originals=retention.drop_originals, expire=retention.expire)
 
 # The commands report these themselves, and an id in a log line would reach the terminal raw.
 _QUIET = logging.NullHandler()
