@@ -101,6 +101,16 @@ async def test_an_item_too_large_alone_is_clamped_in_the_copy(
         assert await session.transcript() == items
 
 
+async def test_a_carried_call_makes_its_piece_smaller_rather_than_clamped(open_host, client):
+    async with open_host(compactor=OpenAICompactor(client, "m", max_input_tokens=3_000)) as host:
+        session = host.session("s")
+        await session.add_items([user("q"), call("c", json.dumps("x" * 6_000)), *chat(1)])
+        await session.compact()
+        await session.add_items([output("c"), *chat(4, 1, padding=2_400)])
+        await session.compact()
+        await assert_nothing_lost(session)
+
+
 async def test_retained_messages_that_fill_the_context_stop_the_paying(open_host, service, client):
     service.compact_context_tokens = 3_000
     async with open_host(trigger_items=1) as host:

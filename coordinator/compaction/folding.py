@@ -175,6 +175,9 @@ class Folding:
             old = {entry.body for entry in retained}
             new = [entry for entry in request.sent if entry.body not in old]
             if tokens_of(new) > capacity - cost:
+                if stop > pieces.shortest(at):  # a carried call or the filter added to the piece
+                    learned = pieces.tokens(at, stop) // 2
+                    continue
                 squeeze = min(squeeze, capacity - cost)
 
             if new or self._moves_window(request, len(base)):
