@@ -107,6 +107,7 @@ class SQLiteStore:
                 timeout=_LOCK_WAIT_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,
+                cached_statements=12,  # each keeps a copy of the last batch that it was given
             )
             try:
                 self._initialise(connection)

@@ -47,4 +47,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if self.overload:
             return Limits(mailbox=4, live_sessions=max(1, self.sessions // 4))
         # A pause outlasts the lease, so that the worker wakes to find its attempts taken over.
-        return Limits(compactions=256, lease_seconds=PAUSE_SECONDS * 2 / 3 if self.chaos else 30)
+        lease = PAUSE_SECONDS * 2 / 3 if self.chaos else 30
+        # With the default number of keys, a soak would be over before sessions stopped gaining any.
+        return Limits(compactions=256, lease_seconds=lease, append_keys=16 if self.soak else 256)
