@@ -66,8 +66,10 @@ def main():
 
     rows = [name for name in options.only if name in ROWS]
     results = {"setup": report.setup(), "rows": {}, "solo": {}}
+    if options.out and (saved := options.out / "results.json").exists():
+        results = json.loads(saved.read_text()) | {"setup": results["setup"]}
     if rows:
-        results["rows"] = compare(rows, options.rounds, options.quick)
+        results["rows"] |= compare(rows, options.rounds, options.quick)
     for part in (name for name in options.only if name in SOLO):
         results["solo"][part] = {}
         for function in SOLO[part]:

@@ -113,7 +113,7 @@ async def command_line(path, shrink):
     return {
         "coordinator --help, s": seconds("--help"),
         f"coordinator import, {size}, s": seconds("import", source, "--db", path),
-        f"coordinator export, {size}, s": seconds("export", "--db", path),
+        f"coordinator export, {size}, s": seconds("export", path.with_name("out"), "--db", path),
         f"coordinator sessions, {count:,} sessions, s": seconds("sessions", "--db", path),
         "coordinator show, s": seconds("show", "0", "--db", path),
     }
