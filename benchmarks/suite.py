@@ -26,6 +26,7 @@ class Row:
     """The first is ours and the second the peer."""
     by_latency: bool = False
     rounds: int = 3
+    trigger_items: int | None = None
 
 
 ROWS = {
@@ -72,6 +73,7 @@ ROWS = {
         {"sessions": 1_000, "writers": 4, "seconds": 8},
         {"sessions": 5, "seconds": 0.2},
         (OURS, PEER, OFF, "coordinator, 1,000 slots"),
+        trigger_items=10,
     ),
     "write": Row(
         "A write during a 2 s compaction",
@@ -80,6 +82,7 @@ ROWS = {
         {"seconds": 0.1},
         (OURS, PEER, OFF),
         by_latency=True,
+        trigger_items=10,
     ),
     "stall": Row(
         "Runner.run, 50 ms model, 2 s compactor",
@@ -88,6 +91,7 @@ ROWS = {
         {"sessions": 2, "turns": 11, "model_seconds": 0, "compact_seconds": 0.05},
         (OURS, PEER, OFF),
         by_latency=True,
+        trigger_items=10,
     ),
 }
 
@@ -101,9 +105,12 @@ def measure(row_name, side_name, quick, postgres_url="", redis_url=""):
     row = ROWS[row_name]
 
     async def run(folder):
-        setting = Setting(Path(folder), postgres_url, redis_url)
+        setting = Setting(Path(folder), postgres_url, redis_url, trigger_items=row.trigger_items)
         async with SIDES[side_name](setting) as side:
             return await row.workload(side, setting, **row.size | (row.quick if quick else {}))
 
     with tempfile.TemporaryDirectory() as folder:
-        return anyio.run(run, folder, backend="trio" if "trio" in side_name else "asyncio")
+        figures = anyio.run(run, folder, backend="trio" if "trio" in side_name else "asyncio")
+    if row.trigger_items and side_name != OFF and not quick:
+        assert figures["compactions"], f"{side_name} never compacted, so the row shows nothing"
+    return figures

@@ -87,7 +87,7 @@ async def interleave(side, setting, *, sessions, writers, seconds):
 
     It runs for a time, not a number of turns, so that the faster side sees compactions land too.
     """
-    setting.trigger_items, setting.service.compact_latency = 10, 1.0
+    setting.service.compact_latency = 1.0
     handles = [side.session(str(n)) for n in range(sessions)]
     acknowledged = [[] for _ in handles]
     popped = [set() for _ in handles]
@@ -113,7 +113,13 @@ async def interleave(side, setting, *, sessions, writers, seconds):
             elif roll < 0.04 and (item := await session.pop_item()):
                 popped[n].update(texts([item]))
 
-    await together(session.get_items for session in handles)
+    async def prepare(n):
+        """Sessions start between one and six turns short of the trigger."""
+        items = [item for turn in range(4 + n % 6) for item in exchange(f"old.{turn}")]
+        await handles[n].add_items(items)
+        acknowledged[n] += texts(items)
+
+    await together(partial(prepare, n) for n in range(sessions))
     end = time.perf_counter() + seconds
     await meter.run(partial(converse, n, w) for n in range(sessions) for w in range(writers))
     wanted = [set(texts) - gone for texts, gone in zip(acknowledged, popped, strict=True)]
@@ -122,7 +128,7 @@ async def interleave(side, setting, *, sessions, writers, seconds):
 
 async def write_during_compaction(side, setting, *, seconds):
     """One write, made while a compaction of its session is in flight, if the side compacts."""
-    setting.trigger_items, setting.service.compact_latency = 10, seconds
+    setting.service.compact_latency = seconds
     session, meter = side.session("0"), Meter()
     items = [item for turn in range(11) for item in exchange(turn)]
     await session.add_items(items[:-2])
@@ -157,7 +163,7 @@ class CannedModel(Model):
 async def through_runner(side, setting, *, sessions, turns, model_seconds=0, compact_seconds=None):
     """The latency is that of a whole `Runner.run`."""
     if compact_seconds is not None:
-        setting.trigger_items, setting.service.compact_latency = 10, compact_seconds
+        setting.service.compact_latency = compact_seconds
     agent = Agent(name="assistant", model=CannedModel(model_seconds))
     handles = [(side.agent_session or side.session)(str(n)) for n in range(sessions)]
     said = [[] for _ in handles]

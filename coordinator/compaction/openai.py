@@ -20,6 +20,7 @@ from coordinator.usage import Usage
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+    from openai.resources.responses import AsyncResponsesWithRawResponse
 
 _CLIENT_ARGUMENTS = ("model", "extra_headers", "extra_query", "extra_body", "timeout")
 
@@ -51,7 +52,8 @@ class OpenAICompactor:
     ) -> None:
         check_client(client, options, ours=("input", "previous_response_id", "stream", "store"))
         # The host retries, with backoff and a pause shared by all sessions.
-        self._client = client.with_options(max_retries=0)
+        # Reaching `responses` imports much of `openai`, which is better done now than mid-turn.
+        self._responses = client.with_options(max_retries=0).responses.with_raw_response
         self._options = {"model": model, **options}
         self.mode = check_mode(mode)
         self.max_input_tokens = max_input_tokens
@@ -63,7 +65,7 @@ class OpenAICompactor:
         return await self._summary({"previous_response_id": response_id})
 
     async def _summary(self, source: Item) -> Summary:
-        reply = await _post(self._client, self._options, source)
+        reply = await _post(self._responses, self._options, source)
         return Summary(reply.items, reply.usage)
 
 
@@ -92,16 +94,18 @@ async def compact_context(
     source: Item = (
         {"input": items_of(sent)} if sent else {"previous_response_id": previous_response_id}
     )
-    reply = await _post(client, {"model": model, **options}, source)
+    reply = await _post(client.responses.with_raw_response, {"model": model, **options}, source)
     window = assemble(prefix, carry, sent, encode_items(reply.items, limits))
     return attrs.evolve(reply, items=items_of(window))
 
 
-async def _post(client: "AsyncOpenAI", options: Item, source: Item) -> CompactedContext:
+async def _post(
+    responses: "AsyncResponsesWithRawResponse", options: Item, source: Item
+) -> CompactedContext:
     # As part of the body, an option works even if the installed client does not know it yet.
     arguments = {name: value for name, value in options.items() if name in _CLIENT_ARGUMENTS}
     body = {name: value for name, value in options.items() if name not in arguments} | source
-    reply = await raw_json(client.responses.with_raw_response.compact(**with_body(arguments, body)))
+    reply = await raw_json(responses.compact(**with_body(arguments, body)))
     usage = usage_of(reply, "input_tokens", "output_tokens")
     output = reply.get("output")
     if not isinstance(output, list) or not any(

@@ -48,7 +48,7 @@ class SummaryCompactor:
         check_client(client, options, ours=("messages", "stream"))
         if check_mode(mode) == "previous_response_id":
             raise InvalidInput("a chat endpoint cannot compact by previous_response_id")
-        self._client = client.with_options(max_retries=0)
+        self._chat = client.with_options(max_retries=0).chat.completions.with_raw_response
         self._options = {"model": model, **options}
         self._prompt = prompt
         self.mode = mode
@@ -59,7 +59,7 @@ class SummaryCompactor:
             raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
         record = "\n".join(_line(item) for item in items)
         reply = await raw_json(
-            self._client.chat.completions.with_raw_response.create(
+            self._chat.create(
                 messages=[
                     {"role": "system", "content": self._prompt},
                     {"role": "user", "content": record},
