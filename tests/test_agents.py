@@ -425,7 +425,7 @@ async def test_a_limited_run_is_judged_whatever_its_input_begins_with(open_host,
         assert (await host.session("s").status()).withheld == 1
 
 
-@pytest.mark.parametrize("then", ["resumed", "cleared"])
+@pytest.mark.parametrize("then", [pytest.param("resumed", marks=NEEDS_0_30), "cleared"])
 async def test_a_write_that_the_runner_held_back_during_a_pause(
     open_host, service, run, agent, caplog, then
 ):
