@@ -8,7 +8,6 @@ from pathlib import Path
 import agents
 import anyio
 import attrs
-import openai
 import pytest
 
 import coordinator
@@ -31,7 +30,7 @@ async def test_a_snippet_runs(name, open_host, service, client, monkeypatch, tmp
     async with service.serve() as url, open_host() as host:
         monkeypatch.setenv("OPENAI_BASE_URL", url)
         monkeypatch.setenv("OPENAI_API_KEY", "simulated")
-        agents.set_default_openai_client(openai.AsyncOpenAI(), use_for_tracing=False)
+        agents.set_default_openai_client(client, use_for_tracing=False)
         names = {"host": host, "session": host.session("user-42"), "client": client}
         if code.co_flags & inspect.CO_COROUTINE:
             await eval(code, names)
