@@ -14,7 +14,7 @@ from coordinator.core.messages import Message
 from coordinator.core.state import State
 from coordinator.core.step import step
 from coordinator.errors import CoordinatorError, SessionCrashed, StoreError, StoreUnavailable
-from coordinator.reply import Loop, Reply
+from coordinator.reply import Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 from coordinator.stores.protocol import Write
@@ -38,7 +38,6 @@ class Surroundings:
     context: Context
     store: GroupCommit
     runtime: Runtime
-    loop: Loop
     perform: Callable[[Effect], None]
     on_answered: Callable[["Actor"], None]
 
@@ -108,7 +107,7 @@ class Actor:
     async def run(self) -> None:
         while not self._stopped:
             if self._answers or not self.mailbox:
-                self._wake = self._around.loop.new_reply()
+                self._wake = self._around.runtime.new_reply()
                 await self._wake.wait()
                 continue
             try:

@@ -21,7 +21,6 @@ from coordinator.errors import WrongLoop
 from coordinator.limits import Limits
 from coordinator.listener import Listener, OnEvent
 from coordinator.registry import Registry
-from coordinator.reply import Loop
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 from coordinator.stores.protocol import Store
@@ -39,7 +38,7 @@ class Engine:
         runtime: Runtime,
     ) -> None:
         self.policy, self.limits, self.runtime = policy, limits, runtime
-        self._thread, self._loop = threading.get_ident(), Loop()
+        self._thread = threading.get_ident()
         self._variables = contextvars.copy_context()
         self._tasks = anyio.create_task_group()
         self._compactions = anyio.create_task_group()
@@ -55,12 +54,12 @@ class Engine:
         self.registry = Registry(
             context, self.store, runtime, self._perform, lambda run: self._spawn(self._tasks, run)
         )
-        self.scheduler = Scheduler(limits.compactions)
+        self.scheduler = Scheduler(limits.compactions, runtime.new_reply)
         shop = Workshop(
             compactor, policy, limits, self.registry, self.store, self.scheduler, runtime
         )
         self.jobs = Jobs(shop, self.listener, lambda run: self._spawn(self._compactions, run))
-        self.turns = TurnQueue()
+        self.turns = TurnQueue(runtime.new_reply)
 
     def _spawn(self, group: TaskGroup, run: Coroutine[Any, Any, None]) -> None:
         group.create_task(run, context=self._variables)
@@ -72,7 +71,7 @@ class Engine:
             self.listener.emit(effect)
 
     def check_loop(self) -> None:
-        if threading.get_ident() != self._thread or not self._loop.is_running():
+        if threading.get_ident() != self._thread or not self.runtime.loop.is_running():
             raise WrongLoop(
                 "this host runs on another thread or event loop; for Runner.run_sync and other "
                 "blocking code, use coordinator.blocking.BlockingCoordinator"

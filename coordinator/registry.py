@@ -11,7 +11,7 @@ from coordinator.actor import Actor, Letter, Surroundings
 from coordinator.core.context import Context, Effect
 from coordinator.core.messages import GetWindow, Message
 from coordinator.errors import CoordinatorError, HostClosed
-from coordinator.reply import Loop, Reply
+from coordinator.reply import Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 
@@ -30,8 +30,8 @@ class Registry:
         perform: Callable[[Effect], None],
         spawn: Spawn,
     ) -> None:
-        self._loop = Loop()
-        self._around = Surroundings(context, store, runtime, self._loop, perform, self._on_answered)
+        self._new_reply = runtime.new_reply
+        self._around = Surroundings(context, store, runtime, perform, self._on_answered)
         self._limits = context.limits
         self._spawn = spawn
         self._actors: dict[str, Actor] = {}
@@ -54,7 +54,7 @@ class Registry:
     def post(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Letter[T]:
         if self._closed:
             raise HostClosed("the host is closed")
-        letter = Letter(message, self._loop.new_reply())
+        letter = Letter(message, self._new_reply())
         actor = self._actors.get(session_id)
         if actor is None:
             self._enrol(session_id).post(letter)
@@ -108,7 +108,7 @@ class Registry:
 
     async def drain(self) -> None:
         while len(self._idle) < len(self._actors):
-            self._drained = self._loop.new_reply()
+            self._drained = self._new_reply()
             await self._drained.wait()
 
     def close(self) -> None:

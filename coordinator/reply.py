@@ -22,11 +22,14 @@ class Reply(Protocol[T]):
     def wait(self) -> Awaitable[T]: ...
 
 
+NewReply = Callable[[], Reply[Any]]
+
+
 class Loop:
     """The running event loop, whichever backend's it is."""
 
     def __init__(self) -> None:
-        self.new_reply: Callable[[], Reply[Any]]
+        self.new_reply: NewReply
         self.call_from_thread: Callable[..., object]
         self.is_running: Callable[[], bool]
         trio: Any = sys.modules.get("trio")
@@ -45,7 +48,7 @@ class _AsyncioReply:
     __slots__ = ("_future",)
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._future = loop.create_future()
+        self._future: asyncio.Future[Any] = asyncio.Future(loop=loop)
 
     def set(self, value: Any, /) -> None:
         if not self._future.done():

@@ -25,7 +25,9 @@ class Runtime:
     """Made when the host opens, on its event loop."""
 
     def __init__(self) -> None:
-        self.store_thread = StoreThread(Loop())
+        self.loop = Loop()
+        self.new_reply = self.loop.new_reply
+        self.store_thread = StoreThread(self.loop)
         self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
 
     def now(self) -> float:
@@ -48,9 +50,13 @@ class Runtime:
 
     async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
         """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""
-        if len(entries) <= INLINE_ITEMS and size_of(entries) <= INLINE_BYTES:
+        if is_light(len(entries), size_of(entries)):
             return call()
         return await self.run_blocking(call, self._workers)
+
+
+def is_light(items: int, size: int) -> bool:
+    return items <= INLINE_ITEMS and size <= INLINE_BYTES
 
 
 async def encode(items: Iterable[object], limits: Limits) -> list[Entry]:

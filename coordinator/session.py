@@ -22,7 +22,7 @@ from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.history import read_checkpoints, read_transcript
 from coordinator.items.entry import Entry, Item, decode_item, items_of
-from coordinator.runtime import encode
+from coordinator.runtime import encode, is_light
 from coordinator.turn import Turn
 
 if TYPE_CHECKING:
@@ -53,8 +53,10 @@ class Session:
         """The window, or its last `limit` items, as dicts that the caller owns."""
         check_count("limit", limit)
         engine = self._engine()
-        entries = await engine.registry.ask(self.session_id, m.GetWindow(limit))
-        return await engine.runtime.compute(entries, lambda: items_of(entries))
+        window = await engine.registry.ask(self.session_id, m.GetWindow(limit))
+        if is_light(len(window.entries), window.most_bytes):
+            return items_of(window.entries)
+        return await engine.runtime.compute(window.entries, partial(items_of, window.entries))
 
     async def pop_item(self) -> Item | None:
         """Delete and return the last original, and any checkpoint that covered it."""

@@ -116,7 +116,7 @@ class Turn:
             view.reading.entries, partial(view.judge, as_items(sent), engine.limits)
         )
         if answers:  # the caller may have stored them already, through the session
-            window = await engine.registry.ask(self._session_id, m.GetWindow())
+            window = (await engine.registry.ask(self._session_id, m.GetWindow())).entries
             unanswered = {window[call].link for call in open_calls(window)}
             answers = [answer for answer in answers if answer.link in unanswered]
         entries, compaction = split_compaction([*self._unsaved, *answers], output)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 import attrs
 
 from coordinator.errors import HostClosed, TurnError
-from coordinator.reply import Loop, Reply
+from coordinator.reply import NewReply, Reply
 
 
 @attrs.define(eq=False)
@@ -31,9 +31,9 @@ def take_ticket() -> Ticket:
 
 
 class TurnQueue:
-    def __init__(self) -> None:
+    def __init__(self, new_reply: NewReply) -> None:
         self._lines: dict[str, OrderedDict[Ticket, Reply[None]]] = {}
-        self._new_reply = Loop().new_reply
+        self._new_reply = new_reply
 
     async def enter(self, session_id: str, ticket: Ticket) -> None:
         """Call `leave` afterwards, even if this raises."""

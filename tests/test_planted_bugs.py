@@ -13,6 +13,7 @@ from coordinator.core import messages as m
 from coordinator.core.records import Attempt
 from coordinator.core.state import State
 from coordinator.stores import group
+from coordinator.stores.trip import Trip
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
 
@@ -157,8 +158,8 @@ def reads_trust_the_cache(patch):
 @breaks("10 bounded")
 def compactions_are_not_limited(patch):
     @wrap(patch, Scheduler, "__init__")
-    def _(init, self, slots):
-        init(self, 1_000)
+    def _(init, self, slots, new_reply):
+        init(self, 1_000, new_reply)
 
 
 @breaks("10 reasons")
@@ -182,7 +183,7 @@ def no_version_check(patch):
 
 @breaks("linearizable")
 def a_commit_whose_answer_was_lost_is_made_again(patch):
-    patch.setattr(group._Trip, "_landed", lambda *arguments: False)
+    patch.setattr(Trip, "_landed", lambda *arguments: False)
 
 
 @breaks("linearizable")

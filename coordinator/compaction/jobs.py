@@ -24,7 +24,7 @@ from coordinator.errors import CompactionError, CoordinatorError, HostClosed, Un
 from coordinator.items.entry import items_of
 from coordinator.listener import Listener
 from coordinator.registry import Spawn
-from coordinator.reply import Loop, Reply
+from coordinator.reply import Reply
 
 T = TypeVar("T")
 
@@ -51,7 +51,6 @@ class Jobs:
         self._spawn = spawn
         self._jobs: dict[str, Job] = {}
         self._alarms: dict[str, float] = {}
-        self._new_reply = Loop().new_reply
         self._closed = False
 
     def __len__(self) -> int:
@@ -73,7 +72,7 @@ class Jobs:
         return True
 
     async def perform(self, session_id: str, order: m.Order) -> Outcome:
-        reply: Reply[Outcome] = self._new_reply()
+        reply: Reply[Outcome] = self._shop.runtime.new_reply()
         orders = self._job(session_id, math.inf).orders
         orders.append((order, reply))
         try:

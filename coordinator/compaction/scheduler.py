@@ -7,19 +7,19 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from coordinator.reply import Loop, Reply
+from coordinator.reply import NewReply, Reply
 
 LONGEST_PAUSE = 3_600.0
 
 
 class Scheduler:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, new_reply: NewReply) -> None:
         self._slots = slots
         self._waiting: dict[str, tuple[float, Reply[None]]] = {}
         self._heap: list[tuple[float, int, str]] = []
         self._arrivals = itertools.count()
         self._paused_until = float("-inf")
-        self._new_reply = Loop().new_reply
+        self._new_reply = new_reply
         self.running = 0
 
     @asynccontextmanager

@@ -30,7 +30,13 @@ class Append(Message[None], frozen=True):
     """The hash of the caller's key, then the hash of the items."""
 
 
-class GetWindow(Message[list[Entry]], frozen=True):
+class Window(msgspec.Struct, frozen=True, gc=False):
+    entries: list[Entry]
+    most_bytes: int
+    """Their size is no more than this, which spares the reader a pass over them."""
+
+
+class GetWindow(Message[Window], frozen=True):
     limit: int | None = None
 
 

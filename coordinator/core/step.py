@@ -62,8 +62,8 @@ def _is_repeat(keys: bytes, key: bytes) -> bool:
     return True
 
 
-def _get_window(state: State, message: m.GetWindow, context: Context) -> list[Entry]:
-    return state.window(message.limit)
+def _get_window(state: State, message: m.GetWindow, context: Context) -> m.Window:
+    return m.Window(state.window(message.limit), state.size)
 
 
 def _pop(state: State, message: m.Pop, context: Context) -> Entry | None:

@@ -1,25 +1,25 @@
 """Group commit: all waiting sessions share one trip to the store, and one transaction.
 
-This is also where store faults are handled, once for every store.
+Trips are retried and given up here, once for every store.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
-import msgspec
 
-from coordinator.core.records import decode_head
-from coordinator.core.state import RECENT_WRITERS
 from coordinator.errors import HostClosed, StoreError, StoreUnavailable
-from coordinator.reply import Loop, Reply
+from coordinator.reply import Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.protocol import Page, Read, Store, Write
 from coordinator.stores.sqlite import SQLiteStore
+from coordinator.stores.trip import Call, Check, Trip
 
 T = TypeVar("T")
+Request = TypeVar("Request")
 Answer = TypeVar("Answer", contravariant=True)
 
 MAX_WRITES = 500
@@ -33,13 +33,22 @@ class Waiter(Protocol[Answer]):
     def fail(self, error: BaseException, /) -> None: ...
 
 
-class Batch(msgspec.Struct):
-    """One trip. Writes and checks are answered True if the version was still the expected one."""
+class Lane(Generic[Request, Answer]):
+    """Requests of one kind. A pair for each would be one more object for the garbage collector."""
 
-    writes: list[tuple[Write, Waiter[bool]]] = []
-    checks: list[tuple[str, int, Waiter[bool]]] = []
-    reads: list[tuple[Read, Waiter[Page]]] = []
-    calls: list[tuple[Callable[[Store], Any], Waiter[Any]]] = []
+    def __init__(self, most_per_trip: int) -> None:
+        self.requests: list[Request] = []
+        self.waiters: list[Waiter[Answer]] = []
+        self._most = most_per_trip
+
+    def take(self, waiters: list[Waiter[Any]]) -> Sequence[Request]:
+        """The next trip's requests. Their waiters are added to `waiters`."""
+        if not self.requests:
+            return ()
+        requests = self.requests[: self._most]
+        waiters += self.waiters[: self._most]
+        del self.requests[: self._most], self.waiters[: self._most]
+        return requests
 
 
 class GroupCommit:
@@ -48,40 +57,41 @@ class GroupCommit:
         self._local = type(store) is SQLiteStore
         self._runtime = runtime
         self._patience = patience
-        self._new_reply = Loop().new_reply
-        self._next = Batch()
+        self._writes: Lane[Write, bool] = Lane(MAX_WRITES)
+        self._checks: Lane[Check, bool] = Lane(sys.maxsize)
+        self._reads: Lane[Read, Page] = Lane(MAX_READS)
+        self._calls: Lane[Call, Any] = Lane(1)
+        self._lanes = (self._writes, self._checks, self._reads, self._calls)
         self._wake: Reply[None] | None = None
         self._closed = False
         self.writer = self._new_writer()
         self.commits = self.writes = self.conflicts = 0
 
     def write(self, write: Write, waiter: Waiter[bool]) -> None:
-        self._next.writes.append((write, waiter))
-        self._notify()
+        self._queue(self._writes, write, waiter)
 
     def check(self, session_id: str, version: int, waiter: Waiter[bool]) -> None:
-        self._next.checks.append((session_id, version, waiter))
-        self._notify()
+        self._queue(self._checks, Check(session_id, version), waiter)
 
     async def read(self, read: Read) -> Page:
-        reply: Reply[Page] = self._new_reply()
-        self._next.reads.append((read, reply))
-        self._notify()
+        reply: Reply[Page] = self._runtime.new_reply()
+        self._queue(self._reads, read, reply)
         return await reply.wait()
 
     async def call(self, call: Callable[[Store], T]) -> T:
         """Make one store call of its own, which must be safe to repeat."""
-        reply: Reply[T] = self._new_reply()
-        self._next.calls.append((call, reply))
-        self._notify()
+        reply: Reply[T] = self._runtime.new_reply()
+        self._queue(self._calls, call, reply)
         return await reply.wait()
 
-    def _notify(self) -> None:
+    def _queue(self, lane: Lane[Request, T], request: Request, waiter: Waiter[T]) -> None:
+        lane.requests.append(request)
+        lane.waiters.append(waiter)
         if self._wake is not None:
             wake, self._wake = self._wake, None
             wake.set(None)
         elif self._closed:
-            _fail(self._take(everything=True), HostClosed("the host is closed"))
+            _fail(self._abandon(), HostClosed("the host is closed"))
 
     async def open(self) -> None:
         await self._persist(self._store.open)
@@ -91,51 +101,58 @@ class GroupCommit:
             await self._runtime.run_in_store_thread(self._store.close)
 
     async def run(self) -> None:
-        batch = Batch()
+        writes, checks, reads, calls = self._lanes
+        waiters: list[Waiter[Any]] = []
         try:
             while True:
-                waiting = self._next
-                if not (waiting.writes or waiting.checks or waiting.reads or waiting.calls):
-                    self._wake = self._new_reply()
+                if not (writes.requests or checks.requests or reads.requests or calls.requests):
+                    self._wake = self._runtime.new_reply()
                     await self._wake.wait()
-                batch = self._take()
-                await self._serve(batch)
-                batch = Batch()
+                await self._serve(self._take(waiters), waiters)
+                waiters.clear()
         finally:
             self._closed, self._wake = True, None
-            for unanswered in (batch, self._take(everything=True)):
-                _fail(unanswered, HostClosed("the host closed before the store answered"))
+            error = HostClosed("the host closed before the store answered")
+            _fail([*waiters, *self._abandon()], error)
 
-    def _take(self, *, everything: bool = False) -> Batch:
-        batch, rest = self._next, Batch()
-        if not everything:
-            batch.writes, rest.writes = batch.writes[:MAX_WRITES], batch.writes[MAX_WRITES:]
-            batch.reads, rest.reads = batch.reads[:MAX_READS], batch.reads[MAX_READS:]
-        self._next = rest
-        return batch
+    def _take(self, waiters: list[Waiter[Any]]) -> Trip:
+        return Trip(
+            self._store,
+            self.writer,
+            self._writes.take(waiters),
+            self._checks.take(waiters),
+            self._reads.take(waiters),
+            self._calls.take(waiters),
+        )
 
-    async def _serve(self, batch: Batch) -> None:
-        trip = _Trip(self._store, batch, self.writer)
+    def _abandon(self) -> list[Waiter[Any]]:
+        waiters: list[Waiter[Any]] = []
+        for lane in self._lanes:
+            waiters += lane.waiters
+            lane.requests.clear()
+            lane.waiters.clear()
+        return waiters
+
+    async def _serve(self, trip: Trip, waiters: Sequence[Waiter[Any]]) -> None:
         try:
-            if not self._served_inline(batch, trip):
+            if not self._made_inline(trip):
                 await self._persist(trip.make)
         except StoreUnavailable as error:
             # A commit that we gave up on may yet land, and must not be taken for a later one.
             self.writer = self._new_writer()
             answers = list(trip.answers)
-            self._deliver(answers)
-            _fail(batch, error, skip=len(answers))
+            self._deliver(waiters, answers)
             # What queued meanwhile bears the old writer's name, and would wait as long again.
-            _fail(self._take(everything=True), error)
+            _fail([*waiters[len(answers) :], *self._abandon()], error)
         else:
-            self._deliver(trip.answers)
-        if batch.writes:
+            self._deliver(waiters, trip.answers)
+        if trip.writes:
             self.commits += 1
-            self.writes += len(batch.writes)
+            self.writes += len(trip.writes)
 
-    def _served_inline(self, batch: Batch, trip: "_Trip") -> bool:
+    def _made_inline(self, trip: Trip) -> bool:
         """Asking a local file about a few sessions takes less time than waking the thread."""
-        if batch.writes or batch.reads or batch.calls or len(batch.checks) > MAX_INLINE_CHECKS:
+        if trip.writes or trip.reads or trip.calls or len(trip.checks) > MAX_INLINE_CHECKS:
             return False
         if self._local and self._runtime.store_thread.idle:
             with suppress(StoreUnavailable):
@@ -143,8 +160,8 @@ class GroupCommit:
                 return True
         return False
 
-    def _deliver(self, answers: Sequence[tuple[Waiter[Any], Any]]) -> None:
-        for waiter, answer in answers:
+    def _deliver(self, waiters: Sequence[Waiter[Any]], answers: Sequence[Any]) -> None:
+        for waiter, answer in zip(waiters, answers, strict=False):
             if isinstance(answer, StoreError):
                 waiter.fail(answer)
             else:
@@ -168,100 +185,6 @@ class GroupCommit:
         return self._runtime.draw(62)
 
 
-def _fail(batch: Batch, error: Exception, skip: int = 0) -> None:
-    requests: list[tuple[Any, ...]] = [*batch.writes, *batch.checks, *batch.reads, *batch.calls]
-    for request in requests[skip:]:
-        request[-1].fail(copy.copy(error))
-
-
-class _Trip:
-    """The blocking half. After a fault, `make` goes on from the first request with no answer."""
-
-    def __init__(self, store: Store, batch: Batch, writer: int) -> None:
-        self._store = store
-        self._batch = batch
-        self._writer = writer
-        self._tries = 0
-        self.answers: list[tuple[Waiter[Any], Any]] = []
-
-    def make(self) -> None:
-        self._tries += 1
-        batch, done = self._batch, len(self.answers)
-        stages: list[tuple[Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]]] = [
-            (batch.writes, self._commit),
-            (batch.checks, self._check),
-            (batch.reads, self._read),
-            *(([call], self._call) for call in batch.calls),
-        ]
-        for requests, stage in stages:
-            if done < len(requests):
-                self._isolating(requests[done:], stage)
-            done = max(0, done - len(requests))
-
-    def _isolating(
-        self, requests: Sequence[Any], stage: Callable[[Sequence[Any]], Sequence[Any]]
-    ) -> None:
-        """Halve a group that the store refuses, so that one bad request fails alone."""
-        try:
-            results = stage(requests)
-        except StoreUnavailable:
-            raise
-        except BaseException as error:
-            if len(requests) > 1:
-                half = len(requests) // 2
-                self._isolating(requests[:half], stage)
-                self._isolating(requests[half:], stage)
-                return
-            results = [_as_store_error(error)]
-        self.answers += [(r[-1], result) for r, result in zip(requests, results, strict=True)]
-
-    def _commit(self, requests: Sequence[tuple[Write, Any]]) -> list[bool | StoreError]:
-        writes = [write for write, _ in requests]
-        try:
-            refused = self._store.commit(writes)
-        except StoreUnavailable:
-            raise
-        except StoreError as error:
-            if self._tries == 1 or len(writes) > 1:
-                raise
-            return [StoreUnavailable(str(error))]  # an earlier try may have landed
-        except BaseException:
-            self._tries += 1  # an error that we do not know may have come after the commit
-            raise
-        if not refused or self._tries == 1:
-            return [write.session_id not in refused for write in writes]
-        # The conflict may be with our own earlier try, whose answer was lost.
-        doubts = [Read(write.session_id) for write in writes if write.session_id in refused]
-        try:
-            pages = iter(self._store.read(doubts))
-        except StoreError as error:
-            raise StoreUnavailable(str(error)) from None
-        return [w.session_id not in refused or self._landed(w, next(pages)) for w in writes]
-
-    def _landed(self, write: Write, page: Page) -> bool | StoreError:
-        writers = decode_head(page.head).writers if page.head is not None else {}
-        if self._writer in writers:
-            return writers[self._writer] == write.version
-        if len(writers) < RECENT_WRITERS or min(writers.values()) <= write.version:
-            return False
-        return StoreUnavailable(
-            "a commit's answer was lost, and other workers have since hidden it"
-        )
-
-    def _check(self, requests: Sequence[tuple[str, int, Any]]) -> list[bool]:
-        stale = self._store.stale({session_id: version for session_id, version, _ in requests})
-        return [session_id not in stale for session_id, _, _ in requests]
-
-    def _read(self, requests: Sequence[tuple[Read, Any]]) -> list[Page]:
-        return self._store.read([read for read, _ in requests])
-
-    def _call(self, requests: Sequence[tuple[Callable[[Store], Any], Any]]) -> list[Any]:
-        return [call(self._store) for call, _ in requests]
-
-
-def _as_store_error(error: BaseException) -> StoreError:
-    if isinstance(error, StoreError):
-        return error
-    wrapped = StoreUnavailable(f"the store raised {type(error).__name__}")
-    wrapped.__cause__ = error
-    return wrapped
+def _fail(waiters: Iterable[Waiter[Any]], error: Exception) -> None:
+    for waiter in waiters:
+        waiter.fail(copy.copy(error))

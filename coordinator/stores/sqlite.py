@@ -7,9 +7,10 @@ Python's `sqlite3` gives up the GIL for every statement and row, and a busy even
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -179,14 +180,14 @@ class SQLiteStore:
             refused = self._stale({write.session_id: write.expected for write in writes})
             won = [write for write in writes if write.session_id not in refused]
             self._delete([write for write in won if write.prune is not None])
-            heads = [
+            heads = (
                 (w.session_id, w.version, w.touched, w.head) for w in won if w.head is not None
-            ]
-            self._put(_PUT_HEADS, heads)
-            self._put_texts(_PUT_ITEMS, [(w.session_id, *row) for w in won for row in w.items])
+            )
+            self._put(_PUT_HEADS, 4, _cells(heads))
+            self._put_texts(_PUT_ITEMS, ((w.session_id, *row) for w in won for row in w.items))
             self._put_texts(
                 _PUT_CHECKPOINTS,
-                [(w.session_id, n, len(body), body) for w in won for n, body in w.checkpoints],
+                ((w.session_id, n, len(body), body) for w in won for n, body in w.checkpoints),
             )
             return refused
 
@@ -200,19 +201,18 @@ class SQLiteStore:
             statement = "DELETE FROM sessions WHERE id IN (SELECT value FROM json_each(?))"
             self._db.execute(statement, (_json(gone),))
 
-    def _put_texts(self, statement: str, rows: Sequence[tuple[str, int, int, bytes]]) -> None:
+    def _put_texts(self, statement: str, rows: Iterable[tuple[str, int, int, bytes]]) -> None:
         """Store rows with a slot in place of their last column."""
-        if rows:
-            bodies = [slots.padded(row[3]) for row in rows]
-            numbers = slots.allocate(self._db, bodies)
-            self._put(slots.FILL, list(zip(numbers, bodies, strict=True)))
-            self._put(statement, [(*r[:3], n) for r, n in zip(rows, numbers, strict=True)])
+        if cells := _cells(rows):
+            bodies = [slots.padded(body) for body in cells[3::4]]
+            cells[3::4] = numbers = slots.allocate(self._db, bodies)
+            self._put(slots.FILL, 2, _cells(zip(numbers, bodies, strict=True)))
+            self._put(statement, 4, cells)
 
-    def _put(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
-        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-            some = rows[start : start + _ROWS_PER_STATEMENT]
-            marks = _placeholders(len(some[0]), len(some))
-            self._db.execute(statement.format(marks), list(chain.from_iterable(some)))
+    def _put(self, statement: str, width: int, cells: Sequence[object]) -> None:
+        for start in range(0, len(cells), width * _ROWS_PER_STATEMENT):
+            some = cells[start : start + width * _ROWS_PER_STATEMENT]
+            self._db.execute(statement.format(_placeholders(width, len(some) // width)), some)
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
         with self._translated():
@@ -227,7 +227,7 @@ class SQLiteStore:
         pages = [Page() for _ in reads]
         with self._translated():
             statement = _READ.format(most=PAGE_BYTES, rows=_placeholders(5, len(reads)))
-            rows = self._db.execute(statement, list(chain.from_iterable(values))).fetchall()
+            rows = self._db.execute(statement, _cells(values)).fetchall()
         for n, version, touched, head, items, checkpoint in rows:
             found = [(at, serial, bytes(body)) for at, serial, body in _decode_rows(items or b"[]")]
             pages[n] = Page(version, touched, head, sorted(found), checkpoint)
@@ -259,6 +259,11 @@ class SQLiteStore:
             raise kind(f"{self._path}: {error}") from None
         except OSError as error:
             raise StoreError(f"cannot open {self._path}: {error.strerror}") from None
+
+
+def _cells(rows: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """One flat list. Keeping a tuple for each row would set off the garbage collector."""
+    return list(chain.from_iterable(rows))
 
 
 def _placeholders(width: int, rows: int) -> str:
