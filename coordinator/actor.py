@@ -49,12 +49,12 @@ class Actor:
     __slots__ = (
         "_answers",
         "_around",
+        "_bell",
         "_conflicts",
         "_effects",
         "_line",
         "_state",
         "_stopped",
-        "_wake",
         "_write",
         "counted_bytes",
         "mailbox",
@@ -68,7 +68,7 @@ class Actor:
         self._line: OrderedDict[Letter[Any], None] | None = None
         self._around = around
         self._state = State(session_id)
-        self._wake: Reply[None] | None = None
+        self._bell = around.runtime.new_bell()
         self._stopped = False
         self._conflicts = 0
         # Decided, and waiting on the store:
@@ -84,13 +84,16 @@ class Actor:
     def waiting(self) -> int:
         return len(self._line or ())
 
-    def post(self, letter: Letter[Any], *, jump_line: bool = False) -> None:
+    def post(self, letter: Letter[Any], jump_line: bool = False) -> bool:
+        """False if the mailbox is full, and the letter waits in line."""
         if jump_line or len(self.mailbox) < self._around.context.limits.mailbox:
             self.mailbox.append(letter)
-            self._rouse()
-        else:
-            self._line = self._line or OrderedDict()
-            self._line[letter] = None
+            if not self._answers:
+                self._bell.ring()
+            return True
+        self._line = self._line or OrderedDict()
+        self._line[letter] = None
+        return False
 
     def withdraw(self, letter: Letter[Any]) -> None:
         """A sender that is still in line may leave. What is in the mailbox will happen."""
@@ -101,14 +104,13 @@ class Actor:
         """End the task, and hand back the letters that have no answer."""
         letters = self._empty()
         self._stopped = True
-        self._rouse()
+        self._bell.ring()
         return letters
 
     async def run(self) -> None:
         while not self._stopped:
             if self._answers or not self.mailbox:
-                self._wake = self._around.runtime.new_reply()
-                await self._wake.wait()
+                await self._bell.wait()
                 continue
             try:
                 # Only these letters were sent before the load, so only for them is it fresh.
@@ -136,12 +138,12 @@ class Actor:
         context.effects = []
         answers: list[Any] = []
         for letter in self.mailbox[:count]:
+            if answers and state.needs_commit:
+                break
             try:
                 answers.append(step(state, letter.message, context))
             except CoordinatorError as refusal:
                 answers.append(refusal)
-            if state.needs_commit:
-                break
         self._answers, self._effects = answers, context.effects or ()
         if state.dirty:
             self._write = state.write(context.now, around.store.writer)
@@ -162,7 +164,7 @@ class Actor:
             self._conflicts += 1
             if self._conflicts == MAX_CONFLICTS:
                 self.fail(StoreUnavailable("other workers keep changing this session first"))
-            self._rouse()
+            self._bell.ring()
             return
         if write is not None:
             self._state.committed(write)
@@ -179,7 +181,7 @@ class Actor:
         self._conflicts = 0
         self._around.on_answered(self)
         if self.mailbox:
-            self._rouse()
+            self._bell.ring()
 
     def fail(self, error: BaseException) -> None:
         """Tell every sender, and forget the session: the next call reloads it."""
@@ -201,8 +203,3 @@ class Actor:
         self._answers, self._effects, self._write = (), (), None
         self._state, self._conflicts = State(self.session_id), 0
         return letters
-
-    def _rouse(self) -> None:
-        if self._wake is not None and not self._answers:
-            wake, self._wake = self._wake, None
-            wake.set(None)

@@ -11,7 +11,6 @@ from coordinator.actor import Actor, Letter, Surroundings
 from coordinator.core.context import Context, Effect
 from coordinator.core.messages import GetWindow, Message
 from coordinator.errors import CoordinatorError, HostClosed
-from coordinator.reply import Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
 
@@ -38,7 +37,7 @@ class Registry:
         self._unstarted: deque[Actor] = deque()
         self._idle: OrderedDict[str, int] = OrderedDict()  # with the sweep that each began in
         self._sweeps = 0
-        self._drained: Reply[None] | None = None
+        self._drained = runtime.new_bell()
         self._closed = False
         self.bytes = 0
 
@@ -51,24 +50,22 @@ class Registry:
         actors = self._actors.values()
         return sum(len(actor.mailbox) for actor in actors), sum(actor.waiting for actor in actors)
 
-    def post(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Letter[T]:
+    def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Awaitable[T]:
+        """The message is sent at once, not when the answer is awaited."""
+        letter = Letter(message, self._new_reply())
+        if self._post(session_id, letter, jump_line):
+            return letter.reply.wait()
+        return self._wait_in_line(session_id, letter)
+
+    def _post(self, session_id: str, letter: Letter[Any], jump_line: bool = False) -> bool:
         if self._closed:
             raise HostClosed("the host is closed")
-        letter = Letter(message, self._new_reply())
-        actor = self._actors.get(session_id)
-        if actor is None:
-            self._enrol(session_id).post(letter)
-            self._make_room()
-        else:
+        if (actor := self._actors.get(session_id)) is not None:
             self._idle.pop(session_id, None)
-            actor.post(letter, jump_line=jump_line)
-        return letter
-
-    def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Awaitable[T]:
-        letter = self.post(session_id, message, jump_line=jump_line)
-        if self._actors[session_id].waiting:
-            return self._wait_in_line(session_id, letter)
-        return letter.reply.wait()
+            return actor.post(letter, jump_line)
+        self._enrol(session_id).post(letter)
+        self._make_room()
+        return True
 
     async def _wait_in_line(self, session_id: str, letter: Letter[T]) -> T:
         try:
@@ -84,12 +81,15 @@ class Registry:
         if actor is None or len(actor.mailbox) >= self._limits.mailbox:
             await self.ask(session_id, message)
         else:
-            self.post(session_id, message)
+            self._post(session_id, Letter(message, self._new_reply()))
 
     async def flush_all(self) -> None:
         """Wait for all that was already sent, however much follows it."""
         busy = [session_id for session_id in self._actors if session_id not in self._idle]
-        for letter in [self.post(session_id, GetWindow(0)) for session_id in busy]:
+        letters = [Letter(GetWindow(0), self._new_reply()) for _ in busy]
+        for session_id, letter in zip(busy, letters, strict=True):
+            self._post(session_id, letter)
+        for letter in letters:
             with suppress(CoordinatorError):  # the senders of the real messages get it too
                 await letter.reply.wait()
 
@@ -108,7 +108,6 @@ class Registry:
 
     async def drain(self) -> None:
         while len(self._idle) < len(self._actors):
-            self._drained = self._new_reply()
             await self._drained.wait()
 
     def close(self) -> None:
@@ -143,9 +142,8 @@ class Registry:
                 successor.post(letter)
         if self._unstarted or self.bytes > self._limits.live_bytes:
             self._make_room()
-        if self._drained is not None and len(self._idle) == len(self._actors):
-            drained, self._drained = self._drained, None
-            drained.set(None)
+        if len(self._idle) == len(self._actors):
+            self._drained.ring()
 
     def _make_room(self) -> None:
         limits = self._limits

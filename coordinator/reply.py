@@ -1,7 +1,7 @@
-"""A slot for one answer, awaited by one task.
+"""Two ways for one task to wait: for an answer, or for more work.
 
-Every call passes through two of these, so they park the task with the backend's own primitive:
-an `anyio.Event` costs several times as much, mostly in objects for the garbage collector to trace.
+Every call passes through both, so they park the task with the backend's own primitive: an
+`anyio.Event` costs several times as much, mostly in objects for the garbage collector to trace.
 """
 
 import asyncio
@@ -22,6 +22,13 @@ class Reply(Protocol[T]):
     def wait(self) -> Awaitable[T]: ...
 
 
+class Bell(Protocol):
+    def ring(self) -> None:
+        """Does nothing unless the task is waiting."""
+
+    def wait(self) -> Awaitable[None]: ...
+
+
 NewReply = Callable[[], Reply[Any]]
 
 
@@ -30,16 +37,19 @@ class Loop:
 
     def __init__(self) -> None:
         self.new_reply: NewReply
+        self.new_bell: Callable[[], Bell]
         self.call_from_thread: Callable[..., object]
         self.is_running: Callable[[], bool]
         trio: Any = sys.modules.get("trio")
         if trio is not None and trio.lowlevel.in_trio_task():
             self.new_reply = partial(_TrioReply, trio.lowlevel)
+            self.new_bell = partial(_TrioBell, trio.lowlevel)
             self.call_from_thread = trio.lowlevel.current_trio_token().run_sync_soon
             self.is_running = trio.lowlevel.in_trio_run
         else:
             loop = asyncio.get_running_loop()
             self.new_reply = partial(_AsyncioReply, loop)
+            self.new_bell = partial(_AsyncioBell, loop)
             self.call_from_thread = loop.call_soon_threadsafe
             self.is_running = loop.is_running
 
@@ -63,33 +73,64 @@ class _AsyncioReply:
         return self._future
 
 
-class _TrioReply:
-    __slots__ = ("_answer", "_parked", "_trio")
+class _AsyncioBell:
+    __slots__ = ("_future", "_loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._future: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    def wait(self) -> Awaitable[None]:
+        self._future = asyncio.Future(loop=self._loop)
+        return self._future
+
+
+class _TrioBell:
+    __slots__ = ("_parked", "_trio")
 
     def __init__(self, lowlevel: Any) -> None:
         self._trio = lowlevel
-        self._answer: tuple[Any, BaseException | None] | None = None
         self._parked: object = None
+
+    def ring(self) -> None:
+        if self._parked is not None:
+            self._trio.reschedule(self._parked)
+            self._parked = None
+
+    def wait(self) -> Awaitable[Any]:
+        self._parked = self._trio.current_task()
+        parking: Awaitable[Any] = self._trio.wait_task_rescheduled(self._abort)
+        return parking
+
+    def _abort(self, _: object) -> Any:
+        self._parked = None
+        return self._trio.Abort.SUCCEEDED
+
+
+class _TrioReply(_TrioBell):
+    __slots__ = ("_answer",)
+
+    def __init__(self, lowlevel: Any) -> None:
+        super().__init__(lowlevel)
+        self._answer: tuple[Any, BaseException | None] | None = None
 
     def set(self, value: Any, error: BaseException | None = None, /) -> None:
         if self._answer is None:
             self._answer = (value, error)
-            if self._parked is not None:
-                self._trio.reschedule(self._parked)
+            self.ring()
 
     def fail(self, error: BaseException, /) -> None:
         self.set(None, error)
 
     async def wait(self) -> Any:
         if self._answer is None:
-            self._parked = self._trio.current_task()
-            await self._trio.wait_task_rescheduled(self._abort)
+            await super().wait()
         assert self._answer is not None
         value, error = self._answer
         if error is not None:
             raise error
         return value
-
-    def _abort(self, _: object) -> Any:
-        self._parked = None
-        return self._trio.Abort.SUCCEEDED

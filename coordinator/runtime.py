@@ -26,7 +26,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.loop = Loop()
-        self.new_reply = self.loop.new_reply
+        self.new_reply, self.new_bell = self.loop.new_reply, self.loop.new_bell
         self.store_thread = StoreThread(self.loop)
         self._workers = anyio.CapacityLimiter(2)  # the default one belongs to the application
 

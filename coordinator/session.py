@@ -126,7 +126,8 @@ class Session:
         if force:
             queued = engine.jobs.submit(self.session_id, order)
             return Queued() if queued else Skipped(Reason.QUEUE_FULL)
-        await engine.registry.tell(self.session_id, m.Suggest(order))
+        if not engine.jobs.has_waiting(self.session_id, order):
+            await engine.registry.tell(self.session_id, m.Suggest(order))
         return Queued()
 
     async def undo_compaction(self) -> bool:

@@ -59,6 +59,11 @@ class Jobs:
     def __contains__(self, session_id: str) -> bool:
         return session_id in self._jobs
 
+    def has_waiting(self, session_id: str, order: m.Order) -> bool:
+        """Whether this order is yet to be considered, which will see all that was sent so far."""
+        job = self._jobs.get(session_id)
+        return job is not None and (order, None) in job.orders
+
     def submit(self, session_id: str, order: m.Order, tokens: int = 0) -> bool:
         """Queue an order that nobody waits for. False if there is no room."""
         if self._closed:

@@ -62,7 +62,7 @@ class GroupCommit:
         self._reads: Lane[Read, Page] = Lane(MAX_READS)
         self._calls: Lane[Call, Any] = Lane(1)
         self._lanes = (self._writes, self._checks, self._reads, self._calls)
-        self._wake: Reply[None] | None = None
+        self._bell = runtime.new_bell()
         self._closed = False
         self.writer = self._new_writer()
         self.commits = self.writes = self.conflicts = 0
@@ -87,10 +87,8 @@ class GroupCommit:
     def _queue(self, lane: Lane[Request, T], request: Request, waiter: Waiter[T]) -> None:
         lane.requests.append(request)
         lane.waiters.append(waiter)
-        if self._wake is not None:
-            wake, self._wake = self._wake, None
-            wake.set(None)
-        elif self._closed:
+        self._bell.ring()
+        if self._closed:
             _fail(self._abandon(), HostClosed("the host is closed"))
 
     async def open(self) -> None:
@@ -106,12 +104,11 @@ class GroupCommit:
         try:
             while True:
                 if not (writes.requests or checks.requests or reads.requests or calls.requests):
-                    self._wake = self._runtime.new_reply()
-                    await self._wake.wait()
+                    await self._bell.wait()
                 await self._serve(self._take(waiters), waiters)
                 waiters.clear()
         finally:
-            self._closed, self._wake = True, None
+            self._closed = True
             error = HostClosed("the host closed before the store answered")
             _fail([*waiters, *self._abandon()], error)
 
