@@ -26,6 +26,9 @@ MAX_WRITES = 500
 MAX_INLINE_CHECKS = 32
 MAX_READS = 64
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
+SHIFT = 1 / 100
+"""The share of its patience that a trip may lose by sharing a timer."""
+NO_ANSWER = "it did not answer"
 
 
 class Waiter(Protocol[Answer]):
@@ -62,6 +65,9 @@ class GroupCommit:
         self._reads: Lane[Read, Page] = Lane(MAX_READS)
         self._calls: Lane[Call, Any] = Lane(1)
         self._lanes = (self._writes, self._checks, self._reads, self._calls)
+        self._travelling: list[Waiter[Any]] = []
+        """The waiters of the trip under way, in the order of its answers."""
+        self._trouble = NO_ANSWER
         self._bell = runtime.new_bell()
         self._closed = False
         self.writer = self._new_writer()
@@ -92,60 +98,67 @@ class GroupCommit:
             _fail(self._abandon(), HostClosed("the host is closed"))
 
     async def open(self) -> None:
-        await self._persist(self._store.open)
+        with anyio.move_on_after(self._patience):
+            return await self._persist(self._store.open)
+        raise self._give_up()
 
     async def close(self) -> None:
         with anyio.move_on_after(self._patience, shield=True):
             await self._runtime.run_in_store_thread(self._store.close)
 
     async def run(self) -> None:
-        writes, checks, reads, calls = self._lanes
-        waiters: list[Waiter[Any]] = []
         try:
             while True:
-                if not (writes.requests or checks.requests or reads.requests or calls.requests):
+                if not self._has_work():
                     await self._bell.wait()
-                await self._serve(self._take(waiters), waiters)
-                waiters.clear()
+                await self._work_a_shift()
         finally:
             self._closed = True
-            error = HostClosed("the host closed before the store answered")
-            _fail([*waiters, *self._abandon()], error)
+            _fail(self._abandon(), HostClosed("the host closed before the store answered"))
 
-    def _take(self, waiters: list[Waiter[Any]]) -> Trip:
+    async def _work_a_shift(self) -> None:
+        """Trips that start close together share a timer, as setting one slows a lone write."""
+        with anyio.move_on_after(self._patience):
+            last_start = anyio.current_time() + self._patience * SHIFT
+            while True:
+                trip = self._take()
+                if not self._made_inline(trip):
+                    await self._persist(trip.make)
+                self._deliver(trip)
+                if not self._has_work():
+                    await self._bell.wait()
+                if anyio.current_time() >= last_start:
+                    return
+        if self._travelling:
+            error = self._give_up()
+            # A commit that we gave up on may yet land, and must not be taken for a later one.
+            self.writer = self._new_writer()
+            self._deliver(trip)
+            # What queued meanwhile bears the old writer's name, and would wait as long again.
+            _fail(self._abandon(), error)
+
+    def _has_work(self) -> bool:
+        writes, checks, reads, calls = self._lanes
+        return bool(writes.requests or checks.requests or reads.requests or calls.requests)
+
+    def _take(self) -> Trip:
         return Trip(
             self._store,
             self.writer,
-            self._writes.take(waiters),
-            self._checks.take(waiters),
-            self._reads.take(waiters),
-            self._calls.take(waiters),
+            self._writes.take(self._travelling),
+            self._checks.take(self._travelling),
+            self._reads.take(self._travelling),
+            self._calls.take(self._travelling),
         )
 
     def _abandon(self) -> list[Waiter[Any]]:
-        waiters: list[Waiter[Any]] = []
+        """Drop every request, and hand back the waiters."""
+        waiters, self._travelling = self._travelling, []
         for lane in self._lanes:
             waiters += lane.waiters
             lane.requests.clear()
             lane.waiters.clear()
         return waiters
-
-    async def _serve(self, trip: Trip, waiters: Sequence[Waiter[Any]]) -> None:
-        try:
-            if not self._made_inline(trip):
-                await self._persist(trip.make)
-        except StoreUnavailable as error:
-            # A commit that we gave up on may yet land, and must not be taken for a later one.
-            self.writer = self._new_writer()
-            answers = list(trip.answers)
-            self._deliver(waiters, answers)
-            # What queued meanwhile bears the old writer's name, and would wait as long again.
-            _fail([*waiters[len(answers) :], *self._abandon()], error)
-        else:
-            self._deliver(waiters, trip.answers)
-        if trip.writes:
-            self.commits += 1
-            self.writes += len(trip.writes)
 
     def _made_inline(self, trip: Trip) -> bool:
         """Asking a local file about a few sessions takes less time than waking the thread."""
@@ -157,26 +170,35 @@ class GroupCommit:
                 return True
         return False
 
-    def _deliver(self, waiters: Sequence[Waiter[Any]], answers: Sequence[Any]) -> None:
-        for waiter, answer in zip(waiters, answers, strict=False):
+    def _deliver(self, trip: Trip) -> None:
+        answers = trip.answers.copy()  # the thread of an abandoned trip may still add to them
+        for waiter, answer in zip(self._travelling, answers, strict=False):
             if isinstance(answer, StoreError):
                 waiter.fail(answer)
             else:
                 self.conflicts += answer is False
                 waiter.set(answer)
+        del self._travelling[: len(answers)]
+        if trip.writes:
+            self.commits += 1
+            self.writes += len(trip.writes)
 
     async def _persist(self, call: Callable[[], None]) -> None:
-        pause, cause = FIRST_PAUSE, "it did not answer"
-        with anyio.move_on_after(self._patience):
-            while True:
-                try:
-                    return await self._runtime.run_in_store_thread(call)
-                except StoreUnavailable as error:
-                    cause = str(error)
-                await anyio.sleep(pause)
-                pause = min(pause * 2, LONGEST_PAUSE)
+        """Try until the store is available, or this is cancelled."""
+        pause, self._trouble = FIRST_PAUSE, NO_ANSWER
+        while True:
+            try:
+                return await self._runtime.run_in_store_thread(call)
+            except StoreUnavailable as error:
+                self._trouble = str(error)
+            await anyio.sleep(pause)
+            pause = min(pause * 2, LONGEST_PAUSE)
+
+    def _give_up(self) -> StoreUnavailable:
         self._store.interrupt()
-        raise StoreUnavailable(f"the store was unavailable for {self._patience:g} s: {cause}")
+        return StoreUnavailable(
+            f"the store was unavailable for {self._patience:g} s: {self._trouble}"
+        )
 
     def _new_writer(self) -> int:
         return self._runtime.draw(62)

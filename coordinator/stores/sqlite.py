@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from coordinator.errors import IncompatibleStore, StoreError, StoreUnavailable
-from coordinator.stores import slots
+from coordinator.stores import slots, wal
 from coordinator.stores.protocol import (
     FORMAT_VERSION,
     PAGE_BYTES,
@@ -100,6 +100,7 @@ class SQLiteStore:
         self._path = os.fspath(path)
         self._create = create
         self._connection: sqlite3.Connection | None = None
+        self._log: wal.WriteAheadLog | None = None
 
     def open(self) -> None:
         with self._translated():
@@ -128,6 +129,7 @@ class SQLiteStore:
                 path.touch(mode=0o600, exist_ok=False)
         elif not path.exists():
             raise StoreError(f"{self._path} does not exist")
+        self._log = wal.WriteAheadLog(path)
         return path
 
     def _initialise(self, connection: sqlite3.Connection) -> None:
@@ -144,7 +146,7 @@ class SQLiteStore:
         connection.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
             "PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768;"
-            "PRAGMA wal_autocheckpoint = 4096; PRAGMA journal_size_limit = 67108864;"
+            f"PRAGMA wal_autocheckpoint = {wal.PAGES}; PRAGMA journal_size_limit = 67108864;"
         )
 
     def _is_empty(self, connection: sqlite3.Connection) -> bool:
@@ -177,6 +179,8 @@ class SQLiteStore:
     def commit(self, writes: Sequence[Write]) -> set[str]:
         with self._translated(), self._db as db:
             db.execute("BEGIN IMMEDIATE")
+            if self._log is not None:
+                self._log.make_room()
             refused = self._stale({write.session_id: write.expected for write in writes})
             won = [write for write in writes if write.session_id not in refused]
             self._delete([write for write in won if write.prune is not None])
