@@ -35,9 +35,8 @@ _TOP = """
     FROM json_each(?) AS wanted CROSS JOIN free_slots AS f
     WHERE f.size = CAST(wanted.key AS INT) AND f.depth > (
         SELECT max(depth) FROM free_slots WHERE size = CAST(wanted.key AS INT)) - wanted.value"""
-_FIND = f"""
-    SELECT (SELECT coalesce(max(slot), 0) FROM slots), json_group_array(json_array(f.size, f.slot))
-    {_TOP}"""
+_SURVEY = "SELECT coalesce(max(slot), 0), EXISTS (SELECT 1 FROM free_slots) FROM slots"
+_FIND = f"SELECT json_group_array(json_array(f.size, f.slot)) {_TOP}"
 _TAKE = f"DELETE FROM free_slots WHERE (size, depth) IN (SELECT f.size, f.depth {_TOP})"
 
 FILL = "INSERT INTO slots VALUES {} ON CONFLICT (slot) DO UPDATE SET body = excluded.body"
@@ -51,10 +50,11 @@ def padded(body: bytes) -> bytes:
 
 def allocate(db: sqlite3.Connection, bodies: Sequence[bytes]) -> list[int]:
     """A slot for each padded body: a free one if there is one, else the next at the end."""
-    wanted = (msgspec.json.encode(dict(Counter(map(len, bodies)))).decode(),)
-    [(last, found)] = db.execute(_FIND, wanted).fetchall()
-    if found == "[]":
+    [(last, any_free)] = db.execute(_SURVEY).fetchall()
+    if not any_free:
         return list(range(last + 1, last + 1 + len(bodies)))
+    wanted = (msgspec.json.encode(dict(Counter(map(len, bodies)))).decode(),)
+    [(found,)] = db.execute(_FIND, wanted).fetchall()
     db.execute(_TAKE, wanted)
     free: dict[int, list[int]] = defaultdict(list)
     for size, slot in msgspec.json.decode(found):
