@@ -1,6 +1,6 @@
 """The host's sources of time, chance and threads. The simulator replaces them."""
 
-import random
+import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -36,7 +36,7 @@ class Runtime:
 
     def draw(self, bits: int) -> int:
         # Not the global generator: users seed that, and forked workers would share its state.
-        return random.SystemRandom().getrandbits(bits)
+        return secrets.randbits(bits)
 
     async def run_blocking(self, call: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
         """Run `call` off the loop. Cancelling abandons it."""
