@@ -8,7 +8,7 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.coverage import Exchange, Reading, judge
 from coordinator.items.encoding import encode_items
-from coordinator.items.entry import Entry, Kind, items_of
+from coordinator.items.entry import Entry, Kind
 from coordinator.items.pairing import open_calls
 from coordinator.items.replay import Style, fingerprint, needs_no_output, replay, scrub
 from coordinator.limits import Limits
@@ -49,11 +49,10 @@ class View:
     def judge(self, sent: Iterable[object], limits: Limits) -> tuple[Exchange, list[Entry]]:
         """The verdict on `sent`, and the outputs in it that answer our unanswered calls."""
         had = self.sendable()
-        items = items_of(had)
-        if sent == items:
+        if isinstance(sent, list) and len(sent) == len(had) and all(map(Entry.equals, had, sent)):
             return judge(self.reading, had, (), ()), []
         entries = encode_items(sent, limits)
-        expected = [fingerprint(item) for item in items]
+        expected = [fingerprint(entry.item()) for entry in had]
         seen = [fingerprint(scrub(entry).item()) for entry in entries]
         unanswered = {had[call].link for call in open_calls(had)}
         answers = {e.link: e for e in entries if e.kind is Kind.OUTPUT and e.link in unanswered}

@@ -44,9 +44,14 @@ class Entry(msgspec.Struct, gc=False):
     id: str | None
     digest: str | None = None
     """A memo for the Agents SDK adapter, which would otherwise hash the window on every run."""
+    scrubbed: bool = False
+    """A memo for replay: the item is known to have no field that the service would refuse."""
 
     def item(self) -> Item:
         return self.held.copy() if isinstance(self.held, dict) else decode_item(self.held)
+
+    def equals(self, item: object) -> bool:
+        return item == (self.held if isinstance(self.held, dict) else decode_item(self.held))
 
     @property
     def body(self) -> bytes:

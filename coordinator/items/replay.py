@@ -1,7 +1,6 @@
 """Make a stored window valid to send. What is stored never changes."""
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any
 
 import msgspec
 
@@ -86,19 +85,20 @@ def survivors(
 ) -> set[int]:
     """The indexes that are left once duplicates, orphans and dangling reasoning are dropped."""
     order = []
-    first_with_id: dict[str | None, bytes] = {}
+    first_with_id: dict[str, bytes | Item] = {}
     for index, entry in enumerate(entries):
         if index in without or _is_unreadable(entry, style):
             continue
         if entry.id is not None and entry.id != PLACEHOLDER_ID:
-            if first_with_id.get(entry.id) == entry.body:
+            if first_with_id.get(entry.id) == entry.held:
                 continue
-            first_with_id.setdefault(entry.id, entry.body)
+            first_with_id.setdefault(entry.id, entry.held)
         order.append(index)
 
     present = [entries[index] for index in order]
     mates = pair_calls(present)
-    running_programs = {program_of(present[at]) for at in mates}
+    has_program = any(entry.link and entry.link.startswith("program:") for entry in present)
+    running_programs = {program_of(present[at]) for at in mates} if has_program else ()
     kept: set[int] = set()
     for at in reversed(range(len(order))):
         index, entry = order[at], present[at]
@@ -124,37 +124,37 @@ def survivors(
 
 def scrub(entry: Entry, *, drop_id: bool = False) -> Entry:
     """The entry without the fields that the service returns but does not accept."""
-    body = entry.body
     drop_id = drop_id and entry.id is not None and not _id_is_link(entry)
-    if not (
-        drop_id
-        or entry.kind is Kind.COMPACTION
-        or b":null" in body
-        or b'"created_by"' in body
-        or b'"_agents_' in body
-        or b'"parsed' in body
-        or b'"provider_data"' in body
-    ):
+    if entry.scrubbed and not drop_id:
         return entry
-    item = {
-        key: value
-        for key, value in entry.item().items()
-        if key not in _OUTPUT_ONLY and not key.startswith("_agents_")
-    }
+    item = entry.item()
+    parts = _parts(item)
+    fields = sum(map(len, (item, *parts)))
+    for key in [key for key in item if key in _OUTPUT_ONLY or key.startswith("_agents_")]:
+        del item[key]
     if drop_id or item.get("id") is None:
         item.pop("id", None)
     if entry.kind is Kind.COMPACTION or item.get("status") is None:
         item.pop("status", None)
-    for field in ("content", "output"):
-        value = item.get(field)
-        for part in value if isinstance(value, list) else [value]:
-            _scrub_part(part)
-    return entry_of(item, entry.serial)
+    for part in parts:
+        _scrub_part(part)
+    if sum(map(len, (item, *parts))) < fields:
+        return entry_of(item, entry.serial)
+    entry.scrubbed = True
+    return entry
 
 
-def _scrub_part(part: Any) -> None:
-    if not isinstance(part, dict):
-        return
+def _parts(item: Item) -> list[Item]:
+    parts = []
+    for value in (item.get("content"), item.get("output")):
+        if isinstance(value, list):
+            parts += [part for part in value if isinstance(part, dict)]
+        elif isinstance(value, dict):
+            parts.append(value)
+    return parts
+
+
+def _scrub_part(part: Item) -> None:
     part.pop("created_by", None)
     if part.get("type") == "output_text":
         part.pop("parsed", None)
@@ -173,7 +173,9 @@ def _is_unreadable(entry: Entry, style: Style) -> bool:
         return False
     if style.unstored and not entry.item().get("encrypted_content"):
         return True
-    return b'"provider_data"' in entry.body and bool(entry.item().get("provider_data"))
+    if entry.scrubbed or b'"provider_data"' not in entry.body:
+        return False
+    return bool(entry.item().get("provider_data"))
 
 
 def fingerprint(item: Item) -> bytes:
