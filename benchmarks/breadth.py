@@ -81,13 +81,15 @@ async def _features(path, items):
 
 
 async def piecewise(path, shrink):
-    """Through the real client, so these include its time and the simulated service's."""
+    """Only `Instant` is ours alone. The others add the client and the simulated service, whose
+    summaries grow with all that they have folded."""
     figures = {}
-    # A simulated chat summary grows with all that it has folded, so it cannot go as far.
-    for make, sizes in ((OpenAICompactor, (10, 20, 40)), (SummaryCompactor, (5, 10))):
+    plans = {Instant: (10, 100, 1_000), OpenAICompactor: (10, 20, 40), SummaryCompactor: (5, 10)}
+    for make, sizes in plans.items():
         for times in sizes if shrink == 1 else [2]:
             service = SimulatedService(compact_context_tokens=12_000, retain="none", history=1)
-            compactor = make(service.client(), "m", max_input_tokens=10_000)
+            arguments = () if make is Instant else (service.client(), "m")
+            compactor = make(*arguments, max_input_tokens=10_000)
             async with Coordinator(":memory:", compactor=compactor) as host:
                 session = host.session("s")
                 await session.add_items(exchange("warm up"))

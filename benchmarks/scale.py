@@ -16,7 +16,8 @@ from coordinator import Coordinator, Limits, Policy, Summary
 class Instant:
     """A compactor that costs nothing, so that all the time measured is ours."""
 
-    max_input_tokens = None
+    def __init__(self, max_input_tokens=None):
+        self.max_input_tokens = max_input_tokens
 
     async def compact(self, items):
         return Summary([{"role": "assistant", "content": "summary"}])

@@ -1,7 +1,5 @@
 """The life of an attempt: considered, claimed, renewed, then folded or given up."""
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from coordinator.core import messages as m
@@ -134,8 +132,8 @@ def make_checkpoint(
         if entry.serial == MADE:
             head.last_made -= 1
             base[index] = replace(entry, serial=head.last_made)
-    rest: Sequence[Entry] = state.tail[covers - state.start :]
-    tokens_after = tokens_of(base) + tokens_of(rest)
+    newly_folded = state.tail[: covers - state.start]
+    tokens_after = tokens_of(base) + state.tail_tokens - tokens_of(newly_folded)
     ref = CheckpointRef(parent.number + 1, context.new_id(), covers)
     items = [(entry.serial, entry.body) for entry in base]
     head.overhead = max(head.bias, head.overhead)
