@@ -128,32 +128,44 @@ def plan(state: State, order: Order, context: Context) -> Plan | Reason:
 def _plan_by_input(
     state: State, order: Order, context: Context, vouched: bool, response: ResponseRef | None
 ) -> Plan | Reason:
-    head, tail, policy = state.head, state.tail, context.policy
+    head, policy = state.head, context.policy
     unconfirmed = () if vouched else head.pending
     blocking = (
         spans.union(unconfirmed, head.loose) if order.automatic and not vouched else unconfirmed
     )
-    blocking = spans.remove(blocking, LOWEST, tail[0].serial) if tail else ()
-    barrier = state.index_of(blocking[0]) if blocking else len(tail)
-    stop = choose_cut(tail, barrier, 0 if order.force else policy.keep_turns, policy)
-    if (
-        not order.force
-        and isinstance(stop, int)
-        and state.index_of(head.frontier) in range(1, stop)
-    ):
-        behind = choose_cut(tail, state.index_of(head.frontier), policy.keep_turns, policy)
-        if isinstance(behind, int) and _has_grown(state, behind, context):
-            stop = behind
+    keep_turns = 0 if order.force else policy.keep_turns
+    stop = choose_cut(state.tail, _first_in_tail(state, blocking), keep_turns, policy)
     if isinstance(stop, Reason):
         refolds_base = state.base and (order.rebuild or order.include_withheld)
         return Plan(0, unconfirmed) if refolds_base else stop
-    holds_exactly_this = (
-        response is not None
-        and response.exact
+    if not order.force:
+        stop = _behind_frontier(state, stop, context)
+    if response is not None and _holds_exactly(state, response, stop):
+        return Plan(stop, unconfirmed, response)
+    return Plan(stop, unconfirmed)
+
+
+def _first_in_tail(state: State, serials: Spans) -> int:
+    """The index of the first of these serials, or else the length of the tail."""
+    later = spans.remove(serials, LOWEST, state.tail[0].serial) if state.tail else ()
+    return state.index_of(later[0]) if later else len(state.tail)
+
+
+def _behind_frontier(state: State, stop: int, context: Context) -> int:
+    """An earlier cut that the next withheld mark will not void, if one is worth paying for."""
+    frontier, policy = state.index_of(state.head.frontier), context.policy
+    if not 0 < frontier < stop:
+        return stop
+    behind = choose_cut(state.tail, frontier, policy.keep_turns, policy)
+    return behind if isinstance(behind, int) and _has_grown(state, behind, context) else stop
+
+
+def _holds_exactly(state: State, response: ResponseRef, stop: int) -> bool:
+    return (
+        response.exact
         and state.index_of(response.holds[-1]) == stop
-        and all(spans.holds(response.holds, entry.serial) for entry in tail[:stop])
+        and all(spans.holds(response.holds, entry.serial) for entry in state.tail[:stop])
     )
-    return Plan(stop, unconfirmed, response if holds_exactly_this else None)
 
 
 def _usable_response(state: State, order: Order, explicit: bool) -> ResponseRef | None:
