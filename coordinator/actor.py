@@ -81,6 +81,10 @@ class Actor:
         return self._state.size
 
     @property
+    def tokens(self) -> int:
+        return self._state.tokens
+
+    @property
     def waiting(self) -> int:
         return len(self._line or ())
 

@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from coordinator.compaction.folding import Workshop
-from coordinator.compaction.jobs import FIRST_POLL, LONGEST_POLL, Jobs
+from coordinator.compaction.jobs import FIRST_POLL, Jobs
 from coordinator.compaction.protocol import Compactor, ResponseCompactor
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.core.context import Context, Due, Effect
@@ -20,6 +20,7 @@ from coordinator.core.policy import Policy
 from coordinator.errors import WrongLoop
 from coordinator.limits import Limits
 from coordinator.listener import Listener, OnEvent
+from coordinator.pauses import doubling
 from coordinator.registry import Registry
 from coordinator.runtime import Runtime
 from coordinator.stores.group import GroupCommit
@@ -114,12 +115,11 @@ class Engine:
         reading = await self.registry.ask(session_id, Begin(limit, hurry=True))
         if not reading.crowded or not (reading.leased or session_id in self.jobs):
             return reading
-        began, poll = anyio.current_time(), FIRST_POLL
+        began, polls = anyio.current_time(), doubling(FIRST_POLL)
         with anyio.move_on_after(self.limits.wait_seconds) as patience:
             while reading.crowded and (reading.leased or session_id in self.jobs):
                 if not await self.jobs.hurry(session_id):
-                    await anyio.sleep(poll)  # another worker has it
-                    poll = min(poll * 2, LONGEST_POLL)
+                    await anyio.sleep(next(polls))  # another worker has it
                 reading = await self.registry.ask(session_id, Begin(limit))
         self.listener.emit(
             TurnWaited(session_id, anyio.current_time() - began, patience.cancelled_caught)

@@ -52,6 +52,11 @@ class Registry:
         actors = self._actors.values()
         return sum(len(actor.mailbox) for actor in actors), sum(actor.waiting for actor in actors)
 
+    def tokens(self, session_id: str) -> int:
+        """A hint: it may be out of date, and is zero for a session that sleeps."""
+        actor = self._actors.get(session_id)
+        return 0 if actor is None else actor.tokens
+
     def ask(self, session_id: str, message: Message[T], *, jump_line: bool = False) -> Awaitable[T]:
         """The message is sent at once, not when the answer is awaited."""
         letter = Letter(message, self._new_reply())

@@ -126,8 +126,7 @@ class Session:
         if force:
             queued = engine.jobs.submit(self.session_id, order)
             return Queued() if queued else Skipped(Reason.QUEUE_FULL)
-        if not engine.jobs.has_waiting(self.session_id, order):
-            await engine.registry.tell(self.session_id, m.Suggest(order))
+        await engine.jobs.suggest(self.session_id, order)
         return Queued()
 
     async def undo_compaction(self) -> bool:

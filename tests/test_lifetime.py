@@ -112,6 +112,16 @@ async def test_more_sessions_than_fit_take_turns(open_host, limits):
         assert {len(await host.session(name).get_items()) for name in names} == {10}
 
 
+async def test_tasks_do_not_pile_up_as_sessions_come_and_go(open_host):
+    async with open_host(limits=Limits(live_sessions=5)) as host:
+        await anyio.wait_all_tasks_blocked()
+        before = len(anyio.get_running_tasks())
+        for wave in range(10):
+            await gather(*(host.session(f"{wave}.{n}").add_items(chat(1)) for n in range(wave)))
+        await anyio.wait_all_tasks_blocked()
+        assert len(anyio.get_running_tasks()) - before == host.stats().live_sessions == 5
+
+
 async def test_a_crashed_actor_reloads_and_touches_no_other():
     class Garbling(SQLiteStore):
         garble = False

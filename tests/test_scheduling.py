@@ -12,11 +12,13 @@ from coordinator import (
     Limits,
     Reason,
     Skipped,
+    StoreUnavailable,
     Summary,
     TurnWaited,
 )
+from coordinator.stores import SQLiteStore
 from coordinator.testing import Fault
-from tests.support import assistant, chat, gather, of_type
+from tests.support import assistant, chat, gather, of_type, user
 from tests.virtual import Inline, on_virtual_time
 
 
@@ -65,6 +67,52 @@ async def test_the_largest_goes_first_and_cuts_when_it_starts(open_host):
     order = [items[0]["content"].strip() for items in compactor.inputs]
     assert order == ["first", "large", "medium", "small"]
     assert len(compactor.inputs[-1]) == 4
+
+
+@on_virtual_time
+async def test_a_queued_session_moves_up_as_it_grows(open_host):
+    compactor = Timed(5)
+    async with open_host(
+        compactor=compactor, limits=Limits(compactions=1), trigger_items=2
+    ) as host:
+
+        async def grow(name, turns, padding):
+            await host.session(name).add_items([user(name), *chat(turns, padding=padding)])
+            await host.session(name).compact(force=False, wait=False)
+            await anyio.sleep(0.1)
+
+        await grow("running", 3, 0)
+        await grow("steady", 3, 1_000)
+        for padding in (0, 0, 10_000):
+            await grow("growing", 3, padding)
+        await host.idle()
+    assert [items[0]["content"] for items in compactor.inputs[:3]] == [
+        "running",
+        "growing",
+        "steady",
+    ]
+
+
+@on_virtual_time
+async def test_a_late_request_gets_the_stores_full_patience(open_host, sqlite_path):
+    class Flaky(SQLiteStore):
+        down = False
+
+        def commit(self, writes):
+            if self.down:
+                raise StoreUnavailable("down")
+            return super().commit(writes)
+
+    store = Flaky(sqlite_path)
+    async with open_host(store, limits=Limits(store_seconds=10)) as host:
+        for rest in (0, 0.05, 9.9, 10, 25):
+            store.down = False
+            await host.session("s").add_items(chat(1))
+            await anyio.sleep(rest)
+            store.down, began = True, anyio.current_time()
+            with pytest.raises(StoreUnavailable, match="down"):
+                await host.session("s").add_items(chat(1))
+            assert anyio.current_time() - began == pytest.approx(10, rel=0.01)
 
 
 @on_virtual_time

@@ -140,6 +140,18 @@ async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_path):
         assert await a.get_items() == await b.get_items() == chat(1)
 
 
+async def test_a_log_that_was_grown_ahead_survives_a_crash(open_host, sqlite_path, tmp_path):
+    async with open_host() as one, open_host() as other:
+        for n in range(40):
+            await (one, other)[n % 2].session("s").add_items(chat(1, n))
+        assert Path(f"{sqlite_path}-wal").read_bytes().endswith(bytes(10_000))
+        # In another process, as closing the file here would drop this one's locks on it.
+        subprocess.run(["cp", sqlite_path, tmp_path / "left.db"], check=True)
+        subprocess.run(["cp", f"{sqlite_path}-wal", tmp_path / "left.db-wal"], check=True)
+    async with open_host(tmp_path / "left.db") as host:
+        assert await host.session("s").get_items() == chat(40)
+
+
 async def test_the_file_is_private_and_durable(open_host, sqlite_path):
     store = SQLiteStore(sqlite_path)
     async with open_host(store) as host:

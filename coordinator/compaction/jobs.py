@@ -23,6 +23,7 @@ from coordinator.core.state import is_candidate
 from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
 from coordinator.items.entry import items_of
 from coordinator.listener import Listener
+from coordinator.pauses import doubling
 from coordinator.registry import Spawn
 from coordinator.reply import Reply
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 Outcome = Compacted | Skipped
 
 REBUILD = m.Order(force=True, rebuild=True)
-FIRST_POLL, LONGEST_POLL = 0.02, 0.5
+FIRST_POLL = 0.02
 
 logger = logging.getLogger("coordinator")
 
@@ -59,10 +60,13 @@ class Jobs:
     def __contains__(self, session_id: str) -> bool:
         return session_id in self._jobs
 
-    def has_waiting(self, session_id: str, order: m.Order) -> bool:
-        """Whether this order is yet to be considered, which will see all that was sent so far."""
-        job = self._jobs.get(session_id)
-        return job is not None and (order, None) in job.orders
+    async def suggest(self, session_id: str, order: m.Order) -> None:
+        """Have the session queue an order that nobody waits for, if the policy might want it."""
+        registry, job = self._shop.registry, self._jobs.get(session_id)
+        if job is None or (order, None) not in job.orders:
+            await registry.tell(session_id, m.Suggest(order))
+        else:  # it has yet to be considered, so only its place in the queue can change
+            self._job(session_id, registry.tokens(session_id))
 
     def submit(self, session_id: str, order: m.Order, tokens: int = 0) -> bool:
         """Queue an order that nobody waits for. False if there is no room."""
@@ -140,7 +144,7 @@ class Jobs:
             job.progress.set()
 
     async def _carry_out(self, session_id: str, job: Job, order: m.Order, awaited: bool) -> Outcome:
-        poll = FIRST_POLL
+        polls = doubling(FIRST_POLL)
         while True:
             try:
                 result = await self._try(session_id, job, order)
@@ -155,8 +159,7 @@ class Jobs:
                 self._listener.emit(CompactionSkipped(session_id, Reason.IN_PROGRESS))
                 self._set_alarm(session_id, order, result.seconds)  # its worker may have died
                 return Skipped(Reason.IN_PROGRESS)
-            await anyio.sleep(poll)
-            poll = min(poll * 2, LONGEST_POLL)
+            await anyio.sleep(next(polls))
 
     async def _try(self, session_id: str, job: Job, order: m.Order) -> Outcome | m.Busy:
         shop = self._shop

@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import anyio
 
 from coordinator.errors import HostClosed, StoreError, StoreUnavailable
+from coordinator.pauses import doubling
 from coordinator.reply import Reply
 from coordinator.runtime import Runtime
 from coordinator.stores.protocol import Page, Read, Store, Write
@@ -25,7 +26,7 @@ Answer = TypeVar("Answer", contravariant=True)
 MAX_WRITES = 500
 MAX_INLINE_CHECKS = 32
 MAX_READS = 64
-FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
+FIRST_PAUSE = 0.005
 SHIFT = 1 / 100
 """The share of its patience that a trip may lose by sharing a timer."""
 NO_ANSWER = "it did not answer"
@@ -185,14 +186,13 @@ class GroupCommit:
 
     async def _persist(self, call: Callable[[], None]) -> None:
         """Try until the store is available, or this is cancelled."""
-        pause, self._trouble = FIRST_PAUSE, NO_ANSWER
+        pauses, self._trouble = doubling(FIRST_PAUSE), NO_ANSWER
         while True:
             try:
                 return await self._runtime.run_in_store_thread(call)
             except StoreUnavailable as error:
                 self._trouble = str(error)
-            await anyio.sleep(pause)
-            pause = min(pause * 2, LONGEST_PAUSE)
+            await anyio.sleep(next(pauses))
 
     def _give_up(self) -> StoreUnavailable:
         self._store.interrupt()
