@@ -1,9 +1,11 @@
 import argparse
+import gc
 import json
 import multiprocessing
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +20,8 @@ SOLO = {"scale": scale.MEASURES, "breadth": breadth.MEASURES}
 
 
 def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+    # A forked process copies its heap at its first collection, which must not be timed.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), gc.collect) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -51,7 +54,11 @@ def compare(names, rounds, quick):
             print(ROWS[name].title, file=sys.stderr)
             for _ in range(1 if quick else rounds or ROWS[name].rounds):
                 for side, results in sides.items():
-                    results.append(apart(measure, name, side, quick, postgres.url, redis))
+                    enough = time.monotonic() + (0 if quick else ROWS[name].seconds_per_side)
+                    while True:
+                        results.append(apart(measure, name, side, quick, postgres.url, redis))
+                        if time.monotonic() >= enough:
+                            break
     return runs
 
 
@@ -59,7 +66,7 @@ def main():
     parts = [*ROWS, *SOLO]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, help="measurements of each side (default: 3 to 9)")
+    parser.add_argument("--rounds", type=int, help="turns that each side takes (default: 3 or 21)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes; checks only correctness")
     parser.add_argument("--out", type=Path, help="a folder for the JSON, the tables and the chart")
     options = parser.parse_args()

@@ -67,16 +67,27 @@ async def _features(path, items):
             "compact": await median(session.compact, before=session.undo_compaction),
             "undo_compaction": await median(session.undo_compaction, before=session.compact),
             "turn": await median(turn),
+            "pop_item": await median(session.pop_item, before=turn),
+            "AgentSession.get_items": await median(AgentSession("s", host).get_items),
+            "AgentSession.add_items": await median(
+                partial(AgentSession("other", host).add_items, items)
+            ),
             "Runner.run": await median(
                 partial(agents.Runner.run, agent, "q", session=AgentSession("s", host))
             ),
         }
     with BlockingCoordinator(path, **options) as blocking:
+        handle = blocking.session("s")
 
         async def read():
-            blocking.session("s").get_items()
+            handle.get_items()
+
+        async def blocking_turn():
+            with handle.turn("q") as turn:
+                turn.record({"output": exchange(0)[1:]}, sent=turn.input)
 
         figures["blocking get_items"] = await median(read)
+        figures["blocking turn"] = await median(blocking_turn)
     return figures
 
 

@@ -26,6 +26,8 @@ class Row:
     """The first is ours and the second the peer."""
     by_latency: bool = False
     rounds: int = 3
+    seconds_per_side: float = 0
+    """In each round, a side that finishes sooner goes again: short runs are the noisy ones."""
     trigger_items: int | None = None
 
 
@@ -36,6 +38,7 @@ ROWS = {
         {"sessions": 1_000, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
         (OURS, PEER, "coordinator, trio", "SDK RedisSession", "ceiling: bare group commit"),
+        seconds_per_side=2,
     ),
     "shared": Row(
         "32 writers on one session",
@@ -43,7 +46,7 @@ ROWS = {
         {"sessions": 1, "writers": 32, "turns": 10},
         {"turns": 2},
         (OURS, PEER),
-        rounds=9,
+        rounds=21,
     ),
     "single": Row(
         "One session, one caller",
@@ -51,14 +54,15 @@ ROWS = {
         {"sessions": 1, "writers": 1, "turns": 100},
         {"turns": 5},
         (OURS, PEER),
-        rounds=9,
+        rounds=21,
     ),
     "postgres": Row(
         "400 sessions, PostgreSQL",
         workloads.read_and_append,
-        {"sessions": 400, "writers": 1, "turns": 10},
+        {"sessions": 400, "writers": 1, "turns": 5},
         {"sessions": 10, "turns": 2},
         ("coordinator, PostgreSQL", "SDK SQLAlchemySession"),
+        seconds_per_side=1,
     ),
     "runner": Row(
         "50 sessions through Runner.run",
@@ -87,7 +91,7 @@ ROWS = {
     "stall": Row(
         "Runner.run, 50 ms model, 2 s compactor",
         workloads.through_runner,
-        {"sessions": 10, "turns": 50, "model_seconds": 0.05, "compact_seconds": 2},
+        {"sessions": 10, "turns": 30, "model_seconds": 0.05, "compact_seconds": 2},
         {"sessions": 2, "turns": 11, "model_seconds": 0, "compact_seconds": 0.05},
         (OURS, PEER, OFF),
         by_latency=True,
