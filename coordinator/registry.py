@@ -52,6 +52,10 @@ class Registry:
         actors = self._actors.values()
         return sum(len(actor.mailbox) for actor in actors), sum(actor.waiting for actor in actors)
 
+    def is_full(self, session_id: str) -> bool:
+        actor = self._actors.get(session_id)
+        return actor is not None and len(actor.mailbox) >= self._limits.mailbox
+
     def tokens(self, session_id: str) -> int:
         """A hint: it may be out of date, and is zero for a session that sleeps."""
         actor = self._actors.get(session_id)
@@ -84,8 +88,7 @@ class Registry:
 
     async def tell(self, session_id: str, message: Message[Any]) -> None:
         """Send without waiting for the answer, unless the mailbox is full."""
-        actor = self._actors.get(session_id)
-        if actor is None or len(actor.mailbox) >= self._limits.mailbox:
+        if session_id not in self._actors or self.is_full(session_id):
             await self.ask(session_id, message)
         else:
             self._post(session_id, Letter(message, self._new_reply()))

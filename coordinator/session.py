@@ -125,6 +125,7 @@ class Session:
             return await engine.jobs.perform(self.session_id, order)
         if force:
             queued = engine.jobs.submit(self.session_id, order)
+            await anyio.lowlevel.checkpoint()
             return Queued() if queued else Skipped(Reason.QUEUE_FULL)
         await engine.jobs.suggest(self.session_id, order)
         return Queued()

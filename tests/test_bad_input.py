@@ -150,11 +150,14 @@ async def test_a_file_that_we_cannot_use_is_left_untouched(tmp_path, kind):
 
 
 async def test_a_path_that_cannot_be_a_database(tmp_path):
-    for path, cause in [(tmp_path / "no" / "db", "does not exist"), (tmp_path, "is a folder")]:
+    (tmp_path / "loop").symlink_to("loop")
+    causes = {"no/db": "does not exist", "": "is a folder", "loop": "unable to open"}
+    for name, cause in causes.items():
+        path = tmp_path / name
         with pytest.raises(StoreError, match=cause):
             async with Coordinator(path):
                 pass
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path) == ["loop"]
 
 
 @pytest.mark.parametrize(

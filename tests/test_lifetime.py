@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+from functools import partial
 
 import anyio
 import pytest
@@ -120,6 +121,44 @@ async def test_tasks_do_not_pile_up_as_sessions_come_and_go(open_host):
             await gather(*(host.session(f"{wave}.{n}").add_items(chat(1)) for n in range(wave)))
         await anyio.wait_all_tasks_blocked()
         assert len(anyio.get_running_tasks()) - before == host.stats().live_sessions == 5
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_asking_for_compaction_in_a_loop_lets_other_tasks_run(open_host, service, force):
+    async with open_host(trigger_items=2) as host:
+        session, gate = host.session("s"), service.hold("compact")
+        await session.add_items(chat(3))
+        for wait in (gate.arrived, session.status):
+            await session.compact(force=force, wait=False)
+            await wait()
+        async with anyio.create_task_group() as tasks:
+            bystander = tasks.start_soon(anyio.lowlevel.checkpoint)
+            for _ in range(10):
+                await session.compact(force=force, wait=False)
+            status = bystander.status.name
+        gate.release()
+    assert status == "FINISHED"
+
+
+async def test_a_suggestion_does_not_overtake_the_appends_before_it(open_host, service):
+    store = HeldStore(":memory:")
+    async with open_host(store, limits=Limits(mailbox=1), trigger_items=30, keep_turns=0) as host:
+        session, gate = host.session("s"), service.hold("compact")
+        await session.add_items(chat(30))
+        for wait in (gate.arrived, session.status):
+            await session.compact(force=False, wait=False)
+            await wait()
+        store.gate.clear()
+        async with anyio.create_task_group() as tasks:
+            for n in range(30):
+                tasks.start_soon(session.add_items, chat(1, 30 + n))
+            await anyio.wait_all_tasks_blocked()
+            tasks.start_soon(partial(session.compact, force=False, wait=False))
+            await anyio.wait_all_tasks_blocked()
+            gate.release()
+            store.gate.set()
+        await host.idle()
+        assert (await session.status()).covers == 120
 
 
 async def test_a_crashed_actor_reloads_and_touches_no_other():

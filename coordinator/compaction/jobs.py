@@ -11,6 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 import anyio
+import anyio.lowlevel
 import attrs
 
 from coordinator.compaction.folding import Folding, Workshop
@@ -63,10 +64,11 @@ class Jobs:
     async def suggest(self, session_id: str, order: m.Order) -> None:
         """Have the session queue an order that nobody waits for, if the policy might want it."""
         registry, job = self._shop.registry, self._jobs.get(session_id)
-        if job is None or (order, None) not in job.orders:
+        if job is None or (order, None) not in job.orders or registry.is_full(session_id):
             await registry.tell(session_id, m.Suggest(order))
         else:  # it has yet to be considered, so only its place in the queue can change
             self._job(session_id, registry.tokens(session_id))
+            await anyio.lowlevel.checkpoint()
 
     def submit(self, session_id: str, order: m.Order, tokens: int = 0) -> bool:
         """Queue an order that nobody waits for. False if there is no room."""

@@ -4,6 +4,7 @@ A sync that must record a new file size takes twice as long, and a log starts em
 a log only up to its last valid frame, so zeros past the end mean nothing until it overwrites them.
 """
 
+import os
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -18,7 +19,7 @@ _STRIDE = bytes(_COMMITS_PER_STRIDE * 4 * 4_096)  # a small commit writes about 
 
 class WriteAheadLog:
     def __init__(self, database: Path) -> None:
-        self._path = Path(f"{database.resolve()}-wal")
+        self._path = Path(f"{os.path.realpath(database)}-wal")
         self._commits = count()
 
     def make_room(self) -> None:
