@@ -55,10 +55,10 @@ async def _features(path, items):
             async with session.turn("q") as turn:
                 await turn.record({"output": exchange(0)[1:]}, sent=turn.input)
 
+        fill = partial(session.add_items, items)
         figures = {
-            "add_items": await median(
-                partial(session.add_items, items), before=session.clear_session
-            ),
+            "clear_session": await median(session.clear_session, before=fill),
+            "add_items": await median(fill, before=session.clear_session),
             "get_items": await median(session.get_items),
             "transcript page of 50": await median(
                 partial(session.transcript, start=len(items) // 2, limit=50)
