@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from benchmarks.suite import ROWS, measure
 from tests.postgres import Server, free_port
 
 SOLO = {"scale": scale.MEASURES, "breadth": breadth.MEASURES}
+SECONDS_PER_ROUND = 2
 
 
 def apart(function, *arguments):
@@ -47,26 +49,38 @@ def redis_url():
 
 
 def compare(names, rounds, quick):
-    """The sides of a row take turns, so that a slow minute is slow for all of them."""
     runs = {name: {side: [] for side in ROWS[name].sides} for name in names}
     with Server.throwaway() as postgres, redis_url() as redis:
         for name, sides in runs.items():
             print(ROWS[name].title, file=sys.stderr)
-            for _ in range(1 if quick else rounds or ROWS[name].rounds):
-                for side, results in sides.items():
-                    enough = time.monotonic() + (0 if quick else ROWS[name].seconds_per_side)
-                    while True:
-                        results.append(apart(measure, name, side, quick, postgres.url, redis))
-                        if time.monotonic() >= enough:
-                            break
+            for _ in range(1 if quick else rounds):
+                for side in take_turns(sides, 0 if quick else SECONDS_PER_ROUND):
+                    sides[side].append(apart(measure, name, side, quick, postgres.url, redis))
     return runs
+
+
+def take_turns(sides, seconds):
+    """The sides in rotation, so that a slow minute is slow for all, until each has had its time.
+
+    Short runs are the noisy ones, and so get repeated the most.
+    """
+    line = deque((side, 0.0) for side in sides)
+    while line:
+        side, used = line.popleft()
+        began = time.monotonic()
+        yield side
+        if (used := used + time.monotonic() - began) < seconds:
+            line.append((side, used))
 
 
 def main():
     parts = [*ROWS, *SOLO]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, help="turns that each side takes (default: 3 or 21)")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(ROWS))
+    parser.add_argument(
+        "--all", dest="only", action="store_const", const=parts, help="scale and breadth too"
+    )
+    parser.add_argument("--rounds", type=int, default=2, help="of the comparison (default: 2)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes; checks only correctness")
     parser.add_argument("--out", type=Path, help="a folder for the JSON, the tables and the chart")
     options = parser.parse_args()

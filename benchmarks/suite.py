@@ -25,9 +25,6 @@ class Row:
     sides: tuple[str, ...]
     """The first is ours and the second the peer."""
     by_latency: bool = False
-    rounds: int = 3
-    seconds_per_side: float = 0
-    """In each round, a side that finishes sooner goes again: short runs are the noisy ones."""
     trigger_items: int | None = None
 
 
@@ -38,7 +35,6 @@ ROWS = {
         {"sessions": 1_000, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
         (OURS, PEER, "coordinator, trio", "SDK RedisSession", "ceiling: bare group commit"),
-        seconds_per_side=2,
     ),
     "shared": Row(
         "32 writers on one session",
@@ -46,7 +42,6 @@ ROWS = {
         {"sessions": 1, "writers": 32, "turns": 10},
         {"turns": 2},
         (OURS, PEER),
-        rounds=21,
     ),
     "single": Row(
         "One session, one caller",
@@ -54,15 +49,13 @@ ROWS = {
         {"sessions": 1, "writers": 1, "turns": 100},
         {"turns": 5},
         (OURS, PEER),
-        rounds=21,
     ),
     "postgres": Row(
         "400 sessions, PostgreSQL",
         workloads.read_and_append,
-        {"sessions": 400, "writers": 1, "turns": 5},
+        {"sessions": 400, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
         ("coordinator, PostgreSQL", "SDK SQLAlchemySession"),
-        seconds_per_side=1,
     ),
     "runner": Row(
         "50 sessions through Runner.run",
