@@ -64,7 +64,7 @@ class GroupCommit:
         self._writes: Lane[Write, bool] = Lane(MAX_WRITES)
         self._checks: Lane[Check, bool] = Lane(sys.maxsize)
         self._reads: Lane[Read, Page] = Lane(MAX_READS)
-        self._calls: Lane[Call, Any] = Lane(1)
+        self._calls: Lane[Call, Any] = Lane(1)  # or one that failed would repeat the others
         self._lanes = (self._writes, self._checks, self._reads, self._calls)
         self._travelling: list[Waiter[Any]] = []
         """The waiters of the trip under way, in the order of its answers."""
