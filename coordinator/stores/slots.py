@@ -55,8 +55,9 @@ def allocate(db: sqlite3.Connection, bodies: Sequence[bytes]) -> list[int]:
         return list(range(last + 1, last + 1 + len(bodies)))
     wanted = (msgspec.json.encode(dict(Counter(map(len, bodies)))).decode(),)
     [(found,)] = db.execute(_FIND, wanted).fetchall()
-    db.execute(_TAKE, wanted)
     free: dict[int, list[int]] = defaultdict(list)
     for size, slot in msgspec.json.decode(found):
         free[size].append(slot)
+    if free:
+        db.execute(_TAKE, wanted)
     return [free[len(body)].pop() if free[len(body)] else (last := last + 1) for body in bodies]
