@@ -49,7 +49,7 @@ class View:
     def judge(self, sent: Iterable[object], limits: Limits) -> tuple[Exchange, list[Entry]]:
         """The verdict on `sent`, and the outputs in it that answer our unanswered calls."""
         had = self.sendable()
-        if isinstance(sent, list) and len(sent) == len(had) and all(map(Entry.equals, had, sent)):
+        if _is_unchanged(sent, had):
             return judge(self.reading, had, (), ()), []
         entries = encode_items(sent, limits)
         expected = [fingerprint(entry.item()) for entry in had]
@@ -57,3 +57,12 @@ class View:
         unanswered = {had[call].link for call in open_calls(had)}
         answers = {e.link: e for e in entries if e.kind is Kind.OUTPUT and e.link in unanswered}
         return judge(self.reading, had, expected, seen), list(answers.values())
+
+
+def _is_unchanged(sent: object, had: Sequence[Entry]) -> bool:
+    """One item at a time: a whole second window would set off the garbage collector."""
+    return (
+        isinstance(sent, list)
+        and len(sent) == len(had)
+        and all(item == entry.item() for item, entry in zip(sent, had, strict=True))
+    )

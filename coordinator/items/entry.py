@@ -50,9 +50,6 @@ class Entry(msgspec.Struct, gc=False):
     def item(self) -> Item:
         return self.held.copy() if isinstance(self.held, dict) else decode_item(self.held)
 
-    def equals(self, item: object) -> bool:
-        return item == (self.held if isinstance(self.held, dict) else decode_item(self.held))
-
     @property
     def body(self) -> bytes:
         return encode_json(self.held) if isinstance(self.held, dict) else self.held
