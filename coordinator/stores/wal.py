@@ -12,9 +12,10 @@ from pathlib import Path
 PAGES = 4_096
 """Past this many, SQLite copies the log into the database and reuses it from the start."""
 
-_FULL_BYTES = PAGES * 4_096
+_PAGE_BYTES = 4_096
+_FULL_BYTES = PAGES * _PAGE_BYTES
 _COMMITS_PER_STRIDE = 16
-_STRIDE = bytes(_COMMITS_PER_STRIDE * 4 * 4_096)  # a small commit writes about four pages
+_STRIDE = bytes(_COMMITS_PER_STRIDE * 4 * _PAGE_BYTES)  # a small commit writes about four pages
 
 
 class WriteAheadLog:
