@@ -55,6 +55,8 @@ def _encode(value: object, serial: int, limits: Limits) -> Entry:
     item = _copy(value, limits.item_depth, [limits.item_bytes])
     if type(item) is not dict:
         raise _Refused(f"expected a JSON object, not {type(value).__name__}")
+    if "__enc__" in item:
+        raise _Refused(_ENCRYPTED)
     try:
         body = encode_json(item)
     except UnicodeEncodeError:
@@ -65,6 +67,10 @@ def _encode(value: object, serial: int, limits: Limits) -> Entry:
     return entry_of(item, serial, body)
 
 
+_ENCRYPTED = (
+    "it is encrypted, so it could be neither paired nor summarised; give AgentSession to the "
+    "Runner itself, not inside EncryptedSession, and encrypt the database's disk instead"
+)
 _TOO_LARGE = "it is larger than Limits.item_bytes"
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from coordinator.items.entry import Entry, Item, Kind, entry_of
 from coordinator.items.replay import fingerprint
 
-_TOOL_NAMES = ("namespace", "name", "server_label")
-_REFERENCE_FIELDS = frozenset({"type", *_TOOL_NAMES})
+ToolName = tuple[str, ...]
+"""From the widest to the narrowest, so that a namespace or server is a prefix of its members."""
 
 
 def distinct(entries: Sequence[Entry], kind: Kind) -> list[Entry]:
@@ -29,34 +29,37 @@ def merged_configuration(entries: Sequence[Entry]) -> list[Entry]:
     merged: Item = {}
     for update in updates:
         for setting, value in update.item().items():
-            earlier = merged.get(setting)
-            if isinstance(earlier, dict) and isinstance(value, dict):
-                value = _merge_tools(earlier, value) if setting == "tools" else earlier | value
-            if value is not None and setting != "id":
-                merged[setting] = value
+            if setting == "tools" and isinstance(value, dict):
+                merged[setting] = _merge_tools(merged.get(setting, {}), value)
+            elif value and setting != "id":
+                merged[setting] = value  # whole, since `effort` and `persistent` exclude each other
     return [entry_of(merged, updates[-1].serial)]
 
 
 def _merge_tools(earlier: Item, later: Item) -> Item:
-    if "replace" in later:
-        return later
-    added = _by_name(earlier.get("replace") or earlier.get("add"))
+    known = _by_name(earlier.get("replace") or earlier.get("add"))
+    added = {} if "replace" in later else known.copy()
     removed = _by_name(earlier.get("remove"))
-    for name, tool in _by_name(later.get("remove")).items():
-        added.pop(name, None)
-        removed[name] = tool
-    for name, tool in _by_name(later.get("add")).items():
-        removed.pop(name, None)
-        if name not in added or tool.keys() - _REFERENCE_FIELDS:  # a reference keeps the definition
-            added[name] = tool
-    if "replace" in earlier:
+    for name, reference in _by_name(later.get("remove")).items():
+        added = _without(added, name)
+        removed[name] = reference
+    for name, entry in _by_name(later.get("replace") or later.get("add")).items():
+        removed = _without(removed, name)
+        added[name] = entry if "definition" in entry else known.get(name, entry)
+    if "replace" in earlier or "replace" in later:
         return {"replace": list(added.values())}
     changes = {"add": added, "remove": removed}
     return {change: list(tools.values()) for change, tools in changes.items() if tools}
 
 
-def _by_name(tools: Any) -> dict[str, Item]:
-    return {
-        str([tool[field] for field in _TOOL_NAMES if field in tool] or tool.get("type")): tool
-        for tool in tools or ()
-    }
+def _without(tools: dict[ToolName, Item], name: ToolName) -> dict[ToolName, Item]:
+    return {other: tool for other, tool in tools.items() if other[: len(name)] != name}
+
+
+def _by_name(entries: Any) -> dict[ToolName, Item]:
+    return {_name(e.get("definition") or e.get("reference") or e): e for e in entries or ()}
+
+
+def _name(tool: Item) -> ToolName:
+    named = (tool.get(field) for field in ("server_label", "namespace", "name"))
+    return tuple(str(part) for part in named if part) or (str(tool.get("type")),)
