@@ -8,6 +8,7 @@ import pytest
 
 from coordinator import (
     CompactionError,
+    ContextOverflow,
     InvalidInput,
     OpenAICompactor,
     SummaryCompactor,
@@ -167,6 +168,57 @@ async def test_a_server_that_truncates_silently_is_sent_less(open_host):
         await host.session("s").compact()
         assert (await host.session("s").get_items())[0]["content"].endswith('\n"summary"')
     assert all(json.dumps(text) in "".join(read) for text in texts(items))
+
+
+def completion(text, prompt_tokens):
+    choice = {"finish_reason": "stop", "message": {"content": text}}
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 1}
+    return httpx2.Response(200, json={"choices": [choice], "usage": usage})
+
+
+@pytest.mark.parametrize(("bytes_per_token", "calls"), [(3, 1), (4, 1), (9, 2)])
+@pytest.mark.parametrize("tokens", [4_090, 4_096, 8_194])
+async def test_an_honest_count_near_a_power_of_two_is_believed(tokens, bytes_per_token, calls):
+    sizes = []
+
+    def reply(body):
+        sizes.append(len(body["messages"][1]["content"]))
+        return completion("summary", tokens + (sizes[-1] - sizes[0]) // bytes_per_token)
+
+    text = "x" * (tokens * bytes_per_token)
+    summary = await SummaryCompactor(canned(reply), "llama").compact([user(text)])
+    assert summary.usage.calls == len(sizes) == calls
+
+
+@pytest.mark.parametrize("context", [20_000, 17_777, 4_096])
+@pytest.mark.parametrize("excess", [1.02, 1.5, 3])
+async def test_a_server_that_keeps_half_of_its_context_is_noticed(context, excess):
+    def reply(body):
+        tokens = int(len(body["messages"][1]["content"]) / 2.5)
+        return completion("summary", tokens if tokens <= context else context // 2 + 2)
+
+    compactor = SummaryCompactor(canned(reply), "llama")
+    with pytest.raises(ContextOverflow, match="only part"):
+        await compactor.compact([user("x" * int(context * 2.5 * excess))])
+    await compactor.compact([user("x" * context * 2)])
+
+
+@pytest.mark.parametrize("kind", [OpenAICompactor, SummaryCompactor])
+@pytest.mark.parametrize(
+    ("status", "error", "headers", "permanent", "pause"),
+    [
+        (503, {}, {"retry-after": "40"}, False, 40),
+        (503, {}, {}, False, None),
+        (429, {}, {}, False, 1),
+        (429, {"code": "insufficient_quota"}, {"retry-after": "40"}, True, None),
+        (429, {"type": "insufficient_quota"}, {}, True, None),
+    ],
+)
+async def test_when_to_try_again(kind, status, error, headers, permanent, pause):
+    client = canned(lambda _: httpx2.Response(status, json={"error": error}, headers=headers))
+    with pytest.raises(CompactionError) as caught:
+        await kind(client, "m").compact(chat(1))
+    assert (caught.value.permanent, caught.value.retry_after) == (permanent, pause)
 
 
 async def test_moving_to_another_provider_needs_a_rebuild(open_host, client):

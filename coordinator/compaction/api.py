@@ -76,19 +76,24 @@ def _classify(error: "APIStatusError") -> CompactionError:
         return UnreadableSummary(f"{said}: {UnreadableSummary.REMEDY}", permanent=True)
     if code == "previous_response_not_found" or error.param == "previous_response_id":
         return ResponseNotFound(said)
-    if status == 429:
-        return CompactionError(said, retry_after=_retry_after(error.response.headers))
-    return CompactionError(said, permanent=status < 500 and status not in _PASSING_STATUSES)
+    if "insufficient_quota" in (code, error.type):
+        return CompactionError(said, permanent=True)  # a 429 that no wait will cure
+    if status < 500 and status not in _PASSING_STATUSES:
+        return CompactionError(said, permanent=True)
+    pause = _retry_after(error.response.headers)
+    if pause is None and status == 429:
+        pause = DEFAULT_PAUSE
+    return CompactionError(said, retry_after=pause)
 
 
-def _retry_after(headers: Any) -> float:
+def _retry_after(headers: Any) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"\d+(\.\d*)?", headers.get(name, "")):
             return float(headers[name]) * unit
     try:
         return float(parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time())
     except ValueError:
-        return DEFAULT_PAUSE
+        return None
 
 
 def usage_of(reply: Item, input_field: str, output_field: str) -> Usage:

@@ -3,11 +3,12 @@
 import re
 from typing import TYPE_CHECKING, Any
 
+from coordinator.compaction import truncation
 from coordinator.compaction.api import check_client, raw_json, usage_of
 from coordinator.compaction.protocol import Summary
 from coordinator.core.policy import Mode, check_mode
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput, UnreadableSummary
-from coordinator.items.entry import BYTES_PER_TOKEN, Item, encode_json
+from coordinator.items.entry import Item, encode_json
 from coordinator.items.windows import has_compaction
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ PREAMBLE = (
 _NOISE = ("id", "status", "encrypted_content", "logprobs")
 _INLINE_MEDIA = re.compile(r"data:([\w.+/-]+);base64,[\w+/=-]+")
 _THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
-_SMALLEST_CONTEXT = 2_048
 
 
 class SummaryCompactor:
@@ -58,18 +58,14 @@ class SummaryCompactor:
         if has_compaction(items):
             raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
         record = "\n".join(_line(item) for item in items)
-        reply = await raw_json(
-            self._chat.create(
-                messages=[
-                    {"role": "system", "content": self._prompt},
-                    {"role": "user", "content": record},
-                ],
-                **self._options,
-            )
-        )
+        reply = await self._ask(record, self._options)
         usage = usage_of(reply, "prompt_tokens", "completion_tokens")
-        if _looks_truncated(usage.input_tokens, len(record) // BYTES_PER_TOKEN):
-            raise ContextOverflow("the server read only part of the history", usage=usage)
+        if truncation.is_doubtful(counted := usage.input_tokens, record):
+            probe = await self._ask(record + truncation.PADDING, self._options | {"max_tokens": 1})
+            recount = usage_of(probe, "prompt_tokens", "completion_tokens")
+            usage += recount
+            if truncation.is_truncated(counted, recount.input_tokens):
+                raise ContextOverflow("the server read only part of the history", usage=usage)
         match reply.get("choices"):
             case [{"finish_reason": "length" | "content_filter"}, *_]:
                 raise CompactionError("the summary was cut off", usage=usage)
@@ -79,16 +75,14 @@ class SummaryCompactor:
                     return Summary([{"role": "user", "content": quoted}], usage)
         raise CompactionError("the summary is empty", usage=usage)
 
+    async def _ask(self, record: str, options: Item) -> Item:
+        messages: Any = [
+            {"role": "system", "content": self._prompt},
+            {"role": "user", "content": record},
+        ]
+        return await raw_json(self._chat.create(messages=messages, **options))
+
 
 def _line(item: Item) -> str:
     said = encode_json({key: value for key, value in item.items() if key not in _NOISE}).decode()
     return _INLINE_MEDIA.sub(r"[\1 data]", said)
-
-
-def _looks_truncated(counted: int, estimated: int) -> bool:
-    """Some servers drop what does not fit their context and say so only in their usage: they
-    count far fewer tokens than we sent, or just about a power of two."""
-    if counted < _SMALLEST_CONTEXT // 2:
-        return False
-    nearest_power = min(abs(counted - 2**bits) for bits in range(10, 22))
-    return counted < estimated / 2 or nearest_power <= 8
