@@ -1,9 +1,9 @@
 """Durable LLM agent sessions that compact their history in the background."""
 
 from coordinator.archive import Archive
-from coordinator.compaction.openai import CompactedContext, OpenAICompactor, compact_context
-from coordinator.compaction.protocol import Compactor, Summary
-from coordinator.compaction.summary import SummaryCompactor
+from coordinator.compactors.openai import CompactedContext, OpenAICompactor, compact_context
+from coordinator.compactors.protocol import Compactor, Summary
+from coordinator.compactors.summary import SummaryCompactor
 from coordinator.core.events import (
     CompactionApplied,
     CompactionDiscarded,

@@ -10,8 +10,8 @@ from anyio.abc import TaskGroup
 
 from coordinator.compaction.folding import Workshop
 from coordinator.compaction.jobs import FIRST_POLL, Jobs
-from coordinator.compaction.protocol import Compactor, ResponseCompactor
 from coordinator.compaction.scheduler import Scheduler
+from coordinator.compactors.protocol import Compactor, ResponseCompactor
 from coordinator.core.context import Context, Due, Effect
 from coordinator.core.coverage import Reading
 from coordinator.core.events import TurnWaited

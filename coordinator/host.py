@@ -10,7 +10,7 @@ from typing import Any, Self
 import anyio
 import attrs
 
-from coordinator.compaction.protocol import Compactor
+from coordinator.compactors.protocol import Compactor
 from coordinator.core import events
 from coordinator.core.outcomes import SessionInfo
 from coordinator.core.policy import Policy

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
-from coordinator.compaction.api import check_client, is_overflow, is_unreadable, with_body
 from coordinator.compaction.jobs import REBUILD
+from coordinator.compactors.api import check_client, is_overflow, is_unreadable, with_body
 from coordinator.core import messages as m
 from coordinator.core.coverage import Reading, judge, split_compaction
 from coordinator.core.events import ReasoningDropped

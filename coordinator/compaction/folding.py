@@ -8,9 +8,9 @@ from typing import TypeVar
 import anyio
 import attrs
 
-from coordinator.compaction.protocol import Compactor, ResponseCompactor, Summary
 from coordinator.compaction.request import Request, Selector, select
 from coordinator.compaction.scheduler import Scheduler
+from coordinator.compactors.protocol import Compactor, ResponseCompactor, Summary
 from coordinator.contain import contained
 from coordinator.core import messages as m
 from coordinator.core import spans

@@ -4,7 +4,7 @@ from typing import Any
 
 import trio
 
-from coordinator.compaction.protocol import Summary
+from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, ResponseNotFound
 from coordinator.testing.simulation.history import Call
 from coordinator.testing.simulation.machine import Machine

@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from coordinator.compaction import truncation
-from coordinator.compaction.api import check_client, raw_json, usage_of
-from coordinator.compaction.protocol import Summary
+from coordinator.compactors import truncation
+from coordinator.compactors.api import check_client, raw_json, usage_of
+from coordinator.compactors.protocol import Summary
 from coordinator.core.policy import Mode, check_mode
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput, UnreadableSummary
 from coordinator.items.entry import Item, encode_json

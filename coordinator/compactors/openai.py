@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from coordinator.compaction.api import check_client, raw_json, usage_of, with_body
-from coordinator.compaction.protocol import Summary
+from coordinator.compactors.api import check_client, raw_json, usage_of, with_body
+from coordinator.compactors.protocol import Summary
 from coordinator.core.cuts import carried
 from coordinator.core.pieces import assemble
 from coordinator.core.policy import Mode, check_mode

@@ -1,0 +1,1 @@
+"""The built-in compactors, and what any compactor must do."""
