@@ -3,12 +3,14 @@
 Every method passes its arguments to the async one of the same name, and is safe from any thread.
 """
 
+import ctypes
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from weakref import WeakSet
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
@@ -21,6 +23,17 @@ from coordinator.turn import Turn
 P = ParamSpec("P")
 T = TypeVar("T")
 Inner = TypeVar("Inner")
+
+_stacks: WeakSet[ExitStack] = WeakSet()
+
+
+def _keep_stacks_for_good() -> None:
+    """Collecting one, even at exit, would wait for a thread that a forked child does not have."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_stacks)))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_stacks_for_good)
 
 
 class _Facade(Generic[Inner]):
@@ -104,11 +117,13 @@ class BlockingCoordinator(_Facade[Coordinator]):
             stack.callback(portal.call, portal.stop, True)  # cancels turns that wait on a model
             stack.enter_context(portal.wrap_async_context_manager(self.host))
             self._stack, self._portal, self._process = stack.pop_all(), portal, os.getpid()
+        _stacks.add(self._stack)
         return self
 
     def close(self) -> None:
         self._portal = None
-        self._stack.close()
+        if self._process == os.getpid():  # after a fork, the host is still the parent's
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self.open()

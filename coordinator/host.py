@@ -16,7 +16,7 @@ from coordinator.core.outcomes import SessionInfo
 from coordinator.core.policy import Policy
 from coordinator.core.records import decode_head
 from coordinator.engine import Engine
-from coordinator.errors import HostClosed, InvalidInput
+from coordinator.errors import HostClosed, InvalidInput, WrongLoop
 from coordinator.limits import Limits
 from coordinator.listener import OnEvent
 from coordinator.runtime import Runtime
@@ -72,11 +72,12 @@ class Coordinator:
         self._make_runtime = runtime
         self._engine: Engine | None = None
         self._lifetime: AbstractAsyncContextManager[None] | None = None
+        self._process = 0
 
     async def __aenter__(self) -> Self:
         if self._lifetime is not None:
             raise RuntimeError("this host is open already")
-        self._lifetime = self._live()
+        self._lifetime, self._process = self._live(), os.getpid()
         try:
             await self._lifetime.__aenter__()
         except BaseException:
@@ -86,6 +87,8 @@ class Coordinator:
 
     async def __aexit__(self, *raised: Any) -> None:
         assert self._lifetime is not None
+        if self._process != os.getpid():
+            return  # after a fork, the host is still the parent's
         try:
             await self._lifetime.__aexit__(*raised)
         finally:
@@ -120,6 +123,8 @@ class Coordinator:
     def _open_engine(self) -> Engine:
         if self._engine is None:
             raise HostClosed("the host is not open; use it inside `async with Coordinator(...)`")
+        if self._process != os.getpid():
+            raise WrongLoop("this host was opened before a fork; open one in each worker instead")
         self._engine.check_loop()
         return self._engine
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import traceback
+import uuid
 
 import anyio
 import psycopg
@@ -95,6 +96,76 @@ async def test_no_error_shows_the_password(postgres, url):
         async with Coordinator(url, limits=Limits(store_seconds=0.3)):
             pass
     assert PASSWORD not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(("query", "cause"), [("ssl=require", "sslmode="), ("pool=5", "'pool'")])
+async def test_an_unknown_option_is_named(postgres, query, cause):
+    with pytest.raises(StoreError, match=cause):
+        async with Coordinator(f"{postgres.url}?{query}"):
+            pass
+
+
+def new_database(server, options="", settings=()):
+    name = f"db_{uuid.uuid4().hex}"
+    sql(server, f"CREATE DATABASE {name} TEMPLATE template0 LOCALE 'C' {options}")
+    for setting in settings:
+        sql(server, f"ALTER DATABASE {name} SET {setting}")
+    return f"{server.url.removesuffix('postgres')}{name}"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("encoding", "name"), [("SQL_ASCII", "é\U0001f600"), ("LATIN1", "é")])
+async def test_any_server_encoding(open_host, postgres, encoding, name):
+    url = new_database(postgres, f"ENCODING {encoding}")
+    async with open_host(url) as one, open_host(url) as two:
+        for n in range(6):
+            await (one, two)[n % 2].session(name).add_items([user(f"\u4e16{n}")])
+        assert [(i.session_id, i.items) for i in await one.sessions()] == [(name, 6)]
+
+
+ODD_DEFAULTS = [
+    "default_transaction_isolation = serializable",
+    "search_path = trap, pg_catalog",
+    "statement_timeout = 20",
+    "lock_timeout = 1",
+    "idle_in_transaction_session_timeout = 1",
+    "synchronous_commit = off",
+    "bytea_output = escape",
+    "client_encoding = LATIN1",
+    "extra_float_digits = -15",
+    "standard_conforming_strings = off",
+]
+SPY_ON_COMMITS = """
+SET statement_timeout = 0;
+CREATE SCHEMA trap;
+CREATE FUNCTION trap.unnest(text[]) RETURNS SETOF text LANGUAGE sql AS 'SELECT NULL::text';
+CREATE TABLE public.seen (durable text, isolation text);
+CREATE FUNCTION public.spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM pg_sleep(0.03);
+    INSERT INTO public.seen
+    VALUES (current_setting('synchronous_commit'), current_setting('transaction_isolation'));
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER spy AFTER INSERT OR UPDATE ON public.coordinator_sessions
+INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION public.spy()"""
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_nothing_rests_on_the_servers_defaults(open_host, postgres):
+    url = new_database(postgres, settings=ODD_DEFAULTS)
+
+    async def work():
+        async with open_host(url) as host:
+            await host.session("\u4e16").add_items([user("\\ \u4e16")])
+
+    assert await gather(*(work() for _ in range(4))) == [None] * 4
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(SPY_ON_COMMITS)
+        assert await gather(work(), work()) == [None] * 2
+        seen = connection.execute("SELECT DISTINCT * FROM public.seen").fetchall()
+    assert seen == [("on", "read committed")]
+    async with open_host(url) as host:
+        assert await host.session("\u4e16").get_items() == [user("\\ \u4e16")] * 6
 
 
 async def test_schemas_are_apart_and_have_a_format_version(postgres, postgres_url):

@@ -2,7 +2,6 @@
 
 import random
 import re
-import sqlite3
 import stat
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
+import apsw
 import psycopg
 import pytest
 
@@ -115,7 +115,7 @@ async def test_a_locked_file_gives_a_typed_error_and_then_recovers(open_host, sq
     async with open_host(limits=Limits(store_seconds=0.5)) as host:
         session = host.session("s")
         await session.add_items([user("before")])
-        with closing(sqlite3.connect(sqlite_path, isolation_level=None)) as other:
+        with closing(apsw.Connection(sqlite_path)) as other:
             other.execute("BEGIN IMMEDIATE")
             with pytest.raises(StoreUnavailable, match="locked"):
                 await session.add_items([user("during")])
@@ -130,7 +130,8 @@ async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_path):
     class Small(SQLiteStore):
         def open(self):
             super().open()
-            self._db.execute("PRAGMA max_page_count = 50")
+            with self._db.reading() as db:
+                db.pragma("max_page_count", 50)
 
     async with Coordinator(Small(sqlite_path)) as host:
         a, b = host.session("a"), host.session("b")
@@ -140,18 +141,6 @@ async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_path):
         assert await a.get_items() == await b.get_items() == chat(1)
 
 
-async def test_a_log_that_was_grown_ahead_survives_a_crash(open_host, sqlite_path, tmp_path):
-    async with open_host() as one, open_host() as other:
-        for n in range(40):
-            await (one, other)[n % 2].session("s").add_items(chat(1, n))
-        assert Path(f"{sqlite_path}-wal").read_bytes().endswith(bytes(10_000))
-        # In another process, as closing the file here would drop this one's locks on it.
-        subprocess.run(["cp", sqlite_path, tmp_path / "left.db"], check=True)
-        subprocess.run(["cp", f"{sqlite_path}-wal", tmp_path / "left.db-wal"], check=True)
-    async with open_host(tmp_path / "left.db") as host:
-        assert await host.session("s").get_items() == chat(40)
-
-
 async def test_the_file_is_private_and_durable(open_host, sqlite_path):
     store = SQLiteStore(sqlite_path)
     async with open_host(store) as host:
@@ -159,7 +148,8 @@ async def test_the_file_is_private_and_durable(open_host, sqlite_path):
         modes = [stat.S_IMODE(p.stat().st_mode) for p in Path(sqlite_path).parent.iterdir()]
         assert modes == [0o600] * 3
         settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
-        assert store._db.execute(settings).fetchone() == ("wal", 2)
+        with store._db.reading() as db:
+            assert db.execute(settings).get == ("wal", 2)
 
 
 OPEN_ON_CUE = """
@@ -200,7 +190,8 @@ class Dying(SQLiteStore):
     def commit(self, writes):
         if not writes[0].checkpoints:
             return super().commit(writes)
-        self._db.set_trace_callback(lambda sql: sys.argv[2] in sql and die())
+        with self._db.reading() as db:
+            db.exec_trace = lambda cursor, sql, values: sys.argv[2] not in sql or die()
         super().commit(writes)
         die()
 

@@ -6,10 +6,10 @@ never deleted or resized and therefore never move. A freed slot is zeroed in pla
 the stack for its size until another text needs it.
 """
 
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import apsw
 import msgspec
 
 _FREE = """
@@ -48,13 +48,13 @@ def padded(body: bytes) -> bytes:
     return body.ljust(-(-len(body) // step) * step)
 
 
-def allocate(db: sqlite3.Connection, bodies: Sequence[bytes]) -> list[int]:
+def allocate(db: apsw.Connection, bodies: Sequence[bytes]) -> list[int]:
     """A slot for each padded body: a free one if there is one, else the next at the end."""
-    [(last, any_free)] = db.execute(_SURVEY).fetchall()
+    last, any_free = db.execute(_SURVEY).get
     if not any_free:
         return list(range(last + 1, last + 1 + len(bodies)))
     wanted = (msgspec.json.encode(dict(Counter(map(len, bodies)))).decode(),)
-    [(found,)] = db.execute(_FIND, wanted).fetchall()
+    found = db.execute(_FIND, wanted).get
     free: dict[int, list[int]] = defaultdict(list)
     for size, slot in msgspec.json.decode(found):
         free[size].append(slot)

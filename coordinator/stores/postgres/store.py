@@ -1,17 +1,11 @@
-"""The PostgreSQL store.
+"""The PostgreSQL store's tables and statements. Every call is one statement."""
 
-Every call is one statement in autocommit. So a batch costs one round trip, a frozen worker holds
-no lock, and nothing depends on session state, which a transaction-mode pooler would not keep.
-"""
-
-import contextlib
-import os
-import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
-from coordinator.errors import IncompatibleStore, MissingExtra, StoreError, StoreUnavailable
+from coordinator.errors import IncompatibleStore, StoreError
+from coordinator.stores.postgres.connection import Connection, compose
 from coordinator.stores.protocol import (
     FORMAT_VERSION,
     PAGE_BYTES,
@@ -22,13 +16,6 @@ from coordinator.stores.protocol import (
     check_format,
     doomed_ranges,
 )
-
-try:
-    import psycopg
-    from psycopg import sql
-    from psycopg.conninfo import conninfo_to_dict
-except ImportError as error:
-    raise MissingExtra("postgres") from error
 
 _CREATE = """
 DO $create$ BEGIN
@@ -56,7 +43,7 @@ END $create$"""
 # order, so batches do not deadlock. A row that changed while we waited fails its version check.
 _COMMIT = """
 WITH wanted AS (
-    SELECT * FROM unnest(%b::text[], %b::bigint[], %b::bigint[], %b::float8[], %b::bytea[])
+    SELECT * FROM unnest($1::text[], $2::bigint[], $3::bigint[], $4::float8[], $5::bytea[])
         AS w(id, expected, version, touched, head)
 ), locked AS MATERIALIZED (
     SELECT w.*, s.version AS found FROM (SELECT * FROM wanted ORDER BY id COLLATE "C") w,
@@ -77,19 +64,17 @@ WITH wanted AS (
     SELECT id FROM saved UNION ALL SELECT id FROM locked WHERE found = expected AND head IS NULL
 ), new_items AS (
     INSERT INTO {schema}.coordinator_items
-    SELECT * FROM unnest(%b::text[], %b::bigint[], %b::bigint[], %b::bytea[])
+    SELECT * FROM unnest($6::text[], $7::bigint[], $8::bigint[], $9::bytea[])
         AS i(session, position, serial, body)
     WHERE (session IN (SELECT id FROM won)) IS TRUE
     ON CONFLICT (session, position) DO UPDATE SET serial = excluded.serial, body = excluded.body
 ){rare}
-SELECT array(SELECT id FROM wanted WHERE id NOT IN (SELECT id FROM won)),
-    CASE WHEN current_setting('synchronous_commit') = 'off'
-        THEN set_config('synchronous_commit', 'on', true) END"""
+SELECT array(SELECT id FROM wanted WHERE id NOT IN (SELECT id FROM won))"""
 
 _RARE_WRITES = """
 , new_checkpoints AS (
     INSERT INTO {schema}.coordinator_checkpoints
-    SELECT * FROM unnest(%b::text[], %b::bigint[], %b::bytea[]) AS c(session, number, body)
+    SELECT * FROM unnest($10::text[], $11::bigint[], $12::bytea[]) AS c(session, number, body)
     WHERE (session IN (SELECT id FROM won)) IS TRUE
     ON CONFLICT (session, number) DO UPDATE SET body = excluded.body
 ), old_sessions AS (
@@ -97,27 +82,27 @@ _RARE_WRITES = """
     WHERE id = ANY (array(SELECT id FROM locked WHERE found = expected AND head IS NULL))
 ), old_items AS (
     DELETE FROM {schema}.coordinator_items WHERE ctid = ANY (array(
-        SELECT t.ctid FROM unnest(%b::text[], %b::bigint[], %b::bigint[]) AS d(id, start, stop),
+        SELECT t.ctid FROM unnest($13::text[], $14::bigint[], $15::bigint[]) AS d(id, start, stop),
             LATERAL (SELECT ctid FROM {schema}.coordinator_items
                 WHERE session = d.id AND position >= start AND position < stop OFFSET 0) t
         WHERE (d.id IN (SELECT id FROM won)) IS TRUE))
 ), old_checkpoints AS (
     DELETE FROM {schema}.coordinator_checkpoints WHERE ctid = ANY (array(
-        SELECT t.ctid FROM unnest(%b::text[], %b::bigint[], %b::bigint[]) AS d(id, start, stop),
+        SELECT t.ctid FROM unnest($16::text[], $17::bigint[], $18::bigint[]) AS d(id, start, stop),
             LATERAL (SELECT ctid FROM {schema}.coordinator_checkpoints
                 WHERE session = d.id AND number >= start AND number < stop OFFSET 0) t
         WHERE (d.id IN (SELECT id FROM won)) IS TRUE))
 )"""
 
 _STALE = """
-SELECT w.id FROM unnest(%b::text[], %b::bigint[]) AS w(id, version)
+SELECT w.id FROM unnest($1::text[], $2::bigint[]) AS w(id, version)
 WHERE w.version != coalesce((SELECT version FROM {schema}.coordinator_sessions WHERE id = w.id), 0)
 """
 
 _READ = """
 SELECT n, version, touched, head, positions, serials, bodies,
     (SELECT body FROM {schema}.coordinator_checkpoints WHERE session = w.id AND number = checkpoint)
-FROM unnest(%b::text[], %b::bigint[], %b::bigint[], %b::bigint[])
+FROM unnest($1::text[], $2::bigint[], $3::bigint[], $4::bigint[])
         WITH ORDINALITY AS w(id, start, stop, checkpoint, n),
     LATERAL (SELECT * FROM {schema}.coordinator_sessions WHERE id = w.id OFFSET 0) s,
     LATERAL (
@@ -133,12 +118,7 @@ FROM unnest(%b::text[], %b::bigint[], %b::bigint[], %b::bigint[])
 
 _SESSIONS = """
 SELECT id, version, touched, head FROM {schema}.coordinator_sessions
-WHERE id > %s ORDER BY id LIMIT %s"""
-
-# SQLSTATE classes: connection, rollback, operator intervention; too many connections, lock timeout,
-# and a server that was demoted to read-only.
-_PASSING = ("08", "40", "57", "53300", "55P03", "25006")
-_REFUSED_LOGIN = ("authentication failed", "does not exist", "no password supplied", "pg_hba.conf")
+WHERE id > $1 ORDER BY id LIMIT $2"""
 
 
 class PostgresStore:
@@ -153,39 +133,28 @@ class PostgresStore:
         self._url = f"{address}?{'&'.join(options)}".removesuffix("?")
         self._schema = schema or dict(parse_qsl(query)).get("schema", "public")
         self._create = create
-        self._connection: psycopg.Connection[Any] | None = None
-        self._options: dict[str, Any] = {}
+        self._connection: Connection | None = None
         self._statements: dict[str, bytes] = {}
 
     def open(self) -> None:
         if len(self._schema.encode()) > 63 or any(sign in self._schema for sign in "%$\0"):
             raise StoreError("a schema name has at most 63 bytes, and no '%', '$' or NUL")
-        try:
-            self._options = {"connect_timeout": 5} | conninfo_to_dict(self._url)
-        except psycopg.Error:
-            raise StoreError(_BAD_URL) from None  # the parser's message quotes the URL
-        if "@" in self._options.get("host", "")[1:] + self._options.get("dbname", ""):
-            raise StoreError(_BAD_URL)  # a piece of the password would be shown as an address
-        exists = "SELECT FROM pg_tables WHERE schemaname = %s AND tablename = 'coordinator_format'"
+        self._connection = self._connection or Connection(self._url)
+        exists = "SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'coordinator_format'"
         if not self._run(exists, [self._schema]):
             if not self._create:
                 raise IncompatibleStore(f"the schema {self._schema} has no coordinator tables")
-            self._run(_CREATE, None, name=self._schema, version=FORMAT_VERSION)
-        [(version,)] = self._run("SELECT version FROM {schema}.coordinator_format", None)
+            self._run(_CREATE, (), name=self._schema, version=FORMAT_VERSION)
+        [(version,)] = self._run("SELECT version FROM {schema}.coordinator_format", ())
         check_format(version, f"the schema {self._schema}")
 
     def close(self) -> None:
         if self._connection is not None:
-            connection, self._connection = self._connection, None
-            connection.close()
+            self._connection.close()
 
     def interrupt(self) -> None:
-        if (connection := self._connection) is not None:
-            with (
-                contextlib.suppress(OSError, psycopg.Error),
-                socket.socket(fileno=os.dup(connection.fileno())) as duplicate,
-            ):
-                duplicate.shutdown(socket.SHUT_RDWR)
+        if self._connection is not None:
+            self._connection.interrupt()
 
     def commit(self, writes: Sequence[Write]) -> set[str]:
         heads = [(w.session_id, w.expected, w.version, w.touched, w.head) for w in writes]
@@ -197,7 +166,7 @@ class PostgresStore:
             checkpoints = [(w.session_id, *row) for w in writes for row in w.checkpoints]
             for rows in (checkpoints, *doomed_ranges(writes)):
                 columns += _columns(rows, 3)
-        [(refused, _)] = self._run(_COMMIT.replace("{rare}", rare), columns)
+        [(refused,)] = self._run(_COMMIT.replace("{rare}", rare), columns)
         return set(refused)
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
@@ -216,38 +185,12 @@ class PostgresStore:
     def sessions(self, after: str, limit: int) -> list[SessionRow]:
         return [SessionRow(*row) for row in self._run(_SESSIONS, [after, limit])]
 
-    def _run(self, template: str, values: Sequence[Any] | None, **literals: object) -> list[Any]:
+    def _run(self, template: str, values: Sequence[Any], **literals: object) -> list[Any]:
+        if self._connection is None:
+            raise StoreError("the store is not open")
         if template not in self._statements:
-            composed = sql.SQL(template).format(schema=sql.Identifier(self._schema), **literals)
-            self._statements[template] = composed.as_bytes()
-        with self._translated():
-            if self._connection is None:
-                self._connection = psycopg.connect(
-                    **self._options, autocommit=True, prepare_threshold=None
-                )
-            cursor = self._connection.execute(self._statements[template], values, binary=True)
-            return cursor.fetchall() if cursor.pgresult and cursor.rowcount > 0 else []
-
-    @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except psycopg.Error as error:
-            # The detail of a server's message can quote rows, so only its first line is used.
-            message = error.diag.message_primary or str(error).partition("\n")[0]
-            if password := self._options.get("password"):
-                message = message.replace(password, "***").replace(unquote(password), "***")
-            if error.sqlstate:
-                passing = error.sqlstate.startswith(_PASSING)
-            else:
-                refused = any(sign in str(error) for sign in _REFUSED_LOGIN)
-                passing = isinstance(error, psycopg.OperationalError) and not refused
-            if passing:
-                self.close()
-            raise (StoreUnavailable if passing else StoreError)(f"PostgreSQL: {message}") from None
-
-
-_BAD_URL = "the PostgreSQL URL is not valid; percent-encode any '@', '/', '?' or '%' in a password"
+            self._statements[template] = compose(template, self._schema, **literals)
+        return self._connection.run(self._statements[template], values)
 
 
 def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
