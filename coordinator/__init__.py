@@ -1,6 +1,7 @@
 """Durable LLM agent sessions that compact their history in the background."""
 
 from coordinator.archive import Archive
+from coordinator.compactors.anthropic import AnthropicCompactor
 from coordinator.compactors.openai import CompactedContext, OpenAICompactor, compact_context
 from coordinator.compactors.protocol import Compactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
@@ -47,6 +48,7 @@ from coordinator.turn import Turn
 from coordinator.usage import Usage
 
 __all__ = [
+    "AnthropicCompactor",
     "Archive",
     "Compacted",
     "CompactedContext",

@@ -8,6 +8,10 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     calls: int = 1
+    cached_tokens: int = 0
+    """The part of `input_tokens` that was read from the provider's cache."""
+    model: str | None = None
+    """Of the latest call that named one."""
 
     @property
     def total_tokens(self) -> int:
@@ -18,6 +22,8 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.calls + other.calls,
+            self.cached_tokens + other.cached_tokens,
+            other.model or self.model,
         )
 
 

@@ -35,6 +35,10 @@ def tool(name, **more):
     return {"type": "function", "name": name, **more}
 
 
+def defined(name):
+    return {"definition": tool(name, parameters={})}
+
+
 def update(**settings):
     return {"type": "configuration_update", **settings}
 
@@ -48,9 +52,9 @@ async def test_instructions_tools_and_configuration_survive_once(
     developer = {"role": "developer", "content": "more rules"}
     declared = {"type": "additional_tools", "role": "developer", "tools": [tool("f")]}
     updates = [
-        update(reasoning={"effort": "low"}, tools={"add": [tool("a", parameters={}), tool("b")]}),
+        update(reasoning={"effort": "low"}, tools={"add": [defined("a"), defined("b")]}),
         update(text={"format": {"type": "text"}}, tools={"remove": [tool("b")]}),
-        update(reasoning={"effort": "high"}, tools={"add": [tool("a")]}),
+        update(reasoning={"effort": "high"}, tools={"add": [{"reference": tool("a")}]}),
     ]
     async with open_host() as host:
         session = host.session("s")
@@ -67,7 +71,7 @@ async def test_instructions_tools_and_configuration_survive_once(
         update(
             reasoning={"effort": "high"},
             text={"format": {"type": "text"}},
-            tools={"add": [tool("a", parameters={})], "remove": [tool("b")]},
+            tools={"add": [defined("a")], "remove": [tool("b")]},
         ),
     ]
     assert service.rejections == []
@@ -136,7 +140,7 @@ async def test_a_chat_model_is_shown_everything_and_its_summary_has_no_authority
         await host.session("s").add_items(items)
         await host.session("s").compact()
         window = await host.session("s").get_items()
-    assert kinds(window) == ["user"]
+    assert kinds(window) == ["user", "assistant"]
     record = "".join(folded_texts(window))
     assert all(text in record for text in texts(items))
     assert {body["messages"][0]["content"] for body in service.requests("chat")} == {"Sum up."}

@@ -1,13 +1,15 @@
-"""What both built-in compactors need from the `openai` client: raw replies and typed failures."""
+"""What the built-in compactors need from a client: raw replies, typed failures and usage."""
 
+import hashlib
 import re
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Hashable, Iterable
 from email.utils import parsedate_to_datetime
 from time import time
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import msgspec
 
+from coordinator.compactors.overflow import error_body, overflow_of
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -18,65 +20,59 @@ from coordinator.errors import (
 from coordinator.items.entry import Item, decode_item
 from coordinator.usage import Usage
 
-if TYPE_CHECKING:
-    from openai import APIStatusError
-
 DEFAULT_PAUSE = 1.0
 
-_OVERFLOW_CODES = ("context_length_exceeded", "array_above_max_length", "string_above_max_length")
-# vLLM and llama.cpp say so only in prose.
-_OVERFLOW_PROSE = re.compile(
-    r"context[ _](length|size|window)|maximum model length|(prompt|input) is too long",
-    re.IGNORECASE,
-)
 _PASSING_STATUSES = (408, 409, 429)
+_CLIENT_ARGUMENTS = ("model", "extra_headers", "extra_query", "extra_body", "timeout")
 
 
-class RawReply(Protocol):
-    @property
-    def content(self) -> bytes: ...
-
-
-async def raw_json(call: Awaitable[RawReply]) -> Item:
+async def raw_json(call: Awaitable[Any]) -> Item:
     """The typed reply would misread retained user messages and add nulls, so we take the JSON."""
-    import openai  # slow to import, and whoever has a client has done so already
-
     try:
         reply = await call
-    except openai.APIStatusError as error:
-        raise _classify(error) from error
-    except openai.APIConnectionError as error:
-        raise CompactionError(f"the service did not answer ({type(error).__name__})") from error
+    except Exception as error:
+        if _is_a(error, "APIStatusError"):
+            raise _classify(error) from error
+        if _is_a(error, "APIConnectionError"):
+            raise CompactionError(f"the service did not answer ({type(error).__name__})") from error
+        raise
     try:
-        return decode_item(reply.content)
+        return decode_item(reply.http_response.content)
     except msgspec.DecodeError:
         raise CompactionError("the service's reply is not a JSON object") from None
 
 
-def is_overflow(error: "APIStatusError") -> bool:
-    return (
-        error.status_code == 413
-        or error.code in _OVERFLOW_CODES
-        or (error.status_code == 400 and _OVERFLOW_PROSE.search(error.message) is not None)
-    )
+def _is_a(value: object, name: str) -> bool:
+    """By name, since `openai` and `anthropic` share theirs and either is slow to import."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def is_anthropic(client: object) -> bool:
+    return any(kind.__module__.startswith("anthropic.") for kind in type(client).__mro__)
+
+
+def is_overflow(error: BaseException) -> bool:
+    return overflow_of(error) is not None
 
 
 def is_unreadable(error: BaseException | None) -> bool:
     return getattr(error, "code", None) == "invalid_encrypted_content"
 
 
-def _classify(error: "APIStatusError") -> CompactionError:
+def _classify(error: Any) -> CompactionError:
     # The service's own message may quote the conversation.
-    status, code = error.status_code, error.code
-    named = f" ({code})" if code and re.fullmatch(r"[\w.]{1,64}", str(code)) else ""
+    body = error_body(error)
+    status, code = error.status_code, body.get("code")
+    label = code or body.get("type")
+    named = f" ({label})" if label and re.fullmatch(r"[\w.]{1,64}", str(label)) else ""
     said = f"the service answered {status}{named}"
     if is_overflow(error):
         return ContextOverflow(said)
     if is_unreadable(error):
         return UnreadableSummary(f"{said}: {UnreadableSummary.REMEDY}", permanent=True)
-    if code == "previous_response_not_found" or error.param == "previous_response_id":
+    if code == "previous_response_not_found" or body.get("param") == "previous_response_id":
         return ResponseNotFound(said)
-    if "insufficient_quota" in (code, error.type):
+    if "insufficient_quota" in (code, body.get("type")):
         return CompactionError(said, permanent=True)  # a 429 that no wait will cure
     if status < 500 and status not in _PASSING_STATUSES:
         return CompactionError(said, permanent=True)
@@ -96,10 +92,52 @@ def _retry_after(headers: Any) -> float | None:
         return None
 
 
-def usage_of(reply: Item, input_field: str, output_field: str) -> Usage:
-    usage = reply.get("usage")
-    counts = [usage.get(f) if isinstance(usage, dict) else 0 for f in (input_field, output_field)]
-    return Usage(*(count if isinstance(count, int) else 0 for count in counts))
+def count_at(value: object, *path: str) -> int:
+    """A count in a reply, or 0: compatible servers leave out or null any part of their usage."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, int) else 0
+
+
+def openai_usage(reply: Item, model: str, read: str, written: str) -> Usage:
+    return Usage(
+        count_at(reply, "usage", read),
+        count_at(reply, "usage", written),
+        cached_tokens=count_at(reply, "usage", f"{read}_details", "cached_tokens"),
+        model=_model_of(reply, model),
+    )
+
+
+def anthropic_usage(reply: Item, model: str) -> Usage:
+    """A compaction is billed in `iterations` alone, and `input_tokens` leaves the cache out."""
+    match reply:
+        case {"usage": {"iterations": [_, *_] as parts}}:
+            pass
+        case _:
+            parts = [reply.get("usage")]
+
+    def total(field: str) -> int:
+        return sum(count_at(part, field) for part in parts)
+
+    cached = total("cache_read_input_tokens")
+    return Usage(
+        total("input_tokens") + total("cache_creation_input_tokens") + cached,
+        total("output_tokens"),
+        cached_tokens=cached,
+        model=_model_of(reply, model),
+    )
+
+
+def _model_of(reply: Item, asked: str) -> str:
+    model = reply.get("model")
+    return model if model and isinstance(model, str) else asked
+
+
+def account_of(client: Any) -> Hashable:
+    """Equal for clients that share a base URL and a key, and so a rate limit."""
+    key = getattr(client, "api_key", None) or getattr(client, "auth_token", None)
+    # A client that fetches its credentials for each request is an account of its own.
+    return hashlib.sha256(f"{client.base_url}\n{key or id(client)}".encode()).hexdigest()[:32]
 
 
 def with_body(options: Item, body: Item) -> Item:
@@ -107,11 +145,16 @@ def with_body(options: Item, body: Item) -> Item:
     return {**options, "extra_body": {**(options.get("extra_body") or {}), **body}}
 
 
-def check_client(client: object, options: Item, ours: Iterable[str]) -> None:
-    import openai
+def as_arguments(options: Item, body: Item) -> Item:
+    """As part of the body, an option works even if the installed client does not know it yet."""
+    arguments = {name: value for name, value in options.items() if name in _CLIENT_ARGUMENTS}
+    return with_body(arguments, {k: v for k, v in options.items() if k not in arguments} | body)
 
-    if isinstance(client, openai.OpenAI):
-        raise InvalidInput("pass an AsyncOpenAI client; the blocking one would stall every session")
+
+def check_client(client: object, options: Item, ours: Iterable[str]) -> None:
+    if _is_a(client, "SyncAPIClient"):
+        wanted = "AsyncAnthropic" if is_anthropic(client) else "AsyncOpenAI"
+        raise InvalidInput(f"pass an {wanted} client; the blocking one would stall every session")
     for name in ours:
         if options.get(name):
             raise InvalidInput(f"the option {name!r} cannot be used here")

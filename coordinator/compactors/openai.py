@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from coordinator.compactors.api import check_client, raw_json, usage_of, with_body
+from coordinator.compactors.api import (
+    account_of,
+    as_arguments,
+    check_client,
+    is_anthropic,
+    openai_usage,
+    raw_json,
+)
 from coordinator.compactors.protocol import Summary
 from coordinator.core.cuts import carried
 from coordinator.core.pieces import assemble
@@ -21,8 +28,6 @@ from coordinator.usage import Usage
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
     from openai.resources.responses import AsyncResponsesWithRawResponse
-
-_CLIENT_ARGUMENTS = ("model", "extra_headers", "extra_query", "extra_body", "timeout")
 
 
 @attrs.frozen
@@ -41,6 +46,8 @@ class OpenAICompactor:
     service refuses as too long, are folded in pieces.
     """
 
+    apis = frozenset({"responses"})
+
     def __init__(
         self,
         client: "AsyncOpenAI",
@@ -51,10 +58,13 @@ class OpenAICompactor:
         **options: Any,
     ) -> None:
         check_client(client, options, ours=("input", "previous_response_id", "stream", "store"))
+        if is_anthropic(client):
+            raise InvalidInput("OpenAICompactor needs an AsyncOpenAI client")
         # The host retries, with backoff and a pause shared by all sessions.
         # Reaching `responses` imports much of `openai`, which is better done now than mid-turn.
         self._responses = client.with_options(max_retries=0).responses.with_raw_response
         self._options = {"model": model, **options}
+        self.account = account_of(client)
         self.mode = check_mode(mode)
         self.max_input_tokens = max_input_tokens
 
@@ -102,11 +112,8 @@ async def compact_context(
 async def _post(
     responses: "AsyncResponsesWithRawResponse", options: Item, source: Item
 ) -> CompactedContext:
-    # As part of the body, an option works even if the installed client does not know it yet.
-    arguments = {name: value for name, value in options.items() if name in _CLIENT_ARGUMENTS}
-    body = {name: value for name, value in options.items() if name not in arguments} | source
-    reply = await raw_json(responses.compact(**with_body(arguments, body)))
-    usage = usage_of(reply, "input_tokens", "output_tokens")
+    reply = await raw_json(responses.compact(**as_arguments(options, source)))
+    usage = openai_usage(reply, options["model"], "input_tokens", "output_tokens")
     output = reply.get("output")
     if not isinstance(output, list) or not any(
         is_compaction(item) and item.get("encrypted_content") for item in output

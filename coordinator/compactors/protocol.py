@@ -17,11 +17,18 @@ class Summary:
 
 
 class Compactor(Protocol):
-    """It may also have `max_input_tokens`, to be sent smaller pieces without first refusing
-    large ones, and `mode`, the default for its sessions."""
+    """It may also have any of these attributes:
+
+    - `max_input_tokens`, to be sent smaller pieces without first refusing large ones.
+    - `mode`, the default for its sessions.
+    - `account`, any hashable value. Compactors with equal ones share a rate limit.
+    - `apis`, the frozenset of "responses", "chat" and "anthropic" whose sessions it can serve.
+    """
 
     async def compact(self, items: list[Item]) -> Summary:
         """Fold a valid window, which starts with the previous summary if there is one.
+
+        The items are in the session's grammar: Responses items, Chat or Anthropic messages.
 
         Raise `ContextOverflow` to be sent less, or `CompactionError` to describe a failure.
         """

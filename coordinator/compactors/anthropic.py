@@ -1,0 +1,94 @@
+"""Compaction through Anthropic's on-demand `compaction` parameter."""
+
+from typing import TYPE_CHECKING, Any
+
+from coordinator.compactors.api import (
+    account_of,
+    anthropic_usage,
+    as_arguments,
+    check_client,
+    is_anthropic,
+    raw_json,
+)
+from coordinator.compactors.protocol import Summary
+from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
+from coordinator.items.entry import Item
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+
+ON_DEMAND_BETA = "compact-2026-09-04"
+"""Needed to ask for a signed block, and on every request that replays one."""
+THRESHOLD_BETA = "compact-2026-01-12"
+"""Needed for a `compact_20260112` edit in `context_management`, whose blocks are not signed."""
+
+DEFAULT_MAX_TOKENS = 8_192
+
+
+class AnthropicCompactor:
+    """`options` go into every request: `system`, `tools`, `max_tokens`, `betas` and the rest.
+
+    `compaction={"instructions": ...}` replaces the service's own summary prompt. Histories past
+    `max_input_tokens`, or that the service refuses as too long, are folded in pieces.
+    """
+
+    apis = frozenset({"anthropic"})
+
+    def __init__(
+        self,
+        client: "AsyncAnthropic",
+        model: str,
+        *,
+        max_input_tokens: int | None = None,
+        **options: Any,
+    ) -> None:
+        check_client(client, options, ours=("messages", "stream", "context_management"))
+        if not is_anthropic(client):
+            raise InvalidInput("AnthropicCompactor needs an AsyncAnthropic client")
+        self._messages = client.with_options(max_retries=0).beta.messages.with_raw_response
+        self._betas = list(dict.fromkeys([*options.pop("betas", ()), ON_DEMAND_BETA]))
+        self._max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
+        self._compaction = {"type": "summarize", **options.pop("compaction", {})}
+        self._options = {"model": model, **options}
+        self.account = account_of(client)
+        self.max_input_tokens = max_input_tokens
+
+    async def compact(self, items: list[Item]) -> Summary:
+        messages = [message for item in items if (message := _sendable(item))["content"]]
+        body = {"messages": messages, "compaction": self._compaction}
+        reply = await raw_json(
+            self._messages.create(
+                messages=[],
+                max_tokens=self._max_tokens,
+                betas=self._betas,
+                **as_arguments(self._options, body),
+            )
+        )
+        usage = anthropic_usage(reply, self._options["model"])
+        match reply:
+            case {"content": [{"type": "compaction", "content": str(text)} as block]} if (
+                text.strip()
+            ):
+                return Summary([{"role": "assistant", "content": [block]}], usage)
+            case {"stop_reason": "model_context_window_exceeded"}:
+                raise ContextOverflow("the history leaves no room for a summary", usage=usage)
+            case {"stop_reason": "max_tokens"}:
+                raise CompactionError("the summary was cut off; raise max_tokens", usage=usage)
+        raise CompactionError("the service's reply holds no compaction block", usage=usage)
+
+
+def _sendable(message: Item) -> Item:
+    if isinstance(message["content"], str):
+        return message
+    blocks = []
+    for block in message["content"]:
+        match block:
+            case {"type": "thinking" | "redacted_thinking"}:
+                pass  # bound to the conversation's system and tools, which we may not have
+            case {"type": "compaction"} if not block.get("signature"):
+                # From threshold compaction, which cannot be mixed with this kind.
+                if block.get("content"):
+                    blocks.append({"type": "text", "text": block["content"]})
+            case _:
+                blocks.append(block)
+    return {**message, "content": blocks}
