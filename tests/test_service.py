@@ -1,5 +1,6 @@
 import inspect
 import json
+import random
 import re
 from functools import partial
 from pathlib import Path
@@ -71,10 +72,14 @@ def test_the_service_imports_nothing_from_the_library_it_judges():
 @pytest.mark.parametrize("kind", [*(f"{tool}_call" for tool in TOOLS + MEDIA_TOOLS), "program"])
 def test_calls_and_outputs_come_in_pairs(kind):
     call, output = item(kind, call_id="c"), item(f"{kind}_output", call_id="c")
-    check_window([call, output, call, output])
+
+    def check(window):
+        check_window({**entry, "id": str(at)} for at, entry in enumerate(window))
+
+    check([call, output, call, output])
     for broken in ([call], [output], [output, call], [call, output, output], [call, call, output]):
-        with pytest.raises(Rejection):
-            check_window(broken)
+        with pytest.raises(Rejection, match=r"missing_tool|duplicate_call"):
+            check(broken)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +89,7 @@ def test_calls_and_outputs_come_in_pairs(kind):
         [item("tool_search_call")] * 2 + [item("tool_search_output")] * 2,
         [APPROVAL, item("mcp_approval_response", approval_request_id="a")],
         [{**CALL, "async": True}, item("tool_search_call", call_id="s", execution="server")],
-        [item("program", call_id="p"), {**CALL, "caller": {"caller_id": "p"}}, OUTPUT],
+        [item("program", id="p", call_id="p"), {**CALL, "caller": {"caller_id": "p"}}, OUTPUT],
         [THOUGHT, item("not_invented_yet")],
     ],
 )
@@ -99,6 +104,11 @@ def test_a_valid_window_stops_being_so_with_a_stray_output(window):
     [
         ([item("tool_search_call")], "missing_tool_output"),
         ([APPROVAL], "missing_tool_output"),
+        ([item("web_search_call")], "missing_required_parameter"),
+        ([item("compaction_trigger"), user("a")], "invalid_value"),
+        ([item("configuration_update", tools={"add": [item("function")]})], "invalid_value"),
+        ([item("configuration_update", tools={"add": [], "replace": []})], "invalid_value"),
+        ([item("configuration_update", tools={"remove": [{"reference": {}}]})], "invalid_value"),
         ([CALL, item("custom_tool_call_output", call_id="c")], "missing_tool_call"),
         ([THOUGHT], "missing_following_item"),
         ([THOUGHT, user("a")], "missing_following_item"),
@@ -136,6 +146,50 @@ async def test_an_issued_id_needs_the_reasoning_that_led_to_it(script):
     await create(service, [reasoning(), answer])
     await create(service, [message("a")])
     assert await refusal(create(service, [answer])) == (400, "missing_reasoning_item")
+
+
+@pytest.mark.parametrize("kind", ["web_search_call", "computer_call", "program", "clock_call"])
+async def test_a_hosted_call_needs_its_id_and_its_reasoning(kind):
+    service = SimulatedService()
+    service.script([reasoning(), item(kind)])
+    thought, call = (await create(service, "q"))["output"]
+    rest = [item(f"{kind}_output", id="o", call_id=call["call_id"])] if "call_id" in call else []
+    await create(service, [thought, call, *rest])
+    assert await refusal(create(service, [call, *rest])) == (400, "missing_reasoning_item")
+    del call["id"]
+    assert await refusal(create(service, [call, *rest])) == (400, "missing_required_parameter")
+
+
+async def test_stricter_rules_on_request():
+    nameless = [item("function_call", call_id="c", arguments="{}"), OUTPUT]
+    service = SimulatedService()
+    await create(service, nameless * 2)
+    service.complete_items = service.unique_call_ids = True
+    assert await refusal(create(service, nameless)) == (400, "missing_required_parameter")
+    assert await refusal(create(service, [CALL, OUTPUT] * 2)) == (400, "duplicate_call_id")
+
+
+async def test_a_final_trigger_compacts():
+    reply = await create(SimulatedService(), [user("a"), item("compaction_trigger")])
+    assert folded_texts(reply["output"])[0] == "a"
+
+
+@pytest.mark.parametrize("inline", [False, True])
+async def test_a_summary_stays_small_unless_it_must_travel(inline):
+    text = random.Random(0).randbytes(100_000).hex()
+    (summary,) = (await compact(SimulatedService(retain="none", inline_records=inline), text))[
+        "output"
+    ]
+    assert folded_texts([summary]) == [text]
+    assert (len(summary["encrypted_content"]) > 8_100) == inline
+
+
+def test_recorded_items_have_the_fields_that_the_client_requires(recordings):
+    for line in (recordings / "conversations.jsonl").read_text().splitlines():
+        try:
+            check_window(json.loads(line)["items"], complete_items=True)
+        except Rejection as rejection:
+            assert rejection.code != "missing_required_parameter"
 
 
 async def test_unstored_reasoning_needs_its_encrypted_content():
@@ -223,7 +277,7 @@ async def test_compact_has_rules_of_its_own():
     first = await create(service, [item("configuration_update"), user("a")])
     inheriting = compact(service, [], previous_response_id=first["id"])
     assert await refusal(inheriting) == (400, "invalid_value")
-    clicks = [item("computer_call", call_id="c"), item("computer_call_output", call_id="c")]
+    clicks = [item("computer_call", id="c", call_id="c"), item("computer_call_output", call_id="c")]
     assert await refusal(compact(service, clicks)) == (400, "invalid_value")
     await compact(service, clicks, extra_body={"tools": [{"type": "computer"}]})
     stored = compact(service, "a", extra_body={"store": False})

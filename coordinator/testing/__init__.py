@@ -1,10 +1,12 @@
-"""Tools for testing code that talks to the Responses API, without a network or a model."""
+"""Tools for testing code that talks to a model service, without a network or a model."""
 
 from coordinator.testing.service import (
     Fault,
     Gate,
     Rejection,
     SimulatedService,
+    check_chat,
+    check_messages,
     check_window,
     folded_texts,
     function_call,
@@ -18,6 +20,8 @@ __all__ = [
     "Gate",
     "Rejection",
     "SimulatedService",
+    "check_chat",
+    "check_messages",
     "check_window",
     "folded_texts",
     "function_call",

@@ -1,15 +1,19 @@
 """Turning a request's body into the window that the model reads, or refusing it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import attrs
 import msgspec
 
+from . import chat_rules, messages_rules
 from .ids import Ids, Recent
+from .items import text_of
+from .pairing import OUTPUT_OF_CALL, check_unique_calls
 from .rules import check_compactable, check_items, check_order
-from .summaries import check_encrypted_content
+from .summaries import check_encrypted_content, since_last_summary
 from .tokens import text_tokens, window_tokens
-from .wire import Endpoint, Json, Rejection
+from .wire import Api, Endpoint, Json, Quirks, Rejection
 
 _PARAMETER_TYPES: dict[str, Any] = {
     "model": str,
@@ -21,6 +25,14 @@ _PARAMETER_TYPES: dict[str, Any] = {
     "tools": list[Json],
     "messages": list[Json],
     "context_management": list[Json],
+    "stream_options": Json,
+}
+_ANTHROPIC_TYPES = _PARAMETER_TYPES | {"context_management": Json, "compaction": Json}
+_TOO_LONG = {
+    "responses": "The input of {tokens} tokens exceeds the context window of {limit}.",
+    "chat": "This model's maximum context length is {limit} tokens. However, your messages "
+    "resulted in {tokens} tokens.",
+    "anthropic": "prompt is too long: {tokens} tokens > {limit} maximum",
 }
 
 
@@ -52,6 +64,8 @@ class Request:
     previous: StoredResponse | None
     window: list[Json]
     tokens: int
+    limit: int | None
+    inline_records: bool
 
 
 def parse(raw: bytes) -> Json:
@@ -62,6 +76,7 @@ def parse(raw: bytes) -> Json:
 
 
 def admit(
+    api: Api,
     endpoint: Endpoint,
     raw: bytes,
     body: Json,
@@ -70,50 +85,60 @@ def admit(
     ids: Ids,
     stored: Recent[StoredResponse],
     context_tokens: int | None,
+    betas: Collection[str],
+    quirks: Quirks,
+    inline_records: bool,
 ) -> Request:
-    _check_parameters(endpoint, body)
+    _check_parameters(api, endpoint, body)
     previous = None
-    if endpoint == "chat":
+    if api == "chat":
         window = body["messages"]
+        chat_rules.check_conversation(window, quirks)
+    elif api == "anthropic":
+        messages_rules.check_request(body, betas, account)
+        window = since_last_summary(body["messages"])
     else:
         previous = _find_previous(body, stored)
         sent = _input_of(body)
-        check_items(sent, body.get("store") is not False, ids)
+        check_items(sent, body.get("store") is not False, ids, quirks.complete_items)
         window = sent if previous is None else previous.window() + sent
         check_order(window, ids)
+        if quirks.unique_call_ids:
+            calls = (item for item in window if item.get("type") in OUTPUT_OF_CALL)
+            check_unique_calls(call["call_id"] for call in calls if call.get("call_id"))
         if endpoint == "compact":
             check_compactable(window, body.get("tools") or [])
         for item in window:
             if item.get("type") in ("compaction", "reasoning"):
                 check_encrypted_content(item, account)
 
-    tokens = window_tokens(window) + text_tokens(body.get("instructions") or "")
+    instructions = {"role": "system", "content": body.get("instructions") or body.get("system")}
+    tokens = window_tokens(window) + text_tokens(text_of(instructions))
     if context_tokens is not None and tokens > context_tokens:
-        message = f"The input of {tokens} tokens exceeds the context window of {context_tokens}."
+        message = _TOO_LONG[api].format(tokens=tokens, limit=context_tokens)
         raise Rejection(400, "context_length_exceeded", message)
-    return Request(raw, body, account, previous, window, tokens)
+    return Request(raw, body, account, previous, window, tokens, context_tokens, inline_records)
 
 
-def _check_parameters(endpoint: Endpoint, body: Json) -> None:
-    for name, expected in _PARAMETER_TYPES.items():
+def _check_parameters(api: Api, endpoint: Endpoint, body: Json) -> None:
+    types = _ANTHROPIC_TYPES if api == "anthropic" else _PARAMETER_TYPES
+    for name, expected in types.items():
         if body.get(name) is not None:
             try:
                 msgspec.convert(body[name], expected)
             except msgspec.ValidationError as error:
                 raise Rejection(400, "invalid_type", f"Invalid '{name}': {error}") from None
 
-    content = ("messages",) if endpoint == "chat" else ("input", "previous_response_id")
+    content = ("input", "previous_response_id") if api == "responses" else ("messages",)
     for alternatives in (("model",), content):
         if not any(body.get(name) for name in alternatives):
             names = " or ".join(map(repr, alternatives))
             raise Rejection(400, "missing_required_parameter", f"{names} is required.")
 
-    if endpoint == "compact":
+    if (api, endpoint) == ("responses", "compact"):
         for name in ("stream", "store"):
             if name in body:
                 raise Rejection(400, "unknown_parameter", f"Unknown parameter '{name}'.")
-    elif endpoint == "chat" and body.get("stream"):
-        raise Rejection(400, "unsupported_value", "The simulated chat endpoint does not stream.")
 
 
 def _find_previous(body: Json, stored: Recent[StoredResponse]) -> StoredResponse | None:

@@ -1,10 +1,12 @@
 """Ways for a test to make a request fail or wait."""
 
 import enum
+from collections import deque
 
 import anyio
+import attrs
 
-from .wire import Endpoint, Reply, error_reply
+from .wire import Api, Endpoint, Reply, error_reply
 
 
 class Fault(enum.Enum):
@@ -38,14 +40,14 @@ _ERRORS = {
 }
 
 
-async def failed_reply(fault: Fault, retry_after: float | None) -> Reply | None:
+async def failed_reply(api: Api, fault: Fault, retry_after: float | None) -> Reply | None:
     if fault is Fault.HANG:
         await anyio.sleep_forever()
     if fault is Fault.DISCONNECT:
         return None
     if fault is Fault.ERROR_TEXT:
         return Reply(200, b"The upstream server is unavailable.", "text/plain")
-    return error_reply(*_ERRORS[fault], retry_after)
+    return error_reply(api, *_ERRORS[fault], retry_after)
 
 
 class Gate:
@@ -66,3 +68,26 @@ class Gate:
     async def _pass_through(self) -> None:
         self._arrived.set()
         await self._released.wait()
+
+
+@attrs.define
+class PlannedFault:
+    fault: Fault
+    times: int = 1
+    retry_after: float | None = None
+
+
+@attrs.define
+class Lane:
+    """The state of one endpoint."""
+
+    log: deque[bytes]
+    faults: deque[PlannedFault] = attrs.Factory(deque)
+    gates: deque[Gate] = attrs.Factory(deque)
+    in_flight: int = 0
+
+    def take_fault(self) -> PlannedFault | None:
+        if not self.faults:
+            return None
+        self.faults[0].times -= 1
+        return self.faults[0] if self.faults[0].times else self.faults.popleft()

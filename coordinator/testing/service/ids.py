@@ -15,7 +15,7 @@ from .items import kind_of, text_of
 from .wire import Json
 
 _REASONING_ID = re.compile(r"rs_sim(?P<storage>[su])[0-9a-f]{20}(?P<prefix>[0-9a-f]{8})")
-_FOLLOWER_ID = re.compile(r"(?:msg|fc)_(sim[su][0-9a-f]{28})_\d+")
+_FOLLOWER_ID = re.compile(r"[a-z]+_(sim[su][0-9a-f]{28})_\d+")
 
 V = TypeVar("V")
 
@@ -61,7 +61,7 @@ class Ids:
             item["id"] = f"rs_sim{'s' if stored else 'u'}{self.unique()}{prefix_digest:08x}"
 
     def name_follower(self, item: Json, prefix: str, leader: str, position: int) -> None:
-        """Name a message or function call that the reasoning item `leader` led to."""
+        """Name a message or call that the reasoning item `leader` led to."""
         if not item.get("id") and _REASONING_ID.fullmatch(leader):
             item["id"] = f"{prefix}_{leader.removeprefix('rs_')}_{position}"
         else:

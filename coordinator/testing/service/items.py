@@ -1,15 +1,20 @@
 """Building items and reading their text."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
-from openai import BaseModel
 
 from .wire import Json
 
-ItemLike = Mapping[str, Any] | BaseModel
 
+class _Model(Protocol):
+    def to_dict(self, *, mode: Any, warnings: bool) -> dict[str, object]: ...
+
+
+ItemLike = Mapping[str, Any] | _Model
+
+THOUGHT = "Let me think."
 INSTRUCTION_ROLES = ("system", "developer")
 _TEXT_FIELDS = ("arguments", "input", "code", "action", "operation", "output", "result")
 _PART_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr")
@@ -37,16 +42,21 @@ def reasoning() -> Json:
 
 
 def texts(items: Iterable[ItemLike]) -> list[str]:
-    """Each item's message text, call arguments or tool output. Items with none are left out."""
-    return [text for item in as_dicts(items) if (text := text_of(item))]
+    """Each message text, call's arguments and tool output, in any of the three APIs' shapes."""
+    return [text for item in as_dicts(items) for text in texts_of(item)]
 
 
 def as_dicts(items: Iterable[ItemLike]) -> list[Json]:
-    """Shallow copies of the items, as the `openai` client would send them."""
-    return [
-        item.to_dict(mode="json", warnings=False) if isinstance(item, BaseModel) else dict(item)
-        for item in items
-    ]
+    """Shallow copies of the items, as a client would send them."""
+    copies = [_as_dict(item) for item in items]
+    for item in copies:
+        if isinstance(content := item.get("content"), list):
+            item["content"] = [_as_dict(p) if hasattr(p, "to_dict") else p for p in content]
+    return copies
+
+
+def _as_dict(item: ItemLike) -> Json:
+    return dict(item) if isinstance(item, Mapping) else item.to_dict(mode="json", warnings=False)
 
 
 def kind_of(item: Json) -> str:
@@ -59,6 +69,27 @@ def parts_of(item: Json) -> list[Json]:
     if isinstance(value, list):
         return [part for part in value if isinstance(part, dict)]
     return [value] if isinstance(value, dict) else []
+
+
+def blocks_of(message: Json) -> list[Json]:
+    """An Anthropic message's content, however it is spelled."""
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else parts_of(message)
+
+
+def texts_of(item: Json) -> list[str]:
+    """A Chat or Anthropic message may hold tool results before its own text, and calls after."""
+    results, calls = [], []
+    for part in parts_of(item):
+        if (kind := str(part.get("type"))).endswith("tool_result"):
+            results.append(_flatten(part.get("content")))
+        elif kind.endswith("tool_use"):
+            calls.append(_flatten(part.get("input")))
+    for call in item.get("tool_calls") or ():
+        calls.append(
+            text_of({"type": "call", **(call.get("function") or call.get("custom") or {})})
+        )
+    return [text for text in (*results, text_of(item), *calls) if text]
 
 
 def text_of(item: Json) -> str:

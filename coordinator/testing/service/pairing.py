@@ -1,5 +1,8 @@
 """The rule that calls and outputs come in pairs."""
 
+from collections import Counter
+from collections.abc import Iterable
+
 from .wire import Json, Rejection
 
 OUTPUT_OF_CALL = {
@@ -51,6 +54,12 @@ def check_pairs(window: list[Json]) -> None:
             if not _may_stay_open(call, running_programs):
                 message = f"No tool output found for {kind} '{call_id}'."
                 raise Rejection(400, "missing_tool_output", message)
+
+
+def check_unique_calls(call_ids: Iterable[str]) -> None:
+    for call_id, count in Counter(call_ids).items():
+        if count > 1:
+            raise Rejection(400, "duplicate_call_id", f"The call id '{call_id}' is used twice.")
 
 
 def names_call_in_id(item: Json) -> bool:

@@ -1,4 +1,4 @@
-"""What each endpoint answers to a request that it has admitted."""
+"""What the Responses API answers to a request that it has admitted."""
 
 import functools
 from typing import Literal
@@ -8,7 +8,7 @@ from .faults import Fault
 from .ids import Ids, extend_digest, reasoning_with_changed_prefix
 from .items import kind_of
 from .pairing import OUTPUT_OF_CALL
-from .summaries import chat_summary, compaction_item, encrypted_reasoning, server_side_item
+from .summaries import compaction_item, encrypted_reasoning, server_side_item
 from .tokens import REASONING_TOKENS, SUMMARY_TOKENS, item_tokens
 from .wire import Json
 
@@ -16,28 +16,42 @@ Retain = Literal["none", "user", "messages"]
 RETAINED_ROLES = {"none": (), "user": ("user",), "messages": ("user", "assistant")}
 
 # Fixed, so that one seed always gives the same bytes.
-_CREATED_AT = 1_800_000_000
+CREATED_AT = 1_800_000_000
 _ID_PREFIXES = {
     "message": "msg",
     "function_call": "fc",
     "custom_tool_call": "ctc",
     "compaction": "cmp",
     "mcp_approval_request": "mcpr",
+    "web_search_call": "ws",
+    "computer_call": "cu",
+    "program": "prog",
+    "clock_call": "clk",
 }
+_BOUND_TO_REASONING = (
+    "message",
+    "function_call",
+    "web_search_call",
+    "computer_call",
+    "program",
+    "clock_call",
+)
 _NEED_NO_CALL_ID = ("tool_search_call", "mcp_approval_request")
 
 
 def response(request: Request, output: list[Json], ids: Ids, fault: Fault | None) -> Json:
     """The reply of the create endpoint. Completes the items of `output` in place."""
     body = request.body
-    if fault is Fault.EMPTY:
-        output = []
     _complete(output, request, ids)
     output_tokens = sum(map(item_tokens, output))
-    if fault not in (Fault.EMPTY, Fault.NO_COMPACTION_ITEM) and _passes_threshold(
-        body, request.tokens + output_tokens
+    if fault not in (Fault.EMPTY, Fault.NO_COMPACTION_ITEM) and (
+        request.window[-1].get("type") == "compaction_trigger"
+        or _passes_threshold(body, request.tokens + output_tokens)
     ):
-        output.append(server_side_item(ids.new("cmp"), request.account, request.window + output))
+        folded = request.window + output
+        output.append(
+            server_side_item(ids.new("cmp"), request.account, folded, request.inline_records)
+        )
         output_tokens += SUMMARY_TOKENS
 
     thought = REASONING_TOKENS * sum(item.get("type") == "reasoning" for item in output)
@@ -45,7 +59,7 @@ def response(request: Request, output: list[Json], ids: Ids, fault: Fault | None
     reply = {
         "id": ids.new("resp"),
         "object": "response",
-        "created_at": _CREATED_AT,
+        "created_at": CREATED_AT,
         "status": "incomplete" if cut_off else "completed",
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
@@ -80,40 +94,30 @@ def compacted_response(request: Request, retain: Retain, ids: Ids, fault: Fault 
     elif fault is Fault.NO_COMPACTION_ITEM:
         output = retained
     else:
-        summary = compaction_item(ids.new("cmp"), request.account, request.window, retained)
+        summary = compaction_item(
+            ids.new("cmp"), request.account, request.window, retained, request.inline_records
+        )
         output = [*retained, summary]
     return {
         "id": ids.new("resp"),
         "object": "response.compaction",
-        "created_at": _CREATED_AT,
+        "created_at": CREATED_AT,
         "output": output,
         "usage": _usage(request.tokens, SUMMARY_TOKENS, 0, fault),
     }
 
 
-def chat_completion(request: Request, ids: Ids, fault: Fault | None) -> Json:
-    text = "" if fault is Fault.EMPTY else chat_summary(request.window)
+def billed_tokens(
+    request: Request, output: list[Json] | None, fault: Fault | None
+) -> tuple[int, int]:
+    """The tokens read and written. No output stands for a compaction."""
+    if fault is Fault.ZERO_USAGE:
+        return 0, 0
+    written = SUMMARY_TOKENS if output is None else sum(map(item_tokens, output))
     if fault is Fault.CUT_OFF:
-        text = text[: len(text) // 2]
-    usage = _usage(request.tokens, SUMMARY_TOKENS, 0, fault)
-    choice = {
-        "index": 0,
-        "message": {"role": "assistant", "content": text, "refusal": None},
-        "finish_reason": "length" if fault is Fault.CUT_OFF else "stop",
-        "logprobs": None,
-    }
-    return {
-        "id": ids.new("chatcmpl"),
-        "object": "chat.completion",
-        "created": _CREATED_AT,
-        "model": request.body["model"],
-        "choices": [choice],
-        "usage": {
-            "prompt_tokens": usage["input_tokens"],
-            "completion_tokens": usage["output_tokens"],
-            "total_tokens": usage["total_tokens"],
-        },
-    }
+        body = request.body
+        written = body.get("max_tokens") or body.get("max_completion_tokens") or written
+    return request.tokens, written
 
 
 def _complete(output: list[Json], request: Request, ids: Ids) -> None:
@@ -127,7 +131,7 @@ def _complete(output: list[Json], request: Request, ids: Ids) -> None:
             leader = item["id"]
             if "reasoning.encrypted_content" in (request.body.get("include") or ()):
                 item.setdefault("encrypted_content", encrypted_reasoning(leader, request.account))
-        elif leader and kind in ("message", "function_call"):
+        elif leader and kind in _BOUND_TO_REASONING:
             ids.name_follower(item, _ID_PREFIXES[kind], leader, position)
         elif not item.get("id"):
             item["id"] = ids.new(_ID_PREFIXES.get(kind, "item"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from .fields import check_configuration, check_required
 from .ids import Ids
 from .items import ItemLike, as_dicts, kind_of, parts_of
 from .pairing import CALL_OF_OUTPUT, check_pairs, names_call_in_id
@@ -18,23 +19,31 @@ _OUTPUT_ONLY_FIELDS = frozenset({"created_by", "parsed", "parsed_arguments"})
 _MEDIA_PARTS = ("input_image", "input_file", "computer_screenshot")
 _MEDIA_SOURCES = ("image_url", "file_id", "file_url", "file_data")
 _NOT_LED_BY_REASONING = frozenset(
-    {*CALL_OF_OUTPUT, "compaction", "configuration_update", "additional_tools"}
+    {
+        *CALL_OF_OUTPUT,
+        "compaction",
+        "configuration_update",
+        "additional_tools",
+        "compaction_trigger",
+    }
 )
 _COMPUTER_TOOLS = ("computer", "computer_use", "computer_use_preview")
 
 
-def check_window(items: Iterable[ItemLike], store: bool = True) -> None:
+def check_window(
+    items: Iterable[ItemLike], store: bool = True, *, complete_items: bool = False
+) -> None:
     """Raise `Rejection` if the create endpoint would refuse these items on their structure.
 
     Encrypted content and the context limit are not checked: they depend on the service.
     """
     window = as_dicts(items)
     ids = Ids()
-    check_items(window, store, ids)
+    check_items(window, store, ids, complete_items)
     check_order(window, ids)
 
 
-def check_items(items: list[Json], store: bool, ids: Ids) -> None:
+def check_items(items: list[Json], store: bool, ids: Ids, complete: bool) -> None:
     """The rules for each item that a client sends, as opposed to those it inherits."""
     if len(items) > MAX_ITEMS:
         message = f"'input' has {len(items)} items; the most allowed is {MAX_ITEMS}."
@@ -55,6 +64,12 @@ def check_items(items: list[Json], store: bool, ids: Ids) -> None:
             _check_reasoning_is_available(item, store, ids)
         elif kind == "item_reference" and not item.get("id"):
             raise _missing_parameter(index, "id")
+        elif kind == "configuration_update":
+            check_configuration(item, index)
+        elif kind == "compaction_trigger" and index < len(items) - 1:
+            message = f"The compaction_trigger at 'input[{index}]' must be the final input item."
+            raise Rejection(400, "invalid_value", message)
+        check_required(item, index, complete)
         for part in parts_of(item):
             _check_part(part, index)
 

@@ -49,17 +49,21 @@ async def _converse(handler: Handler, stream: SocketStream) -> None:
                 connection.start_next_cycle()
 
 
-async def _receive(connection: h11.Connection, stream: SocketStream) -> tuple[str, str, bytes]:
+async def _receive(
+    connection: h11.Connection, stream: SocketStream
+) -> tuple[str, str, dict[str, str], bytes]:
     method = path = ""
+    headers = {}
     body = bytearray()
     while True:
         event = connection.next_event()
         if isinstance(event, h11.Request):
             method, path = event.method.decode(), event.target.decode().partition("?")[0]
+            headers = {name.decode(): value.decode("latin-1") for name, value in event.headers}
         elif isinstance(event, h11.Data):
             body += event.data
         elif isinstance(event, h11.EndOfMessage):
-            return method, path, bytes(body)
+            return method, path, headers, bytes(body)
         else:
             connection.receive_data(await stream.receive())
 

@@ -2,63 +2,49 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import anyio
-import attrs
 import msgspec
 from openai import AsyncOpenAI
 
-from . import in_process, items, replies, server
+from . import chat_replies, in_process, items, messages_replies, replies, server
 from .admission import Request, StoredResponse, admit, parse
-from .faults import IMPOSSIBLE, RANDOM_FAULTS, SPOILS_REPLY, Fault, Gate, failed_reply
+from .faults import (
+    IMPOSSIBLE,
+    RANDOM_FAULTS,
+    SPOILS_REPLY,
+    Fault,
+    Gate,
+    Lane,
+    PlannedFault,
+    failed_reply,
+)
 from .ids import Ids, Recent
 from .items import ItemLike
-from .streaming import event_stream
-from .wire import Endpoint, Json, Rejection, Reply
+from .routes import encode, endpoint_of, route
+from .summaries import chat_summary
+from .wire import Api, Endpoint, Json, Quirks, Rejection, Reply
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
 
 Latency = float | tuple[float, float]
 
 # Apart from `history`, so that a benchmark that remembers no requests still sees its mistakes.
 _MAX_REJECTIONS = 10_000
-_PATHS: dict[Endpoint, str] = {
-    "create": "/responses",
-    "compact": "/responses/compact",
-    "chat": "/chat/completions",
-}
-_ROUTES = {root + path: name for name, path in _PATHS.items() for root in ("/v1", "/openai/v1")}
-
-
-@attrs.define
-class _PlannedFault:
-    fault: Fault
-    times: int = 1
-    retry_after: float | None = None
-
-
-@attrs.define
-class _Lane:
-    """The state of one endpoint."""
-
-    log: deque[bytes]
-    faults: deque[_PlannedFault] = attrs.Factory(deque)
-    gates: deque[Gate] = attrs.Factory(deque)
-    in_flight: int = 0
-
-    def take_fault(self) -> _PlannedFault | None:
-        if not self.faults:
-            return None
-        self.faults[0].times -= 1
-        return self.faults[0] if self.faults[0].times else self.faults.popleft()
 
 
 class SimulatedService:
-    """A stand-in for the Responses API that enforces its rules and can be made to misbehave.
+    """A stand-in for Responses, Chat Completions and Anthropic Messages. It enforces their rules
+    and can be made to misbehave.
 
-    Every option but `seed` and `history` is also an attribute that a test may change. The
-    `compact_` options govern both the compact and the chat endpoint.
+    An endpoint is named for what a request is for, on any API: "create" for a reply in a
+    conversation, "compact" for the provider's own compaction, and "chat" for a summary that is
+    asked of a chat model. The `compact_` options govern the last two. Every option but `seed`
+    and `history` is also an attribute that a test may change.
 
     Args:
         seed: Decides ids, latencies and random faults. Different seeds never share an id.
@@ -72,6 +58,15 @@ class SimulatedService:
         reasoning: Whether default replies start with a reasoning item.
         model: Given a create request's body, returns the output items. Scripts come first.
         account: Encrypted content is valid only under the account that it was made for.
+        alternating_roles: Whether Chat Completions demands that user and assistant alternate.
+        unique_call_ids: Whether a call id that two turns share is refused.
+        needs_reasoning_content: Whether the current turn's Chat calls must carry that field.
+        complete_items: Whether a Responses item needs every field that the client's types
+            require. Its id is needed either way.
+        summary_models: Chat and Messages requests to these models always get a summary. Others
+            do if they hold just a system prompt and a record of JSON items, one a line.
+        inline_records: Whether even a large summary holds its whole record, so that
+            `folded_texts` can read it in another process.
         history: How many stored responses, and requests to each endpoint, are remembered.
 
     Attributes:
@@ -94,6 +89,12 @@ class SimulatedService:
         reasoning: bool = False,
         model: Callable[[Json], Iterable[ItemLike]] | None = None,
         account: str = "a",
+        alternating_roles: bool = False,
+        unique_call_ids: bool = False,
+        needs_reasoning_content: bool = False,
+        complete_items: bool = False,
+        summary_models: Collection[str] = (),
+        inline_records: bool = False,
         history: int = 10_000,
     ) -> None:
         if retain not in replies.RETAINED_ROLES:
@@ -109,6 +110,12 @@ class SimulatedService:
         self.reasoning = reasoning
         self.model = model
         self.account = account
+        self.alternating_roles = alternating_roles
+        self.unique_call_ids = unique_call_ids
+        self.needs_reasoning_content = needs_reasoning_content
+        self.complete_items = complete_items
+        self.summary_models = summary_models
+        self.inline_records = inline_records
 
         self.rejections: list[Rejection] = []
         self.calls: Counter[str] = Counter()
@@ -119,11 +126,15 @@ class SimulatedService:
         self._ids = Ids(seed, history)
         self._stored: Recent[StoredResponse] = Recent(history)
         self._scripts: deque[list[Json]] = deque()
-        self._lanes = {endpoint: _Lane(deque(maxlen=history)) for endpoint in _PATHS}
+        self._lanes = {endpoint: Lane(deque(maxlen=history)) for endpoint in get_args(Endpoint)}
 
     def client(self, **openai_options: Any) -> AsyncOpenAI:
         """A real client wired straight to this service. It does not retry unless told to."""
         return in_process.connect(self._handle, openai_options)
+
+    def anthropic_client(self, **anthropic_options: Any) -> "AsyncAnthropic":
+        """The same for Anthropic Messages. It needs the `anthropic` package."""
+        return in_process.connect_anthropic(self._handle, anthropic_options)
 
     def serve(self) -> AbstractAsyncContextManager[str]:
         """Listen on a free port of 127.0.0.1, and give the base URL, which ends in `/v1`."""
@@ -141,7 +152,7 @@ class SimulatedService:
         if (endpoint, fault) in IMPOSSIBLE:
             raise ValueError(f"{fault.name} cannot happen on the {endpoint} endpoint")
         if times > 0:
-            lane.faults.append(_PlannedFault(fault, times, retry_after))
+            lane.faults.append(PlannedFault(fault, times, retry_after))
 
     def hold(self, endpoint: Endpoint) -> Gate:
         """Hold the next request that no earlier gate has claimed."""
@@ -157,27 +168,38 @@ class SimulatedService:
         """Expire every stored response's id."""
         self._stored.clear()
 
-    def _lane(self, endpoint: Endpoint) -> _Lane:
+    def _lane(self, endpoint: Endpoint) -> Lane:
         if endpoint not in self._lanes:
             raise ValueError(f"endpoint must be one of {list(self._lanes)}: {endpoint!r}")
         return self._lanes[endpoint]
 
-    async def _handle(self, method: str, path: str, raw: bytes) -> Reply | None:
-        endpoint = _ROUTES.get(path)
-        if endpoint is None or method != "POST":
-            return self._refuse(Rejection(404, "unknown_url", f"No route for {method} {path}."))
+    async def _handle(
+        self, method: str, path: str, headers: Mapping[str, str], raw: bytes
+    ) -> Reply | None:
+        api = route(path)
+        if api is None or method != "POST":
+            unknown = Rejection(404, "unknown_url", f"No route for {method} {path}.")
+            return self._refuse(api or "responses", unknown)
+        try:
+            body = parse(raw)
+        except Rejection as rejection:
+            return self._refuse(api, rejection)
+        endpoint = endpoint_of(api, path, body, self.summary_models)
         lane = self._lanes[endpoint]
+        lane.log.append(raw)
         lane.in_flight += 1
         self.calls[endpoint] += 1
         self.peak[endpoint] = max(self.peak[endpoint], lane.in_flight)
         try:
-            return await self._answer(endpoint, lane, raw)
+            # Judged on arrival, so that neither a fault nor a cancellation can hide a broken rule.
+            request = self._admit(api, endpoint, headers, raw, body)
+            return await self._answer(api, endpoint, lane, request)
         finally:
             lane.in_flight -= 1
 
-    async def _answer(self, endpoint: Endpoint, lane: _Lane, raw: bytes) -> Reply | None:
-        # Judged on arrival, so that neither a fault nor a cancellation can hide a broken rule.
-        request = self._admit(endpoint, lane, raw)
+    async def _answer(
+        self, api: Api, endpoint: Endpoint, lane: Lane, request: Request | Reply
+    ) -> Reply | None:
         if isinstance(request, Reply):
             await self._wait(endpoint, lane)
             return request
@@ -192,29 +214,26 @@ class SimulatedService:
             script = self._take_script(endpoint, planned)
 
         if planned and planned.fault not in SPOILS_REPLY:
-            return await failed_reply(planned.fault, planned.retry_after)
+            return await failed_reply(api, planned.fault, planned.retry_after)
         fault = planned.fault if planned else None
-        if endpoint == "create":
-            reply = self._create(request, script, fault)
-        elif endpoint == "compact":
-            reply = replies.compacted_response(request, self.retain, self._ids, fault)
+        reply = self._reply(api, endpoint, request, script, fault)
+        if api == "anthropic":
+            self.billed[endpoint] += messages_replies.total_tokens(reply)
         else:
-            reply = replies.chat_completion(request, self._ids, fault)
-        self.billed[endpoint] += reply["usage"]["total_tokens"]
-        if request.body.get("stream"):
-            return Reply(200, event_stream(reply), "text/event-stream")
-        return Reply(200, msgspec.json.encode(reply))
+            self.billed[endpoint] += reply["usage"]["total_tokens"]
+        return encode(api, reply, request.body)
 
-    def _admit(self, endpoint: Endpoint, lane: _Lane, raw: bytes) -> Request | Reply:
+    def _admit(
+        self, api: Api, endpoint: Endpoint, headers: Mapping[str, str], raw: bytes, body: Json
+    ) -> Request | Reply:
         limit = self.context_tokens
         if endpoint != "create" and self.compact_context_tokens is not None:
             limit = self.compact_context_tokens
         try:
-            body = parse(raw)
-            lane.log.append(raw)
             if self.max_body_bytes is not None and len(raw) > self.max_body_bytes:
                 raise Rejection(413, "request_too_large", f"The body has {len(raw)} bytes.")
             return admit(
+                api,
                 endpoint,
                 raw,
                 body,
@@ -222,17 +241,25 @@ class SimulatedService:
                 ids=self._ids,
                 stored=self._stored,
                 context_tokens=limit,
+                betas=headers.get("anthropic-beta", "").replace(",", " ").split(),
+                quirks=Quirks(
+                    self.alternating_roles,
+                    self.unique_call_ids,
+                    self.needs_reasoning_content,
+                    self.complete_items,
+                ),
+                inline_records=self.inline_records,
             )
         except Rejection as rejection:
-            return self._refuse(rejection)
+            return self._refuse(api, rejection)
 
-    def _refuse(self, rejection: Rejection) -> Reply:
+    def _refuse(self, api: Api, rejection: Rejection) -> Reply:
         # The traceback would keep the whole request alive.
         self.rejections.append(rejection.with_traceback(None))
         del self.rejections[:-_MAX_REJECTIONS]
-        return rejection.reply()
+        return rejection.reply(api)
 
-    async def _wait(self, endpoint: Endpoint, lane: _Lane) -> bool:
+    async def _wait(self, endpoint: Endpoint, lane: Lane) -> bool:
         """Let the request take its time, and say whether a gate held it."""
         latency = self.latency if endpoint == "create" else self.compact_latency
         seconds = latency if isinstance(latency, int | float) else self._random.uniform(*latency)
@@ -242,26 +269,49 @@ class SimulatedService:
         await anyio.sleep(seconds)
         return gate is not None
 
-    def _random_fault(self, endpoint: Endpoint) -> _PlannedFault | None:
+    def _random_fault(self, endpoint: Endpoint) -> PlannedFault | None:
         rate = self.fault_rate if endpoint == "create" else self.compact_fault_rate
         if rate and self._random.random() < rate:
-            return _PlannedFault(self._random.choice(RANDOM_FAULTS[endpoint]))
+            return PlannedFault(self._random.choice(RANDOM_FAULTS[endpoint]))
         return None
 
-    def _take_script(self, endpoint: Endpoint, planned: _PlannedFault | None) -> list[Json] | None:
+    def _take_script(self, endpoint: Endpoint, planned: PlannedFault | None) -> list[Json] | None:
         fails = planned and (planned.fault is Fault.EMPTY or planned.fault not in SPOILS_REPLY)
         if endpoint == "create" and self._scripts and not fails:
             return self._scripts.popleft()
         return None
 
-    def _create(self, request: Request, script: list[Json] | None, fault: Fault | None) -> Json:
-        if script is not None:
-            output = script
-        elif self.model is not None:
-            output = items.as_dicts(self.model(request.body))
-        else:
-            output = [items.reasoning()] if self.reasoning else []
-            output.append(items.message(f"Reply {self._ids.unique()}."))
+    def _output(self, endpoint: Endpoint, request: Request, fault: Fault | None) -> list[Json]:
+        """What the model says when no script does."""
+        if fault is Fault.EMPTY:
+            return []
+        if endpoint == "chat":
+            text = chat_summary(request.window, request.inline_records)
+            return [
+                items.message(text[: text.rindex(".") // 2] if fault is Fault.CUT_OFF else text)
+            ]
+        if self.model is not None:
+            return items.as_dicts(self.model(request.body))
+        thought = [items.reasoning()] if self.reasoning else []
+        return [*thought, items.message(f"Reply {self._ids.unique()}.")]
+
+    def _reply(
+        self,
+        api: Api,
+        endpoint: Endpoint,
+        request: Request,
+        script: list[Json] | None,
+        fault: Fault | None,
+    ) -> Json:
+        if endpoint == "compact":
+            if api == "anthropic":
+                return messages_replies.compacted(request, self._ids, fault)
+            return replies.compacted_response(request, self.retain, self._ids, fault)
+        output = self._output(endpoint, request, fault) if script is None else script
+        if api == "chat":
+            return chat_replies.completion(request, output, self._ids, fault)
+        if api == "anthropic":
+            return messages_replies.message(request, output, self._ids, fault)
         reply = replies.response(request, output, self._ids, fault)
         if reply["store"]:
             encoded = msgspec.json.encode(reply["output"])

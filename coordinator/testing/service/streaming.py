@@ -44,7 +44,7 @@ def _item_events(item: Json, index: int) -> Iterator[Event]:
             yield from _part_events(part, {**place, "content_index": content_index})
     elif item["type"] == "function_call":
         yield _added({**item, "status": "in_progress", "arguments": ""}, index)
-        for delta in _deltas(item["arguments"]):
+        for delta in deltas(item["arguments"]):
             yield "response.function_call_arguments.delta", {**place, "delta": delta}
         finished = {**place, "name": item["name"], "arguments": item["arguments"]}
         yield "response.function_call_arguments.done", finished
@@ -56,7 +56,7 @@ def _item_events(item: Json, index: int) -> Iterator[Event]:
 def _part_events(part: Json, place: Json) -> Iterator[Event]:
     if part.get("type") == "output_text":
         yield "response.content_part.added", {**place, "part": {**part, "text": ""}}
-        for delta in _deltas(part["text"]):
+        for delta in deltas(part["text"]):
             yield "response.output_text.delta", {**place, "delta": delta, "logprobs": []}
         yield "response.output_text.done", {**place, "text": part["text"], "logprobs": []}
     else:
@@ -68,6 +68,6 @@ def _added(item: Json, index: int) -> Event:
     return "response.output_item.added", {"output_index": index, "item": item}
 
 
-def _deltas(text: str) -> list[str]:
+def deltas(text: str) -> list[str]:
     size = len(text) // _DELTAS_PER_TEXT + 1
     return [text[start : start + size] for start in range(0, len(text), size)]

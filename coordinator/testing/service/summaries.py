@@ -1,7 +1,8 @@
 """Summaries that hold a full record of what they folded, so that a test can audit them.
 
 Nothing here is secret: "encrypted" content is compressed and carries a checksum over the
-account and the item's id.
+account and the item's id. A real summary does not grow with its history, so a large record stays
+in this process and the summary holds a reference to it.
 """
 
 import base64
@@ -13,7 +14,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from .items import INSTRUCTION_ROLES, ItemLike, as_dicts, kind_of, text_of
+from .gist import gist
+from .items import INSTRUCTION_ROLES, ItemLike, as_dicts, kind_of, parts_of, text_of, texts_of
 from .wire import Json, Rejection
 
 CHAT_MARK = "simulated-summary."
@@ -23,12 +25,19 @@ CHAT_SUMMARY = re.compile(re.escape(CHAT_MARK) + r"([A-Za-z0-9_-]+)\.")
 _REASONING = "sim-reasoning."
 _COMPACTED = "sim-compacted."
 _SERVER_SIDE = "sim-server-side."
+_REFERENCE = "ref-"
+_INLINE_IN_TEXT = 600
+_INLINE_IN_ITEM = 8_000
 
 
 class _Record(msgspec.Struct, array_like=True):
     texts: list[str]
     # Fingerprints of folded items that a client may rightly send again ahead of the summary.
     repeatable: list[str] = []
+
+
+# Successive records of a history share their strings, so this grows slowly.
+_LARGE_RECORDS: dict[str, _Record] = {}
 
 
 def folded_texts(items: Iterable[ItemLike]) -> list[str]:
@@ -41,6 +50,8 @@ def folded_texts(items: Iterable[ItemLike]) -> list[str]:
     for item, record in _without_repeats(as_dicts(items)):
         if record is not None:
             found += record.texts
+        elif (summary := _summary_block(item)) is not None:
+            found = _expand_quotes(summary)  # it covers any earlier summary
         elif kind_of(item) == "message":
             for payload in CHAT_SUMMARY.findall(text_of(item)):
                 if quoted := _unpack(payload):
@@ -48,21 +59,35 @@ def folded_texts(items: Iterable[ItemLike]) -> list[str]:
     return found
 
 
-def compaction_item(item_id: str, account: str, window: list[Json], retained: list[Json]) -> Json:
+def compaction_item(
+    item_id: str, account: str, window: list[Json], retained: list[Json], inline: bool = True
+) -> Json:
     """What the compact endpoint makes of `window`."""
     record = _Record(_fold(_without_repeats(window)), [_fingerprint(item) for item in retained])
-    return _sealed_item(_COMPACTED, item_id, account, record)
+    return _sealed_item(_COMPACTED, item_id, account, record, inline)
 
 
-def server_side_item(item_id: str, account: str, window: list[Json]) -> Json:
+def server_side_item(item_id: str, account: str, window: list[Json], inline: bool) -> Json:
     """A compaction made during a response. Clients need not prune what precedes it."""
     fresh = _without_repeats(window)
     record = _Record(_fold(fresh), [_fingerprint(item) for item, _ in fresh])
-    return _sealed_item(_SERVER_SIDE, item_id, account, record)
+    return _sealed_item(_SERVER_SIDE, item_id, account, record, inline)
 
 
-def chat_summary(messages: list[Json]) -> str:
-    return f"{CHAT_MARK}{_pack(_Record(_fold((item, None) for item in messages)))}."
+def block_summary(messages: list[Json], inline: bool) -> str:
+    record = _Record(_fold((item, None) for item in messages))
+    return f"{CHAT_MARK}{_pack(record, None if inline else _INLINE_IN_TEXT, one_word=True)}."
+
+
+def chat_summary(messages: list[Json], inline: bool) -> str:
+    topic = gist(CHAT_SUMMARY.sub("", text_of(messages[-1])))
+    return f"{block_summary(messages, inline)} {topic}".strip()
+
+
+def since_last_summary(messages: list[Json]) -> list[Json]:
+    """What Anthropic's model reads: all that precedes a compaction block is ignored."""
+    starts = [at for at, message in enumerate(messages) if _summary_block(message) is not None]
+    return messages[max(starts, default=0) :]
 
 
 def encrypted_reasoning(item_id: str, account: str) -> str:
@@ -109,9 +134,16 @@ def _fold(entries: Iterable[tuple[Json, _Record | None]]) -> list[str]:
     for item, record in entries:
         if record is not None:
             found += record.texts
-        elif item.get("role") not in INSTRUCTION_ROLES and (text := text_of(item)):
-            found += _expand_quotes(text) if CHAT_MARK in text else [text]
+        elif item.get("role") not in INSTRUCTION_ROLES:
+            found += _expand_quotes(_summary_block(item) or "")
+            for text in texts_of(item):
+                found += _expand_quotes(text) if CHAT_MARK in text else [text]
     return found
+
+
+def _summary_block(message: Json) -> str | None:
+    blocks = (part for part in parts_of(message) if part.get("type") == "compaction")
+    return next((block["content"] for block in blocks if block.get("content")), None)
 
 
 def _expand_quotes(text: str) -> list[str]:
@@ -140,8 +172,8 @@ def _record_of(item: Json) -> _Record | None:
     )
 
 
-def _sealed_item(mark: str, item_id: str, account: str, record: _Record) -> Json:
-    content = _seal(mark, _pack(record), item_id, account)
+def _sealed_item(mark: str, item_id: str, account: str, record: _Record, inline: bool) -> Json:
+    content = _seal(mark, _pack(record, None if inline else _INLINE_IN_ITEM), item_id, account)
     return {"id": item_id, "type": "compaction", "encrypted_content": content}
 
 
@@ -154,15 +186,27 @@ def _checksum(sealed: str, account: str) -> str:
     return f"{zlib.crc32(sealed.encode(), zlib.crc32(account.encode())):08x}"
 
 
-def _pack(record: _Record) -> str:
-    packed = zlib.compress(msgspec.json.encode(record), 1)
-    return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+def _pack(record: _Record, most: int | None, one_word: bool = False) -> str:
+    encoded = msgspec.json.encode(record)
+    encode = base64.b32encode if one_word else base64.urlsafe_b64encode
+    payload = encode(zlib.compress(encoded, 1)).decode().rstrip("=")
+    if most is None or len(payload) <= most:
+        return payload
+    reference = _REFERENCE + hashlib.blake2b(encoded, digest_size=12).hexdigest()
+    _LARGE_RECORDS[reference] = record
+    return reference
 
 
 def _unpack(payload: str) -> _Record | None:
     """The record, or None if it was damaged, as by a client that shortened the text."""
+    if payload.startswith(_REFERENCE):
+        elsewhere = _Record([f"[{payload} is in another process; see inline_records]"])
+        return _LARGE_RECORDS.get(payload, elsewhere)
     try:
-        packed = base64.urlsafe_b64decode(payload + "==")
+        if payload.isupper():
+            packed = base64.b32decode(payload + "=" * (-len(payload) % 8))
+        else:
+            packed = base64.urlsafe_b64decode(payload + "==")
         return msgspec.json.decode(zlib.decompress(packed), type=_Record)
     except (ValueError, zlib.error, msgspec.DecodeError):
         return None

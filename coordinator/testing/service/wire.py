@@ -1,13 +1,25 @@
 """What passes between the service and its two transports."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
 
 import attrs
 import msgspec
 
 Json = dict[str, Any]
+Api = Literal["responses", "chat", "anthropic"]
 Endpoint = Literal["create", "compact", "chat"]
+"""What a request is for, on any API: a reply, the provider's own compaction, or a summary."""
+
+
+@attrs.frozen
+class Quirks:
+    """Rules that only some servers have, or only some tests want."""
+
+    alternating_roles: bool = False
+    unique_call_ids: bool = False
+    needs_reasoning_content: bool = False
+    complete_items: bool = False
 
 
 @attrs.frozen
@@ -24,14 +36,24 @@ class Reply:
         return headers
 
 
-# Takes the method, path and body. No reply means that the connection is dropped.
-Handler = Callable[[str, str, bytes], Awaitable[Reply | None]]
+# Takes the method, path, headers and body. No reply means that the connection is dropped.
+Handler = Callable[[str, str, Mapping[str, str], bytes], Awaitable[Reply | None]]
 
 
-def error_reply(status: int, code: str, message: str, retry_after: float | None = None) -> Reply:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    error = {"message": message, "type": kind, "param": None, "code": code}
-    return Reply(status, msgspec.json.encode({"error": error}), retry_after=retry_after)
+_ANTHROPIC_ERRORS = {404: "not_found_error", 429: "rate_limit_error", 500: "api_error"}
+
+
+def error_reply(
+    api: Api, status: int, code: str, message: str, retry_after: float | None = None
+) -> Reply:
+    body: Json
+    if api == "anthropic":
+        kind = _ANTHROPIC_ERRORS.get(status, "invalid_request_error")
+        body = {"type": "error", "error": {"type": kind, "message": message}}
+    else:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return Reply(status, msgspec.json.encode(body), retry_after=retry_after)
 
 
 class Rejection(Exception):
@@ -46,8 +68,8 @@ class Rejection(Exception):
     def __str__(self) -> str:
         return f"{self.status} {self.code}: {self.message}"
 
-    def reply(self) -> Reply:
+    def reply(self, api: Api) -> Reply:
         if self.status == 413:
             # A proxy in front of the real service refuses these, and it does not speak JSON.
             return Reply(413, b"<html><h1>413 Request Entity Too Large</h1></html>", "text/html")
-        return error_reply(self.status, self.code, self.message)
+        return error_reply(api, self.status, self.code, self.message)
