@@ -5,6 +5,7 @@ import signal
 import subprocess
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import psycopg
@@ -13,6 +14,7 @@ import pytest
 from coordinator import Coordinator, IncompatibleStore, Limits, StoreError, StoreUnavailable
 from coordinator.stores import store_for
 from coordinator.testing import texts
+from coordinator.testing.conformance import StoreConformance
 from tests.postgres import PASSWORD, Server, find_program, free_port
 from tests.support import assert_nothing_lost, chat, gather, user
 
@@ -114,9 +116,9 @@ def new_database(server, options="", settings=()):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize(("encoding", "name"), [("SQL_ASCII", "é\U0001f600"), ("LATIN1", "é")])
-async def test_any_server_encoding(open_host, postgres, encoding, name):
-    url = new_database(postgres, f"ENCODING {encoding}")
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1", "EUC_JP"])
+async def test_any_server_encoding(open_host, postgres, encoding):
+    url, name = new_database(postgres, f"ENCODING {encoding}"), "é\U0001f600"
     async with open_host(url) as one, open_host(url) as two:
         for n in range(6):
             await (one, two)[n % 2].session(name).add_items([user(f"\u4e16{n}")])
@@ -138,7 +140,7 @@ ODD_DEFAULTS = [
 SPY_ON_COMMITS = """
 SET statement_timeout = 0;
 CREATE SCHEMA trap;
-CREATE FUNCTION trap.unnest(text[]) RETURNS SETOF text LANGUAGE sql AS 'SELECT NULL::text';
+CREATE FUNCTION trap.unnest(bytea[]) RETURNS SETOF bytea LANGUAGE sql AS 'SELECT NULL::bytea';
 CREATE TABLE public.seen (durable text, isolation text);
 CREATE FUNCTION public.spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     PERFORM pg_sleep(0.03);
@@ -146,7 +148,7 @@ CREATE FUNCTION public.spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     VALUES (current_setting('synchronous_commit'), current_setting('transaction_isolation'));
     RETURN NULL;
 END $$;
-CREATE CONSTRAINT TRIGGER spy AFTER INSERT OR UPDATE ON public.coordinator_sessions
+CREATE CONSTRAINT TRIGGER spy AFTER INSERT OR UPDATE ON public.coordinator_heads
 INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION public.spy()"""
 
 
@@ -166,6 +168,25 @@ async def test_nothing_rests_on_the_servers_defaults(open_host, postgres):
     assert seen == [("on", "read committed")]
     async with open_host(url) as host:
         assert await host.session("\u4e16").get_items() == [user("\\ \u4e16")] * 6
+
+
+def test_first_opens_at_once_under_serializable(postgres):
+    url = new_database(postgres, settings=["default_transaction_isolation = serializable"])
+    stores = [store_for(url) for _ in range(4)]
+    with psycopg.connect(url) as holder, ThreadPoolExecutor(4) as pool:
+        holder.execute("SELECT pg_advisory_xact_lock(1131365231)")
+        opens = [pool.submit(store.open) for store in stores]
+        waiting = "SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+        while len(holder.execute(waiting).fetchall()) < 2 and not any(o.done() for o in opens):
+            pass
+        holder.commit()
+    for store, opened in zip(stores, opens, strict=True):
+        if isinstance(opened.exception(), StoreUnavailable):
+            store.open()
+        else:
+            opened.result()
+        assert store.stale({"s": 1}) == {"s"}
+        store.close()
 
 
 async def test_schemas_are_apart_and_have_a_format_version(postgres, postgres_url):
@@ -190,7 +211,7 @@ def pooler_url(postgres):
     port, config = free_port(), postgres.folder / "pgbouncer.ini"
     (postgres.folder / "users").write_text(f'"tests" "{PASSWORD}"\n')
     config.write_text(
-        f"[databases]\npostgres = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\n"
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\n"
         f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
         "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
         "default_pool_size = 2\nserver_round_robin = 1\n"
@@ -199,6 +220,15 @@ def pooler_url(postgres):
     with subprocess.Popen(command, cwd=postgres.folder, user=Server.user) as pooler:
         yield postgres.url.replace(f":{postgres.port}/", f":{port}/")
         pooler.kill()
+
+
+class TestConformanceOnAnOddServer(StoreConformance):
+    @pytest.fixture(params=["SQL_ASCII", "LATIN1"])
+    def make_store(self, request, postgres, pooler_url):
+        url = new_database(postgres, f"ENCODING {request.param}", ODD_DEFAULTS)
+        if request.param == "LATIN1":
+            url = f"{pooler_url.rpartition('/')[0]}/{url.rpartition('/')[2]}"
+        return lambda: store_for(url)
 
 
 async def test_behind_a_transaction_mode_pooler(open_host, client, pooler_url, anyio_backend):

@@ -1,20 +1,31 @@
-"""What the world does to a SQLite file under an open host."""
+"""Forks, locks, lost answers, crashes, damage and full disks."""
 
 import os
+import random
+import re
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
+import anyio
+import apsw
+import psycopg
 import pytest
 
-from coordinator import StoreError
+from coordinator import HostClosed, IncompatibleStore, StoreError, StoreUnavailable
 from coordinator.blocking import BlockingCoordinator
-from tests.support import user
+from coordinator.runtime import Runtime
+from coordinator.stores import Listing, Read, Refusal, Write, store_for
+from coordinator.stores.group import GroupCommit
+from tests.formats.make import FOLDER
+from tests.support import gather, user
+
+pytestmark = pytest.mark.anyio
 
 
 @contextmanager
@@ -182,3 +193,284 @@ def test_text_that_a_reader_pins_is_erased_when_it_lets_go(sqlite_path, caplog):
         print(file=reader.stdin, flush=True)
         while on_disk(sqlite_path, "SECRET"):
             time.sleep(0.05)
+
+
+def change(name, expected=0, rows=(), **fields):
+    fields = {"log": int.from_bytes(name.encode()), "head": b"head", **fields}
+    return Write(name, expected, expected + 1, 1.0, rows=rows, **fields)
+
+
+def opened(db):
+    store = store_for(db)
+    store.open()
+    return closing(store)
+
+
+def sweep(store):
+    while store.sweep():
+        pass
+
+
+class Watched:
+    """Stands before a real store. Each of `faults` takes the place of one commit."""
+
+    def __init__(self, db):
+        self.real, self.batches, self.faults = store_for(db), [], []
+        for name in ("open", "close", "interrupt", "stale", "read", "sessions", "sweep"):
+            setattr(self, name, getattr(self.real, name))
+
+    def commit(self, writes):
+        self.batches.append(writes)
+        return (self.faults.pop(0) if self.faults else self.real.commit)(writes)
+
+
+@asynccontextmanager
+async def group_commit(store, patience=10):
+    runtime = Runtime()
+    group = GroupCommit(store, runtime, patience, lambda _, write, page: page.head == write.head)
+
+    async def commit(write):
+        reply = runtime.new_reply()
+        group.write(write, reply)
+        return await reply.wait()
+
+    await group.open()
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(group.run)
+            yield group, commit
+            tasks.cancel_scope.cancel()
+    finally:
+        await group.close()
+        runtime.close()
+
+
+async def until(condition):
+    while not condition():
+        await anyio.sleep(0.02)
+
+
+async def test_batches_are_bounded_and_small_writes_pass_large_ones(any_db):
+    store, large = Watched(any_db), bytes(9 * 2**20)
+    writes = [change(f"big{n}", rows=[(0, large)]) for n in range(4)]
+    writes += [change(f"long{n}", rows=[(key, b"x") for key in range(2_000)]) for n in range(4)]
+    async with group_commit(store) as (group, commit):
+        replies = [Runtime().new_reply() for _ in writes]
+        for write, reply in zip(writes, replies, strict=True):
+            group.write(write, reply)
+        assert await commit(change("small"))
+        assert [await reply.wait() for reply in replies] == [True] * 8
+        pages = await gather(*(group.read(Read(f"big{n}", [(0, 1)])) for n in range(4)))
+    assert [page.rows == [(0, large)] for page in pages] == [True] * 4
+    assert store.batches[0][-1].session_id == "small"
+    for batch in store.batches:
+        assert sum(len(value) for write in batch for _, value in write.rows) < 2 * len(large)
+        assert sum(len(write.rows) for write in batch) <= 4_000
+
+
+async def test_two_writes_of_one_session_do_not_share_a_batch(any_db):
+    async with group_commit(store_for(any_db)) as (group, commit):
+        assert sorted(await gather(commit(change("s")), commit(change("s")))) == [False, True]
+        assert (group.writes, group.conflicts) == (2, 1)
+
+
+@pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.parametrize("then_locked", [False, True])
+async def test_a_lost_answer_is_looked_up(any_db, landed, then_locked):
+    store = Watched(any_db)
+
+    def lose(writes):
+        store.real.commit(writes if landed else [change("s", head=b"theirs")])
+        raise StoreUnavailable("the connection dropped")
+
+    store.faults = [lose, *[lambda _: {"s": Refusal.LOCKED}] * then_locked]
+    async with group_commit(store) as (_, commit):
+        assert await commit(change("s")) is landed
+
+
+async def test_closing_answers_a_write_that_waits_for_a_lock():
+    store, reply = Watched(":memory:"), Runtime().new_reply()
+    store.faults = [lambda _: {"s": Refusal.LOCKED}] * 1_000
+    async with group_commit(store) as (group, _):
+        group.write(change("s"), reply)
+        await until(lambda: len(store.batches) > 3)
+    with pytest.raises(HostClosed):
+        await reply.wait()
+
+
+@contextmanager
+def outsider(url):
+    address, _, schema = url.partition("?schema=")
+    with psycopg.connect(address, options=f"-c search_path={schema}") as connection:
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("version", "statement"),
+    [
+        (1, "SELECT FROM coordinator_heads WHERE id = 's' FOR UPDATE"),
+        (1, "DELETE FROM coordinator_heads WHERE id = 's'"),
+        (0, "INSERT INTO coordinator_heads VALUES ('s', 1, 0, 0, 0, NULL, '')"),
+    ],
+)
+async def test_a_locked_session_waits_and_fails_alone(postgres_url, version, statement):
+    store = Watched(postgres_url)
+    async with group_commit(store, patience=1) as (_, commit):
+        await gather(*(commit(change(name)) for name in ["a", "z", "s"][: 2 + version]))
+        with outsider(postgres_url) as other:
+            other.execute(statement)
+            others = [change("a", 1), change("z", 1), *(change(f"{c}new") for c in "arstz")]
+            locked, *rest = await gather(*map(commit, [change("s", version), *others]))
+            assert isinstance(locked, StoreUnavailable) and "'s' locked" in str(locked)
+            assert rest == [True] * 7
+            assert other.execute("SELECT FROM pg_locks WHERE NOT granted").fetchall() == []
+
+            async def let_go(tries):
+                await until(lambda: len(store.batches) > tries)
+                other.rollback()
+
+            outcomes = await gather(commit(change("s", version)), let_go(len(store.batches) + 1))
+            assert outcomes == [True, None]
+
+
+async def test_a_locked_doomed_row_holds_up_nothing_else(postgres_url):
+    rows = [(key, b"x") for key in range(5_000)]
+    async with group_commit(store_for(postgres_url)) as (group, commit):
+        await commit(change("s", rows=rows, metadata=b"m"))
+        with outsider(postgres_url) as other:
+            other.execute("SELECT FROM coordinator_rows WHERE key = 7 OR body = 'm' FOR UPDATE")
+            assert await commit(change("s", 1, head=None))
+            await group.finish_sweeping()
+            assert other.execute("SELECT count(*) FROM coordinator_rows").fetchone() == (2,)
+            other.rollback()
+            await group.finish_sweeping()
+            for table in ("heads", "rows", "doomed"):
+                assert other.execute(f"SELECT FROM coordinator_{table}").fetchall() == []
+
+
+@pytest.mark.parametrize(
+    "deletion", [{"head": None}, {"doomed": [(0, 1)], "metadata": b""}, {"metadata": b"other"}]
+)
+async def test_deleted_text_leaves_the_disk_while_the_store_is_open(sqlite_path, deletion):
+    rows = [] if deletion == {"metadata": b"other"} else [(0, b"SECRET" * 2_000)]
+    async with group_commit(store_for(sqlite_path)) as (_, commit):
+        await commit(change("s", rows=rows, metadata=b"SECRET"))
+        assert on_disk(sqlite_path, "SECRET")
+        await commit(change("s", 1, **deletion))
+        await until(lambda: not on_disk(sqlite_path, "SECRET"))
+
+
+def test_swept_text_is_in_no_byte_of_the_file(sqlite_path):
+    dice, live, versions = random.Random(0), {}, dict.fromkeys(map(str, range(100)), 0)
+
+    def text(name, key):
+        live[name, key] = mark = f"<{name}.{key}.{versions[name]}>".encode()
+        return mark * dice.choice([1, 3, 10, 60, 250] * 5 + [1_200])
+
+    with opened(sqlite_path) as store:
+        for key in range(100):
+            batch = []
+            for name, version in versions.items():
+                write = change(name, version, [(key, text(name, key))])
+                if dice.random() < 0.4 and live.pop((name, old := dice.randrange(-1, key)), None):
+                    write.doomed = [(old, old + 1)]
+                if dice.random() < 0.1:
+                    write.metadata = text(name, "metadata")[:16_384]
+                batch.append(write)
+                versions[name] += 1
+            assert store.commit(batch) == {}
+            sweep(store)
+    assert set(re.findall(rb"<\d+\.\w+\.\d+>", Path(sqlite_path).read_bytes())) == {*live.values()}
+
+
+DIE_WHILE_SWEEPING = """
+import os, signal, sys
+from coordinator.stores import Write, store_for
+store = store_for(sys.argv[1])
+store.open()
+store.commit([Write("s", 0, 1, 0.0, 5, b"", [(key, b"SECRET") for key in range(9_000)])])
+store.commit([Write("s", 1, 0, 0.0, 5, None)])
+assert store.sweep()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+async def test_the_next_worker_finishes_a_dead_ones_sweep(any_db):
+    def remains():
+        if "://" not in any_db:
+            return on_disk(any_db, "SECRET")
+        with outsider(any_db) as other:
+            return other.execute("SELECT 1 FROM coordinator_rows").fetchone()
+
+    with python(DIE_WHILE_SWEEPING, any_db) as worker:
+        assert worker.wait() == -9
+    assert remains()
+    async with group_commit(store_for(any_db)):
+        await until(lambda: not remains())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM log_slots WHERE slot = 2",
+        "UPDATE log_slots SET body = '' WHERE slot = 2",
+        "UPDATE log_slots SET body = 5, used = 'x' WHERE slot = 2",
+        "UPDATE log_slots SET used = 1000000 WHERE slot = 2",
+        "UPDATE log_slots SET name = CAST(name || 'x' AS BLOB) WHERE slot = 2",
+        "UPDATE heads SET head = 'é', touched = 'x', version = 1.5 WHERE id = 'bad'",
+    ],
+)
+def test_damage_stays_within_its_session(sqlite_path, damage):
+    with opened(sqlite_path) as store:
+        store.commit([change(name, rows=[(0, name.encode())]) for name in ("a", "bad")])
+        with closing(apsw.Connection(sqlite_path)) as db:
+            db.execute(damage)
+        store.commit([change("z", rows=[(0, b"z")])])
+        reads = [Read(name, [(0, 1)]) for name in ("a", "bad", "z")]
+        a, _, z = store.read(reads)
+        assert (a.rows, z.rows, z.head) == ([(0, b"a")], [(0, b"z")], b"head")
+        assert [row.head for row in store.sessions(Listing())[::2]] == [b"head"] * 2
+        assert store.commit([change("bad", store.read(reads)[1].version, head=None)]) == {}
+        sweep(store)
+        assert store.read(reads)[::2] == [a, z]
+
+
+FILL_THE_DISK = """
+import os, sys
+from coordinator import StoreError
+from coordinator.stores import Write, store_for
+path = sys.argv[1] + "/sessions.db"
+store = store_for(path)
+store.open()
+
+def fill(first, size):
+    for n in range(first, 10**6):
+        try:
+            store.commit([Write(str(n), 0, 1, 0.0, n, b"", [(k, b"x" * size) for k in range(10)])])
+        except StoreError as error:
+            assert "full" in str(error), error
+            return n - first
+
+count = fill(0, int(sys.argv[2]))
+assert os.path.getsize(path) > 4 * 2**20 > 2 * os.path.getsize(path + "-wal")
+assert store.commit([Write("0", 1, 2, 0.0, 0, b"", doomed=[(9, 10)])]) == {}
+assert store.commit([Write(str(n), 1, 0, 0.0, n, None) for n in range(1, count)]) == {}
+while store.sweep():
+    pass
+assert fill(count, 1_000) > 0.7 * count
+"""
+
+
+@pytest.mark.parametrize("size", [1_000, 20_000])
+def test_deleting_makes_room_on_a_full_disk(tmp_path, size):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"']
+    if not shutil.which("unshare") or subprocess.run([*mount, tmp_path, "true"]).returncode:
+        pytest.skip("cannot mount a small file system of the test's own")
+    script = [sys.executable, "-c", FILL_THE_DISK, tmp_path, str(size)]
+    assert subprocess.run([*mount, tmp_path, *script]).returncode == 0
+
+
+def test_format_1_is_refused(sqlite_path):
+    shutil.copy(FOLDER / "v1-sqlite.db", sqlite_path)
+    with pytest.raises(IncompatibleStore, match="version 1"):
+        opened(sqlite_path)

@@ -44,12 +44,12 @@ class Spy:
 
     def __init__(self, db):
         self.real, self.fetched, self.faults = store_for(db), 0, []
-        for name in ("open", "close", "interrupt", "stale", "sessions"):
+        for name in ("open", "close", "interrupt", "stale", "sessions", "sweep"):
             setattr(self, name, getattr(self.real, name))
 
     def read(self, reads):
         pages = self.real.read(reads)
-        self.fetched += sum(len(page.items) for page in pages)
+        self.fetched += sum(len(page.rows) for page in pages)
         return pages
 
     def commit(self, writes):
@@ -188,10 +188,11 @@ from coordinator.stores import SQLiteStore
 
 class Dying(SQLiteStore):
     def commit(self, writes):
-        if not writes[0].checkpoints:
+        if not writes[0].rows:
             return super().commit(writes)
-        with self._db.reading() as db:
-            db.exec_trace = lambda cursor, sql, values: sys.argv[2] not in sql or die()
+        if sys.argv[2] == "before the commit":
+            with self._db.reading() as db:
+                db.set_commit_hook(die)
         super().commit(writes)
         die()
 
@@ -207,7 +208,7 @@ with BlockingCoordinator(Dying(sys.argv[1]), compactor=Compactor()) as host:
 """
 
 
-@pytest.mark.parametrize("at", ["INTO checkpoints", "COMMIT", "after the commit"])
+@pytest.mark.parametrize("at", ["before the commit", "after the commit"])
 async def test_kill_9_while_a_result_is_stored(open_host, sqlite_path, at):
     async with open_host() as host:
         await host.session("s").add_items(chat(3))
@@ -224,8 +225,10 @@ def everything_stored(db):
         return b"".join(path.read_bytes() for path in Path(db).parent.iterdir())
     url, _, schema = db.partition("?schema=")
     with psycopg.connect(url) as connection:
-        queries = [f"SELECT body FROM {schema}.coordinator_{t}" for t in ("items", "checkpoints")]
-        queries.append(f"SELECT head FROM {schema}.coordinator_sessions")
+        queries = [
+            f"SELECT body FROM {schema}.coordinator_rows",
+            f"SELECT head FROM {schema}.coordinator_heads",
+        ]
         return b"".join(row[0] for row in connection.execute(" UNION ALL ".join(queries)))
 
 

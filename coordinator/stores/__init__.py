@@ -4,10 +4,21 @@ import os
 import re
 
 from coordinator.errors import InvalidInput
-from coordinator.stores.protocol import Page, Read, SessionRow, Store, Write
+from coordinator.stores.protocol import Listing, Page, Read, Refusal, Row, SessionRow, Store, Write
 from coordinator.stores.sqlite import SQLiteStore
 
-__all__ = ["Page", "Read", "SQLiteStore", "SessionRow", "Store", "Write", "store_for"]
+__all__ = [
+    "Listing",
+    "Page",
+    "Read",
+    "Refusal",
+    "Row",
+    "SQLiteStore",
+    "SessionRow",
+    "Store",
+    "Write",
+    "store_for",
+]
 
 
 def store_for(target: str | os.PathLike[str] | Store, *, create: bool = True) -> Store:

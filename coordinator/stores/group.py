@@ -5,25 +5,24 @@ Trips are retried and given up here, once for every store.
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from coordinator.errors import HostClosed, StoreError, StoreUnavailable
-from coordinator.pauses import doubling
+from coordinator.pauses import LONGEST_PAUSE, doubling
 from coordinator.reply import Reply
 from coordinator.runtime import Runtime
-from coordinator.stores.protocol import Page, Read, Store, Write
+from coordinator.stores.lanes import Lane, Request, Waiter, WriteLane
+from coordinator.stores.protocol import Page, Read, Refusal, Store, Write, size_of
 from coordinator.stores.sqlite import SQLiteStore
-from coordinator.stores.trip import Call, Check, Trip
+from coordinator.stores.sweeper import Sweeper
+from coordinator.stores.trip import UNREAD, Call, Check, Landed, Pending, Trip
 
 T = TypeVar("T")
-Request = TypeVar("Request")
-Answer = TypeVar("Answer", contravariant=True)
 
-MAX_WRITES = 500
 MAX_INLINE_CHECKS = 32
 MAX_READS = 64
 FIRST_PAUSE = 0.005
@@ -32,42 +31,24 @@ SHIFT = 1 / 100
 NO_ANSWER = "it did not answer"
 
 
-class Waiter(Protocol[Answer]):
-    def set(self, value: Answer, /) -> None: ...
-    def fail(self, error: BaseException, /) -> None: ...
-
-
-class Lane(Generic[Request, Answer]):
-    """Requests of one kind. A pair for each would be one more object for the garbage collector."""
-
-    def __init__(self, most_per_trip: int) -> None:
-        self.requests: list[Request] = []
-        self.waiters: list[Waiter[Answer]] = []
-        self._most = most_per_trip
-
-    def take(self, waiters: list[Waiter[Any]]) -> Sequence[Request]:
-        """The next trip's requests. Their waiters are added to `waiters`."""
-        if not self.requests:
-            return ()
-        requests = self.requests[: self._most]
-        waiters += self.waiters[: self._most]
-        del self.requests[: self._most], self.waiters[: self._most]
-        return requests
-
-
 class GroupCommit:
-    def __init__(self, store: Store, runtime: Runtime, patience: float) -> None:
+    def __init__(self, store: Store, runtime: Runtime, patience: float, landed: Landed) -> None:
         self._store = store
+        self._landed = landed
         self._local = type(store) is SQLiteStore
         self._runtime = runtime
         self._patience = patience
-        self._writes: Lane[Write, bool] = Lane(MAX_WRITES)
+        self._writes = WriteLane()
         self._checks: Lane[Check, bool] = Lane(sys.maxsize)
         self._reads: Lane[Read, Page] = Lane(MAX_READS)
         self._calls: Lane[Call, Any] = Lane(1)  # or one that failed would repeat the others
         self._lanes = (self._writes, self._checks, self._reads, self._calls)
         self._travelling: list[Waiter[Any]] = []
         """The waiters of the trip under way, in the order of its answers."""
+        self._locked: dict[Pending, Waiter[bool]] = {}
+        """Writes that wait to be tried again."""
+        self._tasks = anyio.create_task_group()
+        self._sweeper = Sweeper(self.call)
         self._trouble = NO_ANSWER
         self._bell = runtime.new_bell()
         self._closed = False
@@ -75,7 +56,7 @@ class GroupCommit:
         self.commits = self.writes = self.conflicts = 0
 
     def write(self, write: Write, waiter: Waiter[bool]) -> None:
-        self._queue(self._writes, write, waiter)
+        self._queue(self._writes, Pending(write, self.writer, size_of(write)), waiter)
 
     def check(self, session_id: str, version: int, waiter: Waiter[bool]) -> None:
         self._queue(self._checks, Check(session_id, version), waiter)
@@ -90,6 +71,10 @@ class GroupCommit:
         reply: Reply[T] = self._runtime.new_reply()
         self._queue(self._calls, call, reply)
         return await reply.wait()
+
+    async def finish_sweeping(self) -> None:
+        """Return when no doomed row is left, or the store cannot delete them. Needs `run`."""
+        await self._sweeper.finish()
 
     def _queue(self, lane: Lane[Request, T], request: Request, waiter: Waiter[T]) -> None:
         lane.requests.append(request)
@@ -109,10 +94,12 @@ class GroupCommit:
 
     async def run(self) -> None:
         try:
-            while True:
-                if not self._has_work():
-                    await self._bell.wait()
-                await self._work_a_shift()
+            async with self._tasks:
+                self._tasks.start_soon(self._sweeper.run)
+                while True:
+                    if not self._has_work():
+                        await self._bell.wait()
+                    await self._work_a_shift()
         finally:
             self._closed = True
             _fail(self._abandon(), HostClosed("the host closed before the store answered"))
@@ -135,7 +122,7 @@ class GroupCommit:
             # A commit that we gave up on may yet land, and must not be taken for a later one.
             self.writer = self._new_writer()
             self._deliver(trip)
-            # What queued meanwhile bears the old writer's name, and would wait as long again.
+            # What queued meanwhile would wait as long again.
             _fail(self._abandon(), error)
 
     def _has_work(self) -> bool:
@@ -145,7 +132,7 @@ class GroupCommit:
     def _take(self) -> Trip:
         return Trip(
             self._store,
-            self.writer,
+            self._landed,
             self._writes.take(self._travelling),
             self._checks.take(self._travelling),
             self._reads.take(self._travelling),
@@ -155,6 +142,8 @@ class GroupCommit:
     def _abandon(self) -> list[Waiter[Any]]:
         """Drop every request, and hand back the waiters."""
         waiters, self._travelling = self._travelling, []
+        waiters += self._locked.values()
+        self._locked.clear()
         for lane in self._lanes:
             waiters += lane.waiters
             lane.requests.clear()
@@ -173,16 +162,47 @@ class GroupCommit:
 
     def _deliver(self, trip: Trip) -> None:
         answers = trip.answers.copy()  # the thread of an abandoned trip may still add to them
-        for waiter, answer in zip(self._travelling, answers, strict=False):
+        first_read = len(trip.writes) + len(trip.checks)
+        for n, (waiter, answer) in enumerate(zip(self._travelling, answers, strict=False)):
             if isinstance(answer, StoreError):
                 waiter.fail(answer)
+            elif answer is UNREAD:
+                self._queue(self._reads, trip.reads[n - first_read], waiter)
+            elif answer is Refusal.LOCKED and n < first_read:
+                self._put_off(trip.writes[n], waiter)
             else:
-                self.conflicts += answer is False
+                self.conflicts += answer is False and n < first_read
                 waiter.set(answer)
         del self._travelling[: len(answers)]
         if trip.writes:
             self.commits += 1
             self.writes += len(trip.writes)
+            if any(_may_delete(pending.write) for pending in trip.writes):
+                self._sweeper.wake()
+
+    def _put_off(self, pending: Pending, waiter: Waiter[bool]) -> None:
+        """A locked session waits by itself, for as long again as it has waited so far."""
+        if pending.locked_since is None:
+            pending.locked_since = anyio.current_time()
+        waited = anyio.current_time() - pending.locked_since
+        if waited < self._patience:
+            self._locked[pending] = waiter
+            pause = min(waited, LONGEST_PAUSE, self._patience - waited)
+            self._tasks.start_soon(self._try_again, pending, max(pause, FIRST_PAUSE))
+            return
+        if pending.in_doubt:
+            self.writer = self._new_writer()  # the lock may be our own try's, which may yet land
+        waiter.fail(
+            StoreUnavailable(
+                f"another transaction kept the session {pending.write.session_id!r} locked "
+                f"for {self._patience:g} s"
+            )
+        )
+
+    async def _try_again(self, pending: Pending, pause: float) -> None:
+        await anyio.sleep(pause)
+        if (waiter := self._locked.pop(pending, None)) is not None:
+            self._queue(self._writes, pending, waiter)
 
     async def _persist(self, call: Callable[[], None]) -> None:
         """Try until the store is available, or this is cancelled."""
@@ -202,6 +222,10 @@ class GroupCommit:
 
     def _new_writer(self) -> int:
         return self._runtime.draw(62)
+
+
+def _may_delete(write: Write) -> bool:
+    return bool(write.doomed) or write.head is None or write.metadata is not None
 
 
 def _fail(waiters: Iterable[Waiter[Any]], error: Exception) -> None:

@@ -1,19 +1,27 @@
-"""What a store must do. `coordinator.testing.conformance` checks an implementation."""
+"""What a store must do. `coordinator.testing.conformance` checks an implementation.
 
+A session is a head, which each commit replaces, and a log of rows, which are only ever inserted
+and deleted. Heads, rows and metadata are arbitrary bytes.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Protocol, runtime_checkable
 
 import msgspec
 
 from coordinator.errors import IncompatibleStore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-PAGE_BYTES = 4 * 2**20
-"""Where our stores stop a read early, so that large items cannot add up to a huge page."""
+PAGE_BYTES = 16 * 2**20
+"""Where our stores stop a call to `read`, so that large rows cannot add up to a huge answer."""
+
+Row = tuple[int, bytes]
+"""Key and value. A key is a signed 63-bit number, and is never reused within a log."""
 
 ItemRow = tuple[int, int, bytes]
-"""Position, serial and body. The body is a JSON object in UTF-8."""
 
 
 class Write(msgspec.Struct, gc=False):
@@ -24,24 +32,26 @@ class Write(msgspec.Struct, gc=False):
     """Zero for a session that does not exist."""
     version: int
     touched: float
+    log: int
+    """A random 62-bit number that names the session's rows. If it is not the stored one, every row
+    of the stored one is doomed."""
     head: bytes | None
-    """None deletes the session, and comes with a `prune` that keeps nothing."""
-    items: Sequence[ItemRow] = ()
-    """Each replaces any row at its position."""
-    checkpoints: Sequence[tuple[int, bytes]] = ()
-    """Number and body. Each replaces any row of its number."""
-    prune: tuple[int, int, int, int] | None = None
-    """Keep only the items at positions in [a, b) and the checkpoints with numbers in [c, d).
-    The rows of this write are within those ranges."""
+    """None deletes the session with its metadata, and dooms every row of its stored log."""
+    rows: Sequence[Row] = ()
+    doomed: Sequence[tuple[int, int]] = ()
+    """Half-open ranges of keys in `log`, which nobody will read or write again. They may be huge,
+    sparse, empty or repeated. The commit records them, and `sweep` deletes their rows."""
+    active: float | None = None
+    """The time of the latest item. None keeps the stored one, which starts at zero."""
+    metadata: bytes | None = None
+    """At most 16 KiB, and erased as rows are. None keeps what is stored, and b"" removes it."""
 
 
 class Read(msgspec.Struct, gc=False):
     session_id: str
-    start: int = 0
-    stop: int = 0
-    """Fetch the items at positions in [start, stop). A store may stop early, after two or more."""
-    checkpoint: int = 0
-    """Fetch the checkpoint of this number, unless it is zero."""
+    ranges: Sequence[tuple[int, int]] = ()
+    """Ascending half-open ranges of keys in the session's log, with at most 500 keys in all."""
+    metadata: bool = False
 
 
 class Page(msgspec.Struct, gc=False):
@@ -49,16 +59,41 @@ class Page(msgspec.Struct, gc=False):
 
     version: int = 0
     touched: float = 0.0
+    log: int = 0
     head: bytes | None = None
-    items: Sequence[ItemRow] = ()
-    checkpoint: bytes | None = None
+    rows: Sequence[Row] = ()
+    """Ascending by key. A store may stop early, but not before the first row that exists."""
+    metadata: bytes = b""
+
+
+class Listing(msgspec.Struct, gc=False):
+    """Sessions whose ids start with `prefix`, in code point order of id, from after `after`.
+
+    With `recent_first` the order is `active` descending and then id, from after the session whose
+    `active` is `before` and whose id is `after`.
+    """
+
+    prefix: str = ""
+    after: str = ""
+    limit: int = 500
+    recent_first: bool = False
+    before: float = math.inf
 
 
 class SessionRow(msgspec.Struct, gc=False):
     session_id: str
     version: int
     touched: float
+    active: float
     head: bytes
+    metadata: bytes
+
+
+class Refusal(Enum):
+    CONFLICT = auto()
+    """The stored version is not the expected one."""
+    LOCKED = auto()
+    """Another transaction holds the session. The write may be tried again."""
 
 
 @runtime_checkable
@@ -77,35 +112,45 @@ class Store(Protocol):
     def interrupt(self) -> None:
         """Make a call that hangs raise soon. Called from another thread; must not block."""
 
-    def commit(self, writes: Sequence[Write]) -> set[str]:
-        """Apply the writes durably, at most one per session. Return the ids that conflicted."""
+    def commit(self, writes: Sequence[Write]) -> dict[str, Refusal]:
+        """Apply the writes durably, at most one per session. Return those that were refused."""
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
         """The ids whose stored version is not the given one."""
 
-    def read(self, reads: Sequence[Read]) -> list[Page]: ...
+    def read(self, reads: Sequence[Read]) -> list[Page]:
+        """A page for each read. To bound its answer, a store may stop after any page but must
+        give the first; it is asked for the others again."""
 
-    def sessions(self, after: str, limit: int) -> list[SessionRow]:
-        """The first sessions whose ids follow `after`, in code point order."""
+    def sessions(self, listing: Listing) -> list[SessionRow]: ...
+
+    def sweep(self) -> bool:
+        """Delete some doomed rows, for about 50 ms at most. Several workers may do so at once.
+
+        True if more remain, not counting those that another transaction holds.
+        """
+
+
+def size_of(write: Write) -> int:
+    size = len(write.head or b"") + len(write.metadata or b"")
+    for _, value in write.rows:
+        size += len(value)
+    return size
+
+
+def doomed_ranges(write: Write) -> list[tuple[int, int]]:
+    """Those that are not empty, cut to what a database's integers hold."""
+    cut = ((max(start, -(2**63)), min(stop, 2**63 - 1)) for start, stop in write.doomed)
+    return [(start, stop) for start, stop in cut if start < stop]
 
 
 def check_format(version: int, where: str) -> None:
-    if version != FORMAT_VERSION:
+    if version < FORMAT_VERSION:
+        raise IncompatibleStore(
+            f"{where} has format version {version}, which this release cannot read"
+        )
+    if version > FORMAT_VERSION:
         raise IncompatibleStore(
             f"{where} has format version {version}, which is newer than this release's "
             f"({FORMAT_VERSION}); upgrade compaction-coordinator"
         )
-
-
-Ranges = list[tuple[str, int, int]]
-
-
-def doomed_ranges(writes: Sequence[Write]) -> tuple[Ranges, Ranges]:
-    """The half-open ranges of item positions, and of checkpoint numbers, that writes delete."""
-    items: Ranges = []
-    checkpoints: Ranges = []
-    for write in writes:
-        if write.prune is not None:
-            for ranges, (start, stop) in ((items, write.prune[:2]), (checkpoints, write.prune[2:])):
-                ranges += [(write.session_id, 0, start), (write.session_id, stop, 2**62)]
-    return items, checkpoints

@@ -5,13 +5,29 @@ from typing import Any
 
 import msgspec
 
-from coordinator.core.records import decode_head
-from coordinator.core.state import RECENT_WRITERS
 from coordinator.errors import StoreError, StoreUnavailable
-from coordinator.stores.protocol import Page, Read, Store, Write
+from coordinator.stores.protocol import Page, Read, Refusal, Store, Write
 
 Call = Callable[[Store], Any]
 Stage = Callable[[Sequence[Any]], Sequence[Any]]
+Landed = Callable[[int, Write, Page], bool | StoreError]
+"""Says from a session's page whether this writer's write was applied."""
+
+UNREAD = object()
+"""The answer to a read that the store had no room for."""
+
+_WRONG_COUNT = "the store gave the wrong number of answers"
+
+
+class Pending(msgspec.Struct, gc=False, eq=False):
+    """A write, and what has happened to it so far."""
+
+    write: Write
+    writer: int
+    size: int
+    in_doubt: bool = False
+    """A try went unanswered, so it may have been applied."""
+    locked_since: float | None = None
 
 
 class Check(msgspec.Struct, gc=False):
@@ -21,31 +37,30 @@ class Check(msgspec.Struct, gc=False):
 
 class Trip:
     """`answers` follows the order of the requests, and any of them may be a `StoreError`. Writes
-    and checks are answered True if the version was still the expected one."""
+    and checks are answered True if the version was still the expected one. A write may also get
+    `Refusal.LOCKED`, and a read `UNREAD`."""
 
     def __init__(
         self,
         store: Store,
-        writer: int,
-        writes: Sequence[Write],
+        landed: Landed,
+        writes: Sequence[Pending],
         checks: Sequence[Check],
         reads: Sequence[Read],
         calls: Sequence[Call],
     ) -> None:
         self._store = store
-        self._writer = writer
+        self._landed = landed
         self.writes, self.checks, self.reads, self.calls = writes, checks, reads, calls
-        self._tries = 0
         self.answers: list[Any] = []
 
     def make(self) -> None:
         """After `StoreUnavailable`, calling it again goes on from the first missing answer."""
-        self._tries += 1
         done = len(self.answers)
         stages: tuple[tuple[Sequence[Any], Stage], ...] = (
             (self.writes, self._commit),
             (self.checks, self._check),
-            (self.reads, self._store.read),
+            (self.reads, self._read),
             (self.calls, self._call),
         )
         for requests, stage in stages:
@@ -67,40 +82,44 @@ class Trip:
                 return
             answers = [_as_store_error(error)]
         if len(answers) != len(requests):
-            answers = [StoreError("the store gave the wrong number of answers")] * len(requests)
+            answers = [StoreError(_WRONG_COUNT)] * len(requests)
         self.answers += answers
 
-    def _commit(self, writes: Sequence[Write]) -> list[bool | StoreError]:
+    def _commit(self, batch: Sequence[Pending]) -> list[bool | Refusal | StoreError]:
+        doubts = [pending for pending in batch if pending.in_doubt]
         try:
-            refused = self._store.commit(writes)
-        except StoreUnavailable:
+            refused = self._store.commit([pending.write for pending in batch])
+        except BaseException as error:
+            if isinstance(error, StoreUnavailable) or not isinstance(error, StoreError):
+                _doubt(batch)  # an error that we do not know may have come after the commit
+            elif doubts and len(batch) == 1:
+                return [StoreUnavailable(str(error))]  # an earlier try may have landed
             raise
-        except StoreError as error:
-            if self._tries == 1 or len(writes) > 1:
-                raise
-            return [StoreUnavailable(str(error))]  # an earlier try may have landed
-        except BaseException:
-            self._tries += 1  # an error that we do not know may have come after the commit
-            raise
-        if not refused or self._tries == 1:
-            return [write.session_id not in refused for write in writes]
+        answers: dict[str, bool | Refusal | StoreError] = {
+            session_id: why if why is Refusal.LOCKED else False
+            for session_id, why in refused.items()
+        }
         # The conflict may be with our own earlier try, whose answer was lost.
-        doubts = [Read(write.session_id) for write in writes if write.session_id in refused]
+        doubts = [pending for pending in doubts if answers.get(pending.write.session_id) is False]
         try:
-            pages = iter(self._store.read(doubts))
-        except StoreError as error:
-            raise StoreUnavailable(str(error)) from None
-        return [w.session_id not in refused or self._landed(w, next(pages)) for w in writes]
+            while doubts:
+                pages = self._store.read([Read(pending.write.session_id) for pending in doubts])
+                if not pages:
+                    raise StoreError(_WRONG_COUNT)
+                for pending, page in zip(doubts, pages, strict=False):
+                    write = pending.write
+                    answers[write.session_id] = self._landed(pending.writer, write, page)
+                del doubts[: len(pages)]
+        except BaseException as error:
+            _doubt(batch)  # all of it is tried again
+            if isinstance(error, StoreError):
+                raise StoreUnavailable(str(error)) from None
+            raise
+        return [answers.get(pending.write.session_id, True) for pending in batch]
 
-    def _landed(self, write: Write, page: Page) -> bool | StoreError:
-        writers = decode_head(page.head).writers if page.head is not None else {}
-        if self._writer in writers:
-            return writers[self._writer] == write.version
-        if len(writers) < RECENT_WRITERS or min(writers.values()) <= write.version:
-            return False
-        return StoreUnavailable(
-            "a commit's answer was lost, and other workers have since hidden it"
-        )
+    def _read(self, reads: Sequence[Read]) -> list[object]:
+        pages = self._store.read(reads)
+        return [*pages, *[UNREAD] * (len(reads) - len(pages))] if pages else []
 
     def _check(self, checks: Sequence[Check]) -> list[bool]:
         stale = self._store.stale({check.session_id: check.version for check in checks})
@@ -109,6 +128,11 @@ class Trip:
     def _call(self, calls: Sequence[Call]) -> list[Any]:
         [call] = calls
         return [call(self._store)]
+
+
+def _doubt(batch: Sequence[Pending]) -> None:
+    for pending in batch:
+        pending.in_doubt = True
 
 
 def _as_store_error(error: BaseException) -> StoreError:

@@ -50,17 +50,33 @@ class Connection:
         self._options["client_encoding"] = "UTF8"
         self._connection: psycopg.Connection[Any] | None = None
 
-    def run(self, statement: bytes, values: Sequence[Any] = ()) -> list[Any]:
-        """The statement's rows. Values and rows travel in binary, which no setting changes."""
+    def run(
+        self,
+        statement: bytes,
+        types: Sequence[int] = (),
+        values: Sequence[Any] = (),
+        *,
+        locks: bool = False,
+    ) -> list[Any]:
+        """The statement's rows. Values and rows travel in binary, which no setting changes.
+
+        Large values are sent ahead of the COMMIT, and a worker may freeze in between. So a query
+        that `locks` is declared as a cursor, and starts only with a FETCH sent beside the COMMIT.
+        """
         with self._translated():
             if self._connection is None:
                 self._connection = psycopg.connect(**self._options, autocommit=True)
                 self._connection.pgconn.enter_pipeline_mode()
             wire, adapter = self._connection.pgconn, Transformer(self._connection)
+            adapter.set_dumper_types(types, pq.Format.BINARY)
             dumped = adapter.dump_sequence(values, [PyFormat.BINARY] * len(values))
+            if locks:
+                statement = b"DECLARE work NO SCROLL CURSOR FOR " + statement
             wire.send_query_params(_BEGIN, None)
             wire.send_query_params(_SETTINGS, None)
-            wire.send_query_params(statement, dumped, adapter.types, adapter.formats, 1)
+            wire.send_query_params(statement, dumped, types, adapter.formats, pq.Format.BINARY)
+            if locks:
+                wire.send_query_params(b"FETCH ALL FROM work", None, result_format=pq.Format.BINARY)
             wire.send_query_params(b"COMMIT", None)
             *_, answer, _ = _exchange(wire)
             adapter.set_pgresult(answer)
@@ -97,8 +113,13 @@ class Connection:
             raise (StoreUnavailable if passing else StoreError)(f"PostgreSQL: {message}") from None
 
 
-def compose(template: str, schema: str, **literals: object) -> bytes:
-    return sql.SQL(template).format(schema=sql.Identifier(schema), **literals).as_bytes()
+def compose(template: str, schema: str) -> bytes:
+    """`{schema}` becomes the schema as an identifier, and `{name}` as a string."""
+    return sql.SQL(template).format(schema=sql.Identifier(schema), name=schema).as_bytes()
+
+
+def oids(names: str) -> list[int]:
+    return [psycopg.postgres.types.get_oid(name) for name in names.split()]
 
 
 def _exchange(wire: pq.abc.PGconn) -> list[pq.abc.PGresult]:

@@ -6,7 +6,9 @@ processes that write and checkpoint at the same moment can corrupt a database.
 
 import ctypes
 import logging
+import math
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +25,7 @@ MEMORY = ":memory:"
 _LOCK_WAIT_MS = 250
 _READER_WAIT_MS = 20  # short, because every worker's writes wait meanwhile
 _ERASE_RETRY_SECONDS = 0.25
+_RESERVE_BYTES = 2**20  # of the disk, left for the log of a deletion
 _SETTINGS = """
     PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
     PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768;
@@ -40,8 +43,11 @@ _claims: dict[FileId, ExitStack] = {}  # one for each file, however many connect
 
 
 class Database:
-    def __init__(self, path: str, create: bool, initialise: Callable[[apsw.Connection], None]):
-        """`initialise` sees the file before anything has changed it, and may refuse it."""
+    def __init__(
+        self, path: str, create: bool, initialise: Callable[[apsw.Connection], None], script: str
+    ) -> None:
+        """`initialise` sees the file before anything has changed it, and may refuse it. `script`
+        makes the connection's temporary objects."""
         self._name = path
         self._busy = threading.Lock()
         self._file: FileId | None = None
@@ -53,7 +59,7 @@ class Database:
             undo.callback(self._connection.close)
             self._connection.set_busy_timeout(_LOCK_WAIT_MS)
             initialise(self._connection)
-            self._connection.execute(_SETTINGS).fetchall()
+            self._connection.execute(f"{_SETTINGS}; {script}").fetchall()
             if path != MEMORY:
                 self._file, self._log = _identify(self._path), _identify(f"{self._path}-wal")
                 if self._file is not None and self._file not in _claims:
@@ -71,18 +77,40 @@ class Database:
             yield connection
 
     @contextmanager
-    def writing(self) -> Iterator[apsw.Connection]:
-        """One transaction."""
+    def writing(self, size: int, *, deleting: bool) -> Iterator[apsw.Connection]:
+        """For a transaction that adds about `size` bytes.
+
+        Even a deletion needs room in the log, and the log can only be emptied into a file that
+        has room to grow. So the file stops growing a little before the disk is full.
+        """
+        needed = 4 * size + (0 if deleting else _RESERVE_BYTES)
+        if self.room() < needed + _RESERVE_BYTES:
+            self._empty_log()
+            if self.room() < needed:
+                with self._using() as connection:
+                    most = connection.pragma("max_page_count")
+                    connection.pragma("max_page_count", 1)  # which means its present size
+                    try:
+                        yield connection
+                    finally:
+                        connection.pragma("max_page_count", most)
+                return
         with self._using() as connection:
-            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+
+    def room(self) -> float:
+        """The bytes that the disk would have left if the file grew by all that is in the log.
+        Raises if a write would go nowhere."""
+        if self._path == MEMORY:
+            return math.inf
+        with self.reading():
             try:
-                yield connection
-                if self._has_moved() or (self._log and self._log != _identify(f"{self._path}-wal")):
-                    raise self._gone()
-                connection.execute("COMMIT")
-            finally:
-                if connection.in_transaction:
-                    connection.execute("ROLLBACK")
+                log = os.stat(f"{self._path}-wal")
+            except FileNotFoundError:
+                raise self._gone() from None
+            if (log.st_dev, log.st_ino) != self._log:
+                raise self._gone()
+            return shutil.disk_usage(os.path.dirname(self._path)).free - log.st_size
 
     def erase_log(self) -> bool:
         """Rid the log of deleted text. False if another connection is in the way."""
@@ -95,8 +123,9 @@ class Database:
             finish.callback(self._disconnect)
             if not self._empty_log() and self.log_holds_deleted_text:
                 logger.warning(
-                    "%s still holds deleted text, because another program is using it. The text "
-                    "is erased when that ends, or else when a host next opens the file",
+                    "%s still holds deleted text, because another program is using it or the "
+                    "disk is full. The text is erased when that ends, or else when a host next "
+                    "opens the file",
                     self._name,
                 )
                 threading.Thread(target=self._erase_later, name="erase", daemon=True).start()
@@ -115,7 +144,7 @@ class Database:
                 # The first does the copying, and holds up no writer.
                 connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
                 connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
-            except apsw.BusyError:
+            except (apsw.BusyError, apsw.FullError):
                 return False
             finally:
                 connection.set_busy_timeout(_LOCK_WAIT_MS)
@@ -153,6 +182,17 @@ class Database:
             raise kind(f"{self._name}: {error}") from None
         except OSError as error:
             raise StoreError(f"cannot open {self._name}: {error.strerror}") from None
+
+
+@contextmanager
+def transaction(connection: apsw.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
 
 
 def _prepare_file(name: str, create: bool) -> str:

@@ -1,63 +1,75 @@
 """Where the SQLite store keeps conversation text, so that deleting it really erases it.
 
 `secure_delete` is not enough: deleting a row makes SQLite move its neighbours between pages, and
-the copies that they leave behind outlive their own deletion. So text lives in slots, rows that are
-never deleted or resized and therefore never move. A freed slot is zeroed in place, and waits on
-the stack for its size until another text needs it.
+the copies that they leave behind outlive their own deletion. So text lives in slots: rows that are
+never deleted or resized, and therefore never move. A freed slot is zeroed in place, and waits for
+another text that fits.
+
+A value is cut into parts of a page or less, so that erasing a huge one can go in steps and leaves
+slots that others can use. A slot's name says what it holds, and always has 20 bytes:
+
+    log (8)             key + 2**63 (8)   part (4)      part of a row
+    2**62 + head (8)    2**63 (8)         part (4)      part of the metadata of that head's number
+    0xff (1)            the slot's size (19)            nothing
+
+No slot points to another, so one that is lost or damaged harms only its own value.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator
 
-import apsw
-import msgspec
+PART_BYTES = 4_000
+METADATA_LOGS = 2**62
+USED_OFFSET = 256
+"""Added to the `used` column, so that SQLite always stores it in two bytes."""
 
-_FREE = """
-    CREATE TRIGGER {table}_{event} AFTER {event} ON {table} BEGIN
-        UPDATE slots SET body = zeroblob(length(body)) WHERE slot = old.slot;
-        INSERT INTO free_slots
-        SELECT length(body), 1 + coalesce(
-            (SELECT max(depth) FROM free_slots WHERE size = length(body)), 0), slot
-        FROM slots WHERE slot = old.slot;
+_NAME = struct.Struct(">QQI")
+
+FREE = f"""
+    UPDATE log_slots SET name = unhex(printf('ff%038x', length(body))), used = {USED_OFFSET},
+        body = zeroblob(length(body))"""
+
+# Takes the smallest free slot that fits, or else a new one at the end.
+FILL = f"""
+    CREATE TEMP VIEW new_parts (name, size, body) AS SELECT 0, 0, 0;
+    CREATE TEMP TRIGGER fill INSTEAD OF INSERT ON new_parts BEGIN
+        INSERT INTO log_slots VALUES (
+            (SELECT slot FROM log_slots WHERE name >= unhex(printf('ff%038x', new.size))
+                ORDER BY name LIMIT 1),
+            new.name,
+            length(new.body) + {USED_OFFSET},
+            CAST(new.body || zeroblob(new.size - length(new.body)) AS BLOB))
+        ON CONFLICT (slot) DO UPDATE SET name = excluded.name, used = excluded.used,
+            body = CAST(new.body || zeroblob(length(body) - length(new.body)) AS BLOB);
     END"""
-SCHEMA = (
-    "CREATE TABLE slots (slot INTEGER PRIMARY KEY, body BLOB NOT NULL)",
-    """CREATE TABLE free_slots (
-        size INTEGER, depth INTEGER, slot INTEGER NOT NULL, PRIMARY KEY (size, depth)
-    ) WITHOUT ROWID""",
-    *(
-        _FREE.format(table=table, event=event)
-        for table in ("items", "checkpoints")
-        for event in ("delete", "update")
-    ),
-)
-_TOP = """
-    FROM json_each(?) AS wanted CROSS JOIN free_slots AS f
-    WHERE f.size = CAST(wanted.key AS INT) AND f.depth > (
-        SELECT max(depth) FROM free_slots WHERE size = CAST(wanted.key AS INT)) - wanted.value"""
-_SURVEY = "SELECT coalesce(max(slot), 0), EXISTS (SELECT 1 FROM free_slots) FROM slots"
-_FIND = f"SELECT json_group_array(json_array(f.size, f.slot)) {_TOP}"
-_TAKE = f"DELETE FROM free_slots WHERE (size, depth) IN (SELECT f.size, f.depth {_TOP})"
-
-FILL = "INSERT INTO slots VALUES {} ON CONFLICT (slot) DO UPDATE SET body = excluded.body"
 
 
-def padded(body: bytes) -> bytes:
-    """There are eight sizes to each doubling, so that freed slots find a use."""
-    step = 1 << max(5, len(body).bit_length() - 4)
-    return body.ljust(-(-len(body) // step) * step)
+def name(log: str, key: str, part: str = "0") -> str:
+    """SQL for a slot's name, from SQL for its fields."""
+    # SQLite has no unsigned numbers. This adds 2**63 modulo 2**64.
+    offset_key = f"iif({key} < 0, {key} & ~(1 << 63), {key} | (1 << 63))"
+    return f"unhex(printf('%016x%016x%08x', {log}, {offset_key}, {part}))"
 
 
-def allocate(db: apsw.Connection, bodies: Sequence[bytes]) -> list[int]:
-    """A slot for each padded body: a free one if there is one, else the next at the end."""
-    last, any_free = db.execute(_SURVEY).get
-    if not any_free:
-        return list(range(last + 1, last + 1 + len(bodies)))
-    wanted = (msgspec.json.encode(dict(Counter(map(len, bodies)))).decode(),)
-    found = db.execute(_FIND, wanted).get
-    free: dict[int, list[int]] = defaultdict(list)
-    for size, slot in msgspec.json.decode(found):
-        free[size].append(slot)
-    if free:
-        db.execute(_TAKE, wanted)
-    return [free[len(body)].pop() if free[len(body)] else (last := last + 1) for body in bodies]
+def within(log: str, start: str, stop: str) -> str:
+    """SQL that is true of the slots in a half-open range of keys."""
+    return f"name >= {name(log, start)} AND name < {name(log, stop)}"
+
+
+def of_metadata(head: str) -> str:
+    """SQL that is true of the slots that hold the metadata of the head with this number."""
+    return within(f"{METADATA_LOGS} + {head}", "0", "1")
+
+
+def keys_of(names: bytes) -> Iterator[int | None]:
+    """The key in each of a run of names, or None for metadata."""
+    for log, key, _ in _NAME.iter_unpack(names):
+        yield key - 2**63 if log < METADATA_LOGS else None
+
+
+def parts_of(length: int) -> Iterator[tuple[int, int, int, int]]:
+    """The number, offset, length and slot size of each part of a value. An empty one has one."""
+    for part, offset in enumerate(range(0, length or 1, PART_BYTES)):
+        used = min(PART_BYTES, length - offset)
+        step = 1 << max(5, used.bit_length() - 4)  # eight sizes to each doubling
+        yield part, offset, used, min(PART_BYTES, -(-(used or 1) // step) * step)
