@@ -58,6 +58,8 @@ class Database:
             self._connection = apsw.Connection(self._path, statementcachesize=32)
             undo.callback(self._connection.close)
             self._connection.set_busy_timeout(_LOCK_WAIT_MS)
+            # Or a statement is compiled again for each value of its LIMIT.
+            self._connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
             initialise(self._connection)
             self._connection.execute(f"{_SETTINGS}; {script}").fetchall()
             if path != MEMORY:

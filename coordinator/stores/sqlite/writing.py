@@ -17,7 +17,8 @@ from coordinator.stores.sqlite.database import transaction
 
 _STALE = """
     FROM json_each({}) AS wanted
-    WHERE wanted.value != coalesce((SELECT version FROM heads WHERE id = wanted.key), 0)"""
+    WHERE wanted.value
+        != coalesce((SELECT CAST(version AS INT) FROM heads WHERE id = wanted.key), 0)"""
 
 
 def _fields(argument: str, names: str) -> str:
