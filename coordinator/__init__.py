@@ -5,19 +5,6 @@ from coordinator.compactors.anthropic import AnthropicCompactor
 from coordinator.compactors.openai import CompactedContext, OpenAICompactor, compact_context
 from coordinator.compactors.protocol import Compactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
-from coordinator.core.events import (
-    CompactionApplied,
-    CompactionDiscarded,
-    CompactionFailed,
-    CompactionSkipped,
-    CompactionStalled,
-    CompactionStarted,
-    Event,
-    ReasoningDropped,
-    TurnWaited,
-)
-from coordinator.core.outcomes import Compacted, Queued, Reason, SessionInfo, Skipped, Status
-from coordinator.core.policy import CompactionContext, Policy
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -33,19 +20,35 @@ from coordinator.errors import (
     RetainedOverflow,
     SessionCleared,
     SessionCrashed,
+    SessionDamaged,
     StoreError,
     StoreUnavailable,
     TurnError,
     UnreadableSummary,
     WrongLoop,
 )
+from coordinator.events import (
+    CompactionApplied,
+    CompactionDiscarded,
+    CompactionFailed,
+    CompactionSkipped,
+    CompactionStalled,
+    CompactionStarted,
+    Event,
+    ReasoningDropped,
+    RequestShortened,
+    RunsDying,
+    TurnWaited,
+)
 from coordinator.host import Coordinator, Stats
-from coordinator.items.windows import has_compaction, is_compaction, trim
 from coordinator.limits import Limits
+from coordinator.outcomes import Compacted, Original, Queued, Reason, SessionInfo, Skipped, Status
+from coordinator.policy import CompactionContext, Policy
 from coordinator.session import Session
 from coordinator.stores import Store
 from coordinator.turn import Turn
 from coordinator.usage import Usage
+from coordinator.windows import has_compaction, is_compaction, trim
 
 __all__ = [
     "AnthropicCompactor",
@@ -73,16 +76,20 @@ __all__ = [
     "Limits",
     "MissingExtra",
     "OpenAICompactor",
+    "Original",
     "OriginalsDropped",
     "Policy",
     "Queued",
     "Reason",
     "ReasoningDropped",
+    "RequestShortened",
     "ResponseNotFound",
     "RetainedOverflow",
+    "RunsDying",
     "Session",
     "SessionCleared",
     "SessionCrashed",
+    "SessionDamaged",
     "SessionInfo",
     "Skipped",
     "Stats",

@@ -1,24 +1,40 @@
 """A whole session as JSON, to move it between stores."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Annotated, Any
+from zlib import crc32
 
 import msgspec
 from msgspec.structs import replace
 
+from coordinator.arguments import encode_metadata
 from coordinator.core import spans
+from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.messages import Restore
-from coordinator.core.records import NO_CHECKPOINT, Checkpoint, CheckpointRef, Head
+from coordinator.core.records import (
+    FORM_KEYS,
+    Compaction,
+    Followed,
+    Form,
+    Head,
+    Log,
+    Marks,
+    Runs,
+    Style,
+)
+from coordinator.core.state import Row
 from coordinator.errors import InvalidInput
-from coordinator.items.encoding import encode_items
-from coordinator.items.entry import Entry, Item, decode_item
-from coordinator.items.replay import Style
+from coordinator.grammars.encoding import encode_items
+from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
 from coordinator.limits import Limits
+from coordinator.runtime.importing import ChainBuilder, settled_grammars
+from coordinator.runtime.reading import Snapshot
 from coordinator.usage import NO_USAGE, Usage
 
 Serial = Annotated[int, msgspec.Meta(gt=-(2**53), lt=2**53)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+Time = Annotated[float, msgspec.Meta(ge=0, lt=2**53)]
 
 
 class ArchivedCheckpoint(msgspec.Struct, frozen=True):
@@ -31,8 +47,16 @@ class ArchivedCheckpoint(msgspec.Struct, frozen=True):
     usage: Usage
 
 
+class ArchivedForm(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An item as the model was shown it."""
+
+    serial: Serial
+    item: Item
+    ours: bool = False
+
+
 class ArchivedState(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A serial names an item. Sets of them are the flat bounds of half-open ranges."""
+    """A serial is an item's id. Sets of them are the flat bounds of half-open ranges."""
 
     serials: tuple[Serial, ...]
     """Of the archive's items, in order."""
@@ -44,6 +68,9 @@ class ArchivedState(msgspec.Struct, frozen=True, omit_defaults=True):
     omit_reasoning_ids: bool = False
     unstored: bool = False
     usage: Usage = NO_USAGE
+    times: tuple[Time | None, ...] = ()
+    forms: tuple[ArchivedForm, ...] = ()
+    followed: bool = False
 
 
 class Archive(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -52,35 +79,36 @@ class Archive(msgspec.Struct, frozen=True, omit_defaults=True):
     session_id: str
     items: list[Any]
     state: ArchivedState | None = None
+    metadata: dict[str, Any] = {}
 
 
-def pack(
-    session_id: str, head: Head, rows: Sequence[tuple[int, Item]], chain: Sequence[Checkpoint]
-) -> Archive:
-    checkpoints = tuple(
-        ArchivedCheckpoint(
-            covers=checkpoint.ref.covers,
-            items=[decode_item(body) for _, body in checkpoint.items],
-            serials=[serial for serial, _ in checkpoint.items],
-            made_at=checkpoint.made_at,
-            tokens_before=checkpoint.tokens_before,
-            tokens_after=checkpoint.tokens_after,
-            usage=checkpoint.usage,
+def pack(session_id: str, snapshot: Snapshot) -> Archive:
+    head, marks = snapshot.head, snapshot.head.marks
+    originals = snapshot.entries(spans.members(head.log.ids))
+    checkpoints = []
+    for checkpoint in snapshot.checkpoints():
+        base = snapshot.entries(checkpoint.window())
+        figures = (checkpoint.tokens_before, checkpoint.tokens_after, checkpoint.usage)
+        ids = [entry.id for entry in base]
+        checkpoints.append(
+            ArchivedCheckpoint(checkpoint.covers, items_of(base), ids, checkpoint.made_at, *figures)
         )
-        for checkpoint in chain
-    )
+    forms = snapshot.entries(form.key for form in marks.forms.values())
     state = ArchivedState(
-        serials=spans.of(serial for serial, _ in rows),
-        dropped=head.floor,
-        checkpoints=checkpoints,
-        withheld=head.withheld,
-        pending=head.pending,
-        loose=head.loose,
-        omit_reasoning_ids=head.style.omit_reasoning_ids,
-        unstored=head.style.unstored,
-        usage=head.usage,
+        serials=head.log.ids,
+        dropped=head.log.dropped,
+        checkpoints=tuple(checkpoints),
+        withheld=marks.withheld,
+        pending=marks.unseen,
+        loose=marks.loose,
+        omit_reasoning_ids=head.runs.style.omit_reasoning_ids,
+        unstored=head.runs.style.unstored,
+        usage=head.compaction.usage,
+        times=tuple(e.time for e in originals) if any(e.time for e in originals) else (),
+        forms=tuple(ArchivedForm(e.id, item_of(e), marks.forms[e.id].ours) for e in forms),
+        followed=head.followed is not None,
     )
-    return Archive(session_id, [item for _, item in rows], state)
+    return Archive(session_id, items_of(originals), state, decode_item(snapshot.metadata or b"{}"))
 
 
 def unpack(archive: Archive, limits: Limits) -> Restore:
@@ -88,35 +116,41 @@ def unpack(archive: Archive, limits: Limits) -> Restore:
     everything = spans.add((), 1, len(entries) + 1)
     state = archive.state or ArchivedState(serials=everything, loose=everything)
     _check(state, len(entries))
-    serials = [s for start, stop in spans.ranges(state.serials) for s in range(start, stop)]
-    used = [0, *serials, *state.withheld, *state.pending, *state.loose]
+    placed = zip(entries, spans.members(state.serials), state.times or repeat(None), strict=False)
+    originals = [replace(entry, id=id, key=id, time=time) for entry, id, time in placed]
+    used = [0, *state.serials, *state.withheld, *state.pending, *state.loose]
+    used += (serial + (serial > 0) for saved in state.checkpoints for serial in saved.serials)
+    next_id = max(*used, state.dropped + 1)
+    floor = (state.serials[0] if state.serials else next_id) if state.dropped else 0
+    log = Log(state.serials, next_id, floor=floor, dropped=state.dropped)
 
-    chain: list[Checkpoint] = []
-    ref = NO_CHECKPOINT
-    for number, saved in enumerate(state.checkpoints, 1):
+    rows: list[Row] = [*originals]
+    chain, grammars = ChainBuilder(log, min(used)), settled_grammars(ANY_GRAMMAR, originals)
+    for saved in state.checkpoints:
         base = _numbered(encode_items(saved.items, limits), saved.serials)
-        parent, ref = ref, CheckpointRef(number, number, saved.covers)
         figures = (saved.made_at, saved.tokens_before, saved.tokens_after, saved.usage)
-        chain.append(Checkpoint(ref, parent, *figures, [(e.serial, e.body) for e in base]))
-        used += saved.serials
+        rows += chain.add(saved.covers, base, *figures)
+        grammars = settled_grammars(grammars, base)
+    forms = {}
+    for key, form in enumerate(state.forms, FORM_KEYS):
+        [entry] = encode_items([form.item], limits)
+        rows.append(replace(entry, id=form.serial, key=key))
+        forms[form.serial] = Form(key, crc32(entry.body), form.ours)
     head = Head(
-        length=state.dropped + len(entries),
-        next_serial=max(used) + 1,
-        last_made=min(used),
-        floor=state.dropped,
-        first_checkpoint=1 if state.dropped else 0,
-        checkpoint=ref,
-        withheld=state.withheld,
-        pending=state.pending,
-        loose=state.loose,
-        style=Style(state.omit_reasoning_ids, state.unstored),
-        usage=state.usage,
+        log=replace(log, grammars=grammars),
+        checkpoints=chain.checkpoints,
+        marks=Marks(
+            state.loose, state.pending, 0, state.withheld, forms, FORM_KEYS + len(state.forms)
+        ),
+        runs=Runs(Style(state.omit_reasoning_ids, state.unstored)),
+        compaction=Compaction(usage=state.usage),
+        followed=Followed() if state.followed else None,
     )
-    return Restore(head, _numbered(entries, serials), chain)
+    return Restore(head, rows, encode_metadata(archive.metadata, limits))
 
 
 def _numbered(entries: Sequence[Entry], serials: Sequence[int]) -> list[Entry]:
-    return [replace(entry, serial=serial) for entry, serial in zip(entries, serials, strict=True)]
+    return [replace(entry, id=serial) for entry, serial in zip(entries, serials, strict=True)]
 
 
 def _check(state: ArchivedState, count: int) -> None:
@@ -124,8 +158,9 @@ def _check(state: ArchivedState, count: int) -> None:
         bounds = getattr(state, name)
         if len(bounds) % 2 or not _rises(bounds):
             raise InvalidInput(f"state.{name} must hold rising pairs of bounds")
-    numbered = sum(stop - start for start, stop in spans.ranges(state.serials))
-    if numbered != count or not _rises([0, *state.serials]):
+    if state.times and len(state.times) != count:
+        raise InvalidInput("state.times must give each item a time")
+    if spans.count(state.serials) != count or not _rises([0, *state.serials]):
         raise InvalidInput("state.serials must give each item a positive serial")
     covers = [checkpoint.covers for checkpoint in state.checkpoints]
     if not _rises([0, *covers, state.dropped + count + 1]):

@@ -3,6 +3,7 @@
 Every method passes its arguments to the async one of the same name, and is safe from any thread.
 """
 
+import asyncio
 import ctypes
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -16,6 +17,8 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from coordinator.errors import HostClosed, WrongLoop
 from coordinator.host import Coordinator, Stats
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.turn_queue import take_ticket
 from coordinator.session import Session
 from coordinator.stores import Store
 from coordinator.turn import Turn
@@ -62,14 +65,21 @@ class BlockingTurn(_Facade[Turn]):
 
 
 class BlockingSession(_Facade[Session]):
-    """`respond` takes an `AsyncOpenAI` client. In a `turn`, use any client."""
+    """`respond` takes an async client. In a `turn`, use any client."""
 
     add_items = _blocking(Session.add_items)
     get_items = _blocking(Session.get_items)
     pop_item = _blocking(Session.pop_item)
     clear_session = _blocking(Session.clear_session)
     transcript = _blocking(Session.transcript)
+    originals = _blocking(Session.originals)
     status = _blocking(Session.status)
+    metadata = _blocking(Session.metadata)
+    set_metadata = _blocking(Session.set_metadata)
+    truncate = _blocking(Session.truncate)
+    erase = _blocking(Session.erase)
+    delete = _blocking(Session.delete)
+    follow = _blocking(Session.follow)
     respond = _blocking(Session.respond)
     compact = _blocking(Session.compact)
     undo_compaction = _blocking(Session.undo_compaction)
@@ -82,12 +92,16 @@ class BlockingSession(_Facade[Session]):
     def session_id(self) -> str:
         return self._inner.session_id
 
+    def fork(self, new_id: str, *, before: int | None = None) -> "BlockingSession":
+        self._owner._call(partial(self._inner.fork, new_id, before=before))
+        return self._owner.session(new_id)
+
     @contextmanager
     def turn(
         self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
     ) -> Iterator[BlockingTurn]:
         turn = self._inner.turn(input, limit=limit, overlap=overlap)
-        self._owner._call(turn.__aenter__)
+        self._owner._call(partial(turn._enter, take_ticket()))
         try:
             yield BlockingTurn(turn, self._owner)
         except BaseException as error:
@@ -110,6 +124,7 @@ class BlockingCoordinator(_Facade[Coordinator]):
     idle = _blocking(Coordinator.idle)
     sessions = _blocking(Coordinator.sessions)
     expire = _blocking(Coordinator.expire)
+    delete = _blocking(Coordinator.delete)
 
     def open(self) -> Self:
         with ExitStack() as stack:
@@ -153,3 +168,12 @@ class BlockingCoordinator(_Facade[Coordinator]):
         if self._process != os.getpid():
             raise WrongLoop("this host was opened before a fork; open one in each worker instead")
         return self._portal
+
+
+def on_host(
+    host: Coordinator | BlockingCoordinator, call: Callable[[Engine], Awaitable[T]]
+) -> Awaitable[T]:
+    """For a framework's adapter: make the call on the host's own loop, whichever kind it is."""
+    if isinstance(host, Coordinator):
+        return call(host._open_engine())
+    return asyncio.wrap_future(host.submit(lambda: call(host.host._open_engine())))

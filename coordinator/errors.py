@@ -74,6 +74,20 @@ class StoreUnavailable(StoreError):
     """The store did not answer in time. A write that gets this happened once or not at all."""
 
 
+class SessionDamaged(StoreError):
+    """Part of a stored session is missing or corrupt. It can still be cleared or deleted."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(session_id)
+        self.session_id = session_id
+
+    def __str__(self) -> str:
+        return (
+            f"the stored session {self.session_id!r} is damaged; "
+            "restore it from a backup, or clear or delete it"
+        )
+
+
 class IncompatibleStore(StoreError):
     """The database is not ours, or has a newer format. It was left untouched."""
 
@@ -93,7 +107,7 @@ class CompactionError(CoordinatorError):
         self.permanent = permanent
         """The same input would fail again."""
         self.retry_after = retry_after
-        """All of the host's compactions should pause for this many seconds."""
+        """All compactions for the same account should pause for this many seconds."""
         self.usage = usage
         """What the failed call was billed."""
 

@@ -10,20 +10,20 @@ from typing import Any, Self
 import anyio
 import attrs
 
+from coordinator import events
+from coordinator.arguments import check_count
 from coordinator.compactors.protocol import Compactor
-from coordinator.core import events
-from coordinator.core.outcomes import SessionInfo
-from coordinator.core.policy import Policy
-from coordinator.core.records import decode_head
-from coordinator.engine import Engine
 from coordinator.errors import HostClosed, InvalidInput, WrongLoop
 from coordinator.limits import Limits
-from coordinator.listener import OnEvent
-from coordinator.runtime import Runtime
-from coordinator.session import Session, check_count
-from coordinator.stores import SessionRow, Store, Write, store_for
-
-LIST_PAGE = 500
+from coordinator.outcomes import SessionInfo
+from coordinator.policy import Policy
+from coordinator.runtime import catalogue
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import Runtime
+from coordinator.runtime.listener import OnEvent
+from coordinator.runtime.tenants import BySession, Tenants
+from coordinator.session import Session
+from coordinator.stores import Store, store_for
 
 
 @attrs.frozen
@@ -53,6 +53,7 @@ class Stats:
 class Coordinator:
     """Hosts sessions for as long as its `async with` lasts.
 
+    `compactor` and `policy` may each be a function of the session's id, plain or async.
     Leaving it answers every caller, and gives compactions `Limits.shutdown_seconds` to finish.
     """
 
@@ -60,15 +61,14 @@ class Coordinator:
         self,
         store: str | os.PathLike[str] | Store,
         *,
-        compactor: Compactor | None = None,
-        policy: Policy | None = None,
+        compactor: Compactor | BySession[Compactor | None] | None = None,
+        policy: Policy | BySession[Policy] | None = None,
         limits: Limits | None = None,
         on_event: OnEvent | None = None,
         runtime: Callable[[], Runtime] = Runtime,
     ) -> None:
-        self._make_engine = partial(
-            Engine, store_for(store), compactor, policy or Policy(), limits or Limits(), on_event
-        )
+        tenants = Tenants(compactor, policy or Policy())
+        self._make_engine = partial(Engine, store_for(store), tenants, limits or Limits(), on_event)
         self._make_runtime = runtime
         self._engine: Engine | None = None
         self._lifetime: AbstractAsyncContextManager[None] | None = None
@@ -97,7 +97,7 @@ class Coordinator:
     @asynccontextmanager
     async def _live(self) -> AsyncIterator[None]:
         engine = self._make_engine(self._make_runtime())
-        grace, raised = engine.limits.shutdown_seconds, None
+        raised = None
         try:
             await engine.store.open()
             async with anyio.create_task_group() as supervisor:
@@ -109,9 +109,8 @@ class Coordinator:
                 except BaseException as error:
                     # Raised from inside the group, it would come out in an ExceptionGroup.
                     raised = error
-                    grace *= isinstance(error, Exception)
                 self._engine = None
-                engine.stop(grace)
+                engine.stop(graceful=raised is None or isinstance(raised, Exception))
         finally:
             try:
                 await engine.store.close()
@@ -161,18 +160,20 @@ class Coordinator:
             events_dropped=engine.listener.dropped,
         )
 
-    async def sessions(self, *, after: str = "", limit: int | None = None) -> list[SessionInfo]:
-        """The stored sessions in the order of their ids. To page, pass the last id as `after`."""
+    async def sessions(
+        self,
+        *,
+        prefix: str = "",
+        recent_first: bool = False,
+        after: str | SessionInfo = "",
+        limit: int | None = None,
+    ) -> list[SessionInfo]:
+        """The stored sessions whose ids start with `prefix`, by id or by their latest item.
+
+        To page, pass the last row, or its id, as `after`.
+        """
         check_count("limit", limit)
-        found: list[SessionInfo] = []
-        while limit is None or len(found) < limit:
-            count = LIST_PAGE if limit is None else min(LIST_PAGE, limit - len(found))
-            rows = await self._rows(after, count)
-            found += map(_info, rows)
-            if len(rows) < count:
-                break
-            after = rows[-1].session_id
-        return found
+        return await catalogue.listed(self._open_engine(), prefix, recent_first, after, limit)
 
     async def expire(self, idle_for: timedelta | float) -> int:
         """Delete every session that has not been written for this long, and return how many.
@@ -183,27 +184,13 @@ class Coordinator:
         if not seconds >= 0:
             raise InvalidInput("idle_for must not be negative")
         engine = self._open_engine()
-        cutoff, after, expired = engine.runtime.now() - seconds, "", 0
-        while rows := await self._rows(after, LIST_PAGE):
-            writes = [
-                Write(row.session_id, row.version, 0, cutoff, head=None, prune=(0, 0, 0, 0))
-                for row in rows
-                if row.touched <= cutoff
-            ]
-            if writes:
-                expired += await engine.store.call(partial(_delete, writes))
-            after = rows[-1].session_id
-        return expired
+        return await catalogue.expire(engine, engine.runtime.now() - seconds)
 
-    async def _rows(self, after: str, count: int) -> list[SessionRow]:
-        return await self._open_engine().store.call(lambda store: store.sessions(after, count))
+    async def delete(self, prefix: str) -> int:
+        """Delete every session whose id starts with `prefix`, and return how many.
 
-
-def _delete(writes: list[Write], store: Store) -> int:
-    return len(writes) - len(store.commit(writes))
-
-
-def _info(row: SessionRow) -> SessionInfo:
-    head = decode_head(row.head)
-    ref = head.checkpoint
-    return SessionInfo(row.session_id, head.length, ref.covers, ref.number, head.usage, row.touched)
+        Cancelling leaves some undeleted.
+        """
+        if not prefix:
+            raise InvalidInput("an empty prefix would delete every session; expire(0) does that")
+        return await catalogue.delete(self._open_engine(), prefix)

@@ -36,6 +36,8 @@ class Limits:
     """The items of one call. More is refused."""
     item_depth: int = attrs.field(default=128, validator=positive)
     """Nesting in one item. A deeper one is refused."""
+    metadata_bytes: int = attrs.field(default=16 * 1_024, validator=positive)
+    """One session's metadata as JSON. More is refused."""
     append_keys: int = attrs.field(default=256, validator=positive)
     """Append keys remembered per session. The oldest is forgotten."""
 
@@ -52,7 +54,11 @@ class Limits:
     lease_seconds: float = attrs.field(default=30, validator=positive)
     """A worker that is silent for this long loses its compaction to another."""
     wait_seconds: float = attrs.field(default=30, validator=not_negative)
-    """How long a turn past `wait_tokens` waits for compaction. Then it goes ahead."""
+    """How long a request that is too large waits for compaction. Then it goes ahead."""
+    relearn_seconds: float = attrs.field(default=3_600, validator=positive)
+    """How long a limit that was learned from a refusal holds. Then requests may grow past it."""
+    search_bytes: int = attrs.field(default=256 * MIB, validator=positive)
+    """Search indexes in memory. The one that was used longest ago is dropped."""
 
     store_seconds: float = attrs.field(default=10, validator=positive)
     """How long a store request is retried. Then its callers get `StoreUnavailable`."""

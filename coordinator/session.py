@@ -4,82 +4,44 @@ Unless a method says otherwise, cancelling it leaves its change made wholly or n
 the host's later calls on the session see which.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio.lowlevel
 import msgspec
 
+from coordinator.apis.sending import Api, Target
 from coordinator.archive import Archive, pack, unpack
-from coordinator.compaction.jobs import REBUILD
+from coordinator.arguments import check_count, check_session_id, encode_metadata
 from coordinator.core import messages as m
-from coordinator.core.outcomes import Compacted, Queued, Reason, Skipped, Status
-from coordinator.core.policy import Mode, check_mode
-from coordinator.core.step import KEY_BYTES
-from coordinator.engine import Engine
+from coordinator.core import spans
+from coordinator.core.entry import Entry
+from coordinator.core.log import KEY_BYTES
+from coordinator.core.records import Head
+from coordinator.core.spans import HIGHEST, Spans
 from coordinator.errors import InvalidInput
-from coordinator.history import read_checkpoints, read_transcript
-from coordinator.items.entry import Entry, Item, decode_item, items_of
-from coordinator.runtime import encode, is_light
+from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
+from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
+from coordinator.policy import Mode, check_mode
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import encode, is_light
+from coordinator.runtime.forking import forked
+from coordinator.runtime.mirror import Mirror
+from coordinator.runtime.reading import read_everything, read_originals, read_rows
 from coordinator.turn import Turn
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
-    from openai.types.responses import Response
-
-MAX_ID_BYTES = 1_024
 
 
 class Session:
     __slots__ = ("_engine", "session_id")
 
     def __init__(self, session_id: str, engine: Callable[[], Engine]) -> None:
-        _check_id(session_id)
+        check_session_id(session_id)
         self.session_id = session_id
         self._engine = engine
 
-    async def add_items(self, items: Iterable[object], *, key: str | None = None) -> None:
-        """Append durably. Repeating a recent `key` does nothing; with other items it raises."""
-        engine = self._engine()
-        entries = await encode(items, engine.limits)
-        digest = None
-        if key is not None:
-            digest = await engine.runtime.compute(entries, partial(_hash_key, key, entries))
-        await engine.registry.ask(self.session_id, m.Append(entries, digest))
-
-    async def get_items(self, limit: int | None = None) -> list[Any]:
-        """The window, or its last `limit` items, as dicts that the caller owns."""
-        check_count("limit", limit)
-        engine = self._engine()
-        window = await engine.registry.ask(self.session_id, m.GetWindow(limit))
-        if is_light(len(window.entries), window.most_bytes):
-            return items_of(window.entries)
-        return await engine.runtime.compute(window.entries, partial(items_of, window.entries))
-
-    async def pop_item(self) -> Item | None:
-        """Delete and return the last original, and any checkpoint that covered it."""
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        entry = await self._engine().registry.ask(self.session_id, m.Pop())
-        return None if entry is None else entry.item()
-
-    async def clear_session(self) -> None:
-        await self._engine().registry.ask(self.session_id, m.Clear())
-
-    async def transcript(self, *, start: int = 0, limit: int | None = None) -> list[Item]:
-        """The originals from position `start`, whatever has been folded. Dropped ones are gone."""
-        check_count("start", start)
-        check_count("limit", limit)
-        engine = self._engine()
-        await engine.registry.flush(self.session_id)
-        _, items = await read_transcript(
-            engine.store, self.session_id, lambda _, body: decode_item(body), start, limit
-        )
-        return items
-
-    async def status(self) -> Status:
-        return await self._engine().registry.ask(self.session_id, m.GetStatus())
+    # Taking turns
 
     def turn(
         self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
@@ -94,17 +56,125 @@ class Session:
     async def respond(
         self,
         /,
-        client: "AsyncOpenAI",
+        client: object,
         input: str | Iterable[object],
         *,
         model: str,
+        api: Api | None = None,
         limit: int | None = None,
         overlap: bool = False,
         **options: Any,
-    ) -> "Response":
-        """One whole turn. `options` go to `responses.create`. A failed turn stores nothing."""
-        async with self.turn(input, limit=limit, overlap=overlap) as turn:
-            return await turn.respond(client, model=model, **options)
+    ) -> Any:
+        """One whole turn, through an `AsyncOpenAI` or `AsyncAnthropic`, whose reply it returns.
+
+        `options` go to the client's `create`. A failed turn stores nothing.
+        """
+        check_count("limit", limit)
+        target = Target.of(client, api, model, options)
+        async with Turn(self.session_id, self._engine, input, limit, overlap, target) as turn:
+            return await turn._respond(target)
+
+    async def follow(self, history: Iterable[object]) -> list[Any]:
+        """For a caller who owns the history: store what is new, and return the window to send."""
+        return (await Mirror.open(self._engine(), self.session_id, history)).items()
+
+    async def add_items(self, items: Iterable[object], *, key: str | None = None) -> None:
+        """Append durably. Repeating a recent `key` does nothing; with other items it raises."""
+        engine = self._engine()
+        entries = await encode(items, engine.limits)
+        digest = None
+        if key is not None:
+            digest = await engine.runtime.compute(entries, partial(_hash_key, key, entries))
+        await engine.registry.ask(self.session_id, m.Append(entries, digest))
+
+    # Reading
+
+    async def get_items(self, limit: int | None = None) -> list[Any]:
+        """The window, or its last `limit` items, as dicts that the caller owns."""
+        check_count("limit", limit)
+        engine = self._engine()
+        window = await engine.registry.ask(self.session_id, m.GetWindow(limit))
+        if is_light(len(window.entries), window.most_bytes):
+            return items_of(window.entries)
+        return await engine.runtime.compute(window.entries, partial(items_of, window.entries))
+
+    async def transcript(self, *, start: int = 0, limit: int | None = None) -> list[Item]:
+        """The originals from position `start`, whatever has been folded. Dropped ones are gone."""
+        check_count("start", start)
+        check_count("limit", limit)
+
+        def choose(head: Head) -> Spans:
+            skip = max(start - head.log.dropped, 0)
+            return spans.part(head.log.ids, skip, HIGHEST if limit is None else limit)
+
+        engine = await self._flushed()
+        _, entries = await read_originals(engine.store, self.session_id, choose)
+        return await engine.runtime.compute(entries, partial(items_of, entries))
+
+    async def originals(
+        self, *, before: int | None = None, limit: int | None = None
+    ) -> list[Original]:
+        """The newest `limit` originals before the id `before`, oldest first."""
+        check_count("before", before)
+        check_count("limit", limit)
+
+        def choose(head: Head) -> Spans:
+            ids = spans.within(head.log.ids, stop=HIGHEST if before is None else before)
+            return ids if limit is None else spans.part(ids, max(spans.count(ids) - limit, 0))
+
+        engine = await self._flushed()
+        head, entries = await read_originals(engine.store, self.session_id, choose)
+        first = head.log.position(entries[0].id) if entries else 0
+        return await engine.runtime.compute(entries, lambda: _originals(enumerate(entries, first)))
+
+    async def status(self) -> Status:
+        return await self._engine().registry.ask(self.session_id, m.GetStatus())
+
+    async def metadata(self) -> dict[str, Any]:
+        engine = await self._flushed()
+        stored = await read_rows(engine.store, self.session_id, metadata=True)
+        return decode_item(stored.metadata or b"{}")
+
+    async def set_metadata(self, metadata: Mapping[str, object]) -> None:
+        """Replace the session's own JSON object, which no model sees."""
+        engine = self._engine()
+        encoded = encode_metadata(metadata, engine.limits)
+        await engine.registry.ask(self.session_id, m.SetMetadata(encoded))
+
+    # Changing history. Each of these also drops every summary that covered what it removes.
+
+    async def pop_item(self) -> Item | None:
+        """Delete and return the last original."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        entry = await self._engine().registry.ask(self.session_id, m.Pop())
+        return None if entry is None else item_of(entry)
+
+    async def truncate(self, id: int) -> int:
+        """Delete an original and all after it, and return how many those were."""
+        check_count("id", id, required=True)
+        return await self._engine().registry.ask(self.session_id, m.Truncate(id))
+
+    async def erase(self, id: int) -> list[Original]:
+        """Delete an original with its call, output or reasoning, and return them.
+
+        Later messages that quote it stay as they are.
+        """
+        check_count("id", id, required=True)
+        return _originals(await self._engine().registry.ask(self.session_id, m.Erase(id)))
+
+    async def clear_session(self) -> None:
+        """Delete every item. The session keeps its metadata and usage."""
+        await self._engine().registry.ask(self.session_id, m.Clear())
+
+    async def delete(self) -> bool:
+        """Delete all that is stored for the session. False if there was nothing."""
+        return await self._engine().registry.ask(self.session_id, m.Delete())
+
+    async def drop_originals(self) -> int:
+        """Delete for good the originals behind the checkpoint, and return how many."""
+        return await self._engine().registry.ask(self.session_id, m.DropOriginals())
+
+    # Compacting
 
     async def compact(
         self,
@@ -136,53 +206,59 @@ class Session:
 
     async def rebuild(self) -> Compacted | Skipped:
         """Replace every checkpoint by folding the originals afresh with the current compactor."""
-        return await self._engine().jobs.perform(self.session_id, REBUILD)
+        return await self._engine().jobs.perform(self.session_id, m.REBUILD)
 
-    async def drop_originals(self) -> int:
-        """Delete for good the originals behind the checkpoint, and return how many."""
-        return await self._engine().registry.ask(self.session_id, m.DropOriginals())
+    # Copying
+
+    async def fork(self, new_id: str, *, before: int | None = None) -> "Session":
+        """Copy the history, or what precedes the id `before`, to an empty session."""
+        check_count("before", before)
+        target, engine = Session(new_id, self._engine), await self._flushed()
+        snapshot = await read_everything(engine.store, self.session_id)
+        if not snapshot.head.incarnation:
+            raise InvalidInput(f"there is no session {self.session_id!r} to fork")
+        copy = await engine.runtime.compute_on(
+            len(snapshot.rows), partial(forked, snapshot, before)
+        )
+        if not await engine.registry.ask(new_id, copy):
+            raise InvalidInput(f"the session {new_id!r} is not empty")
+        return target
 
     async def export(self) -> Archive:
-        """The transcript, checkpoints and marks, as of one moment."""
-        engine = self._engine()
-        await engine.registry.flush(self.session_id)
-        while True:
-            head, rows = await read_transcript(
-                engine.store, self.session_id, lambda serial, body: (serial, decode_item(body))
-            )
-            chain = await read_checkpoints(engine.store, self.session_id, head)
-            if chain is not None:
-                return pack(self.session_id, head, rows, chain)
+        """The transcript, checkpoints, marks and metadata, as of one moment."""
+        engine = await self._flushed()
+        snapshot = await read_everything(engine.store, self.session_id)
+        return await engine.runtime.compute_on(
+            len(snapshot.rows), partial(pack, self.session_id, snapshot)
+        )
 
     async def restore(self, archive: Archive) -> bool:
-        """Fill an empty session, in one commit. False if it already begins with these items."""
+        """Fill an empty session, all at once. False if it already begins with these items."""
         engine = self._engine()
-        message = unpack(archive, engine.limits)
+        message = await engine.runtime.compute_on(
+            len(archive.items), partial(unpack, archive, engine.limits)
+        )
         if await engine.registry.ask(self.session_id, message):
             return True
-        first, count = message.head.floor, len(message.entries)
-        head, stored = await read_transcript(
-            engine.store, self.session_id, lambda _, body: decode_item(body), first, count
+        wanted = message.head.log
+        dropped = (await engine.registry.ask(self.session_id, m.GetHead())).log.dropped
+        originals = [row for row in message.rows if spans.holds(wanted.ids, row.key)]
+        expected = items_of(
+            r for r in originals[max(dropped - wanted.dropped, 0) :] if isinstance(r, Entry)
         )
-        expected = items_of(message.entries[max(0, head.floor - first) :])
-        if stored[: len(expected)] != expected or head.length < message.head.length:
+        if await self.transcript(start=wanted.dropped, limit=len(expected)) != expected:
             raise InvalidInput(f"the session {self.session_id!r} already holds other items")
         return False
 
+    async def _flushed(self) -> Engine:
+        """The engine, once the store has all that this host was told for the session."""
+        engine = self._engine()
+        await engine.registry.flush(self.session_id)
+        return engine
 
-def check_count(name: str, value: int | None) -> None:
-    if value is not None and (type(value) is not int or not 0 <= value < 2**62):
-        raise InvalidInput(f"{name} must be a whole number from zero up, not {value!r}")
 
-
-def _check_id(session_id: str) -> None:
-    if not isinstance(session_id, str) or not session_id:
-        raise InvalidInput("a session id must be a string that is not empty")
-    encoded = session_id.encode(errors="ignore")
-    if len(encoded) > MAX_ID_BYTES:
-        raise InvalidInput(f"a session id has at most {MAX_ID_BYTES:,} bytes")
-    if b"\0" in encoded or encoded.decode() != session_id:
-        raise InvalidInput("a session id cannot hold NUL or a lone surrogate")
+def _originals(placed: Iterable[tuple[int, Entry]]) -> list[Original]:
+    return [Original(entry.id, position, entry.time, item_of(entry)) for position, entry in placed]
 
 
 def _hash_key(key: str, entries: Sequence[Entry]) -> bytes:
@@ -190,6 +266,6 @@ def _hash_key(key: str, entries: Sequence[Entry]) -> bytes:
         raise InvalidInput("an append key must be a string that is not empty")
     contents = blake2b(digest_size=KEY_BYTES // 2)
     for entry in entries:
-        contents.update(msgspec.json.encode(entry.item(), order="sorted"))
+        contents.update(msgspec.json.encode(item_of(entry), order="sorted"))
     name = blake2b(key.encode(errors="surrogatepass"), digest_size=KEY_BYTES // 2)
     return name.digest() + contents.digest()

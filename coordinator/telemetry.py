@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from coordinator.core import events
+from coordinator import events
 from coordinator.errors import MissingExtra
 
 try:

@@ -1,38 +1,32 @@
-"""One turn of a conversation: a fixed view of the window, and the writes that extend it."""
+"""One turn of a conversation: the requests that it makes, and the writes that extend it."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
-from coordinator.compaction.jobs import REBUILD
-from coordinator.compactors.api import check_client, is_overflow, is_unreadable, with_body
+from coordinator.apis.replies import Answer, ran_out_of_context, read_reply
+from coordinator.apis.sending import Api, Target
+from coordinator.compactors.api import is_unreadable
 from coordinator.core import messages as m
-from coordinator.core.coverage import Reading, judge, split_compaction
-from coordinator.core.events import ReasoningDropped
-from coordinator.core.view import View
-from coordinator.engine import Engine
-from coordinator.errors import (
-    CompactionError,
-    CoordinatorError,
-    InvalidInput,
-    TurnError,
-    UnreadableSummary,
-)
-from coordinator.items.encoding import as_items, plain
-from coordinator.items.entry import Entry, items_of, tokens_of
-from coordinator.items.pairing import open_calls
-from coordinator.items.replay import Style
-from coordinator.runtime import encode
-from coordinator.turn_queue import take_ticket
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
-    from openai.types.responses import Response
+from coordinator.core import spans
+from coordinator.core.entry import ANTHROPIC, ANY_GRAMMAR, NO_ID, UNSAVED, Entry, Kind, tokens_of
+from coordinator.core.log import narrowed, refuse_if_followed
+from coordinator.core.pairing import pair_calls
+from coordinator.errors import ContextOverflow, CoordinatorError, TurnError, UnreadableSummary
+from coordinator.events import ReasoningDropped
+from coordinator.grammars.anthropic import prefix_of
+from coordinator.grammars.encoding import as_items, encode_like
+from coordinator.grammars.payloads import items_of
+from coordinator.requests.coverage import all_shown, judge
+from coordinator.requests.cursor import Draft, Reply, Request, Way
+from coordinator.runtime.cycle import Cycle
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import encode
+from coordinator.runtime.turn_queue import Ticket, take_ticket
 
 
 class Turn:
@@ -46,30 +40,41 @@ class Turn:
         input: str | Iterable[object],
         limit: int | None,
         overlap: bool,
+        target: Target | None = None,
     ) -> None:
         self._session_id = session_id
         self._engine = engine
         self._given = input
         self._limit = limit
         self._overlap = overlap
-        self._ticket = take_ticket()
+        self._target = target
+        """Once we send the requests ourselves, so that no filter can come after us."""
         self._leave: Callable[[], None] | None = None
         self._unsaved: list[Entry] = []
-        self._view: View | None = None
-        self._smaller: View | None = None
-        """Taken up at the next look at `input`, so that `record` judges against what was seen."""
+        self._cycle: Cycle | None = None
+        self._next: Request | None = None
+        self._handed: m.Reading | None = None
+        """The newer window that `input` last came from, which is what `record` judges against."""
 
     async def __aenter__(self) -> Self:
+        return await self._enter(take_ticket())
+
+    async def _enter(self, ticket: Ticket) -> Self:
         engine = self._engine()
         if self._leave is not None:
             raise TurnError("a turn can be entered only once")
-        self._leave = partial(engine.turns.leave, self._session_id, self._ticket)
+        self._leave = partial(engine.turns.leave, self._session_id, ticket)
         try:
             self._unsaved = await encode(as_items(self._given), engine.limits)
             if not self._overlap:
-                await engine.turns.enter(self._session_id, self._ticket)
-            self._view = await self._viewed(await engine.begin(self._session_id, self._limit))
+                await engine.turns.enter(self._session_id, ticket)
+            cycle = self._cycle = await Cycle.start(engine, self._session_id, m.Begin(self._limit))
+            refuse_if_followed(cycle.cursor.head)
+            self._aim()
+            self._next = await cycle.prepare(self._draft())
+            self._handed = cycle.cursor.newer
         except BaseException:
+            self._cycle = None
             self._leave()
             raise
         return self
@@ -80,151 +85,147 @@ class Turn:
         assert self._leave is not None
         try:
             if error is None and self._unsaved:
-                await self._write(m.Record(self._open().reading.run, self._unsaved))
-            elif error is not None and is_unreadable(error):
+                await self._write(m.Added(self._open().cursor.run, self._unsaved))
+            elif is_unreadable(error) and error is not None:
                 error.add_note(UnreadableSummary.REMEDY)
+            elif isinstance(error, Exception) and self._cycle and not self._target:
+                await self._learn(self._cycle, error)
         finally:
-            self._view = self._smaller = None
+            self._cycle = self._next = self._handed = None
             self._leave()
+
+    async def _learn(self, cycle: Cycle, error: Exception) -> None:
+        """The caller's own request may have been refused for length. The next turn's will fit."""
+        request = self._request()
+        if cycle.learn_from(request, error):
+            with suppress(CoordinatorError):
+                await cycle.judge(request, None, urgent=True)
 
     @property
     def input(self) -> list[Any]:
         """A fresh copy of the window and this turn's items, valid to send once the calls of the
         turn's last response have their outputs."""
-        return items_of(self._current().sendable())
+        self._handed = self._open().cursor.newer
+        return items_of(self._request().entries)
 
     async def add_items(self, items: Iterable[object]) -> None:
         """Store more of this turn's items, such as tool outputs. They join `input`."""
+        cycle = self._open()
         entries = [*self._unsaved, *await encode(items, self._engine().limits)]
-        await self._write(m.Record(self._open().reading.run, entries))
+        await self._write(m.Added(cycle.cursor.run, entries))
+        if self._target is None:
+            with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
+                self._next = await cycle.prepare(self._draft())
 
     async def record(self, response: object, *, sent: Iterable[object]) -> None:
-        """Store a response, with the input that the model was really sent.
+        """Store a reply from any of the three APIs, with the input that the model was really sent.
 
         Outputs in `sent` that answer this turn's calls are stored too. Nothing else that it adds
         is, and history that it leaves out is marked as withheld. Raises `SessionCleared` if the
         session was cleared since the turn began.
         """
-        engine, view = self._engine(), self._open()
-        reply = plain(response)
-        if not isinstance(reply, dict) or not isinstance(reply.get("output"), list):
-            raise InvalidInput("record takes a response; for a stream, that of its last event")
-        if reply.get("status") not in (None, "completed", "incomplete"):
-            raise TurnError(f"a response whose status is {reply['status']!r} cannot be recorded")
-        output = await encode(reply["output"], engine.limits)
-        exchange, answers = await engine.runtime.compute(
-            view.reading.entries, partial(view.judge, as_items(sent), engine.limits)
+        engine, cycle, answer = self._engine(), self._open(), read_reply(response)
+        if self._handed is cycle.cursor.newer:
+            request = self._request()
+        else:
+            request = replace(cycle.cursor, newer=self._handed).prepare(self._draft())
+        had = request.entries
+        verdict, shown = await engine.runtime.compute(
+            had, lambda: judge(had, encode_like(as_items(sent), had, engine.limits), tuple)
         )
-        if answers:  # the caller may have stored them already, through the session
-            window = (await engine.registry.ask(self._session_id, m.GetWindow())).entries
-            unanswered = {window[call].link for call in open_calls(window)}
-            answers = [answer for answer in answers if answer.link in unanswered]
-        entries, compaction = split_compaction([*self._unsaved, *answers], output)
-        stored = reply.get("store") is not False
-        message = m.Record(
-            view.reading.run,
-            entries,
-            replace(exchange, estimate=exchange.estimate + tokens_of([*answers, *output])),
-            judged=len(entries),
-            tokens=(reply.get("usage") or {}).get("total_tokens") or 0,
-            style=Style(unstored=not stored),
-            response_id=reply.get("id") if stored else None,
-            compaction=compaction,
-        )
-        await self._write(message)
-        drops = Counter(
-            str(drop.get("reason")) for drop in reply.get("input_transformations") or ()
-        )
-        for reason, count in drops.items():
-            engine.listener.emit(ReasoningDropped(self._session_id, count, reason))
+        if outputs := await self._outputs_among(shown, had):
+            first = UNSAVED + len(self._unsaved)
+            verdict = replace(verdict, shown=spans.add(verdict.shown, first, first + len(outputs)))
+            estimate = request.estimate + tokens_of(outputs)
+            request = replace(request, entries=[*had, *outputs], estimate=estimate)
+        if cycle.cursor.model or not cycle.cursor.ceiling:
+            cycle.name_model(answer.model)
+        await self._store(request, verdict, outputs, answer)
+        await cycle.catch_up(self._draft())
 
-    async def respond(self, /, client: "AsyncOpenAI", *, model: str, **options: Any) -> "Response":
-        """Send `input` and record the response. If it is too long, compact and try once more."""
-        from openai import APIStatusError
+    async def _outputs_among(self, sent: Sequence[Entry], had: Sequence[Entry]) -> list[Entry]:
+        """Those that answer the turn's calls, unless the caller has stored them by another way."""
+        outputs = [entry for entry in sent if entry.id == NO_ID and entry.kind is Kind.OUTPUT]
+        if not outputs:
+            return []
+        window = (await self._open().ask(m.GetWindow())).entries
+        ours, stored = ({link for _, link in pair_calls(e).unanswered} for e in (had, window))
+        waiting = ours & stored
+        return [output for output in outputs if waiting.intersection(output.closes)]
 
-        ours = ("input", "stream", "background", "previous_response_id", "conversation")
-        check_client(client, options, ours)
-        engine = self._engine()
-        for may_retry in (True, False):
-            sendable = self._current().sendable()
-            sent = await engine.runtime.compute(sendable, partial(items_of, sendable))
+    async def respond(
+        self, /, client: object, *, model: str, api: Api | None = None, **options: Any
+    ) -> Any:
+        """Send `input` and record the reply. If it is too long, make it fit and try again."""
+        return await self._respond(Target.of(client, api, model, options))
+
+    async def _respond(self, target: Target) -> Any:
+        cycle, compute = self._open(), self._engine().runtime.compute
+        prepared = self._next if target is self._target else None
+        self._target = target
+        self._aim()
+        draft = self._draft()
+        request = prepared or await cycle.prepare(draft)
+        while True:
+            items = await compute(request.entries, partial(items_of, request.entries))
             try:
-                response: Response = await client.responses.create(
-                    model=model, **with_body(options, {"input": sent})
-                )
-                break
-            except APIStatusError as error:
-                if may_retry and await self._repair(is_overflow(error), is_unreadable(error)):
+                response = await target.send(request.entries, items)
+            except Exception as error:
+                if retry := await cycle.refused(draft, request, error):
+                    request = retry
                     continue
                 if is_unreadable(error):
                     raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
                 raise
-        await self.record(response, sent=sent)
+            if not ran_out_of_context(response):
+                break
+            if not (retry := await cycle.refused(draft, request, ContextOverflow("cut short"))):
+                break
+            request = retry
+        assert draft.verdict is not None
+        await self._store(request, draft.verdict, (), read_reply(response))
         return response
 
-    async def _repair(self, too_long: bool, unreadable: bool) -> bool:
-        """Whether there is now another window to try."""
-        engine = self._engine()
-        if not (too_long or (unreadable and engine.policy.auto_rebuild)):
-            return False
-        # The service refused our input, but it was sent whole. Unless that confirms it, the very
-        # item that is too large could never be folded.
-        view = self._open()
-        sent_whole = judge(view.reading, (), (), ())
-        confirmation = m.Record(
-            view.reading.run, (), replace(sent_whole, exact=False), settled=False
+    async def _store(
+        self, request: Request, verdict: m.Verdict, outputs: Sequence[Entry], answer: Answer
+    ) -> None:
+        engine, cycle = self._engine(), self._open()
+        entries = await encode(answer.items, engine.limits)
+        if answer.grammars == ANTHROPIC:
+            entries = [replace(entry, prefix=prefix_of(request.entries)) for entry in entries]
+        reply = Reply(entries, answer.tokens, answer.id, answer.style)
+        cycle.aim(cycle.cursor.model, cycle.cursor.fixed, answer.grammars)
+        cycle.answered(request, reply)
+        await self._write(
+            cycle.cursor.answered(request, verdict, [*self._unsaved, *outputs], reply)
         )
-        await engine.registry.ask(self._session_id, confirmation)
-        with suppress(CompactionError):  # the service's own refusal says more to the caller
-            await engine.jobs.perform(
-                self._session_id, REBUILD if unreadable else m.Order(force=True)
-            )
-        await self._look_again()
-        return self._smaller is not None
+        for reason, count in answer.dropped_reasoning.items():
+            engine.listener.emit(ReasoningDropped(self._session_id, count, reason))
 
-    async def _write(self, message: m.Record) -> None:
-        engine, view = self._engine(), self._open()
-        self._unsaved = []
+    async def _write(self, message: m.Added | m.Answered) -> None:
+        cycle = self._open()
+        self._unsaved, self._next = [], None
         try:
-            recorded = await engine.registry.ask(self._session_id, message)
+            await cycle.write(message)
         except BaseException:
-            self._view = None  # we no longer know what the session holds of this turn
+            self._cycle = None  # we no longer know what the session holds of this turn
             raise
-        view.extend(recorded, message.style)
-        outdated, self._smaller = self._smaller, None  # it lacks this write
-        # A changed prefix makes newer models drop their reasoning, so a turn keeps its window
-        # unless that is about to overflow.
-        if (
-            recorded.checkpointed
-            or outdated is not None
-            or (
-                recorded.shape != view.reading.run.shape
-                and engine.policy.past_wait(max(message.tokens, tokens_of(view.reading.entries)))
-            )
-        ):
-            with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
-                await self._look_again()
 
-    async def _look_again(self) -> None:
-        run = self._open().reading.run
-        reading = await self._engine().registry.ask(self._session_id, m.Begin(self._limit))
-        if reading.run.life == run.life and reading.run.shape != run.shape:
-            reading.run = replace(reading.run, own=self._open().waiting_on())
-            self._smaller = await self._viewed(reading)
+    def _aim(self) -> None:
+        cycle, target = self._open(), self._target
+        grammars = narrowed(target.grammars if target else ANY_GRAMMAR, ANY_GRAMMAR, self._unsaved)
+        aimed = target or cycle.cursor
+        cycle.aim(aimed.model, aimed.fixed, grammars)
 
-    async def _viewed(self, reading: Reading) -> View:
-        view = View(reading, self._unsaved)
-        await self._engine().runtime.compute(reading.entries, view.sendable)
-        return view
+    def _draft(self) -> Draft:
+        entries = [*self._open().cursor.had, *self._unsaved]
+        return Draft(Way.TURN, entries, all_shown(entries) if self._target else None)
 
-    def _current(self) -> View:
-        view = self._open()
-        if self._smaller is not None:
-            view = self._view = self._smaller
-            self._smaller = None
-        return view
+    def _request(self) -> Request:
+        self._next = self._next or self._open().cursor.prepare(self._draft())
+        return self._next
 
-    def _open(self) -> View:
-        if self._view is None:
+    def _open(self) -> Cycle:
+        if self._cycle is None:
             raise TurnError("this turn is not open, or one of its writes failed")
-        return self._view
+        return self._cycle

@@ -12,8 +12,8 @@ from coordinator.core import attempts, cuts, runs, step
 from coordinator.core import messages as m
 from coordinator.core.records import Attempt
 from coordinator.core.state import State
+from coordinator.runtime.batch import Batch
 from coordinator.stores import group
-from coordinator.stores.trip import Trip
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
 
@@ -183,7 +183,7 @@ def no_version_check(patch):
 
 @breaks("linearizable")
 def a_commit_whose_answer_was_lost_is_made_again(patch):
-    patch.setattr(Trip, "_landed", lambda *arguments: False)
+    patch.setattr(Batch, "_landed", lambda *arguments: False)
 
 
 @breaks("linearizable")

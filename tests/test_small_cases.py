@@ -16,19 +16,19 @@ from functools import cache
 
 import msgspec
 import pytest
+from coordinator.core.coverage import judge
 
 from coordinator import Limits, Policy, SessionCleared
 from coordinator.core import attempts
 from coordinator.core import messages as m
 from coordinator.core.context import Context
-from coordinator.core.coverage import judge
 from coordinator.core.cuts import marked
-from coordinator.core.pieces import assemble
 from coordinator.core.records import decode_checkpoint
 from coordinator.core.state import State
 from coordinator.core.step import step
-from coordinator.items.encoding import encode_items
-from coordinator.items.entry import items_of
+from coordinator.grammars.encoding import encode_items
+from coordinator.grammars.payloads import items_of
+from coordinator.grammars.windows import assemble
 from coordinator.testing.simulation.disk import Rows
 from coordinator.testing.simulation.names import items, name_of, names_of
 from coordinator.usage import NO_USAGE

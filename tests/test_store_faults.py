@@ -20,8 +20,8 @@ import pytest
 from coordinator import HostClosed, IncompatibleStore, StoreError, StoreUnavailable
 from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import Runtime
+from coordinator.runtime.group_commit import GroupCommit
 from coordinator.stores import Listing, Read, Refusal, Write, store_for
-from coordinator.stores.group import GroupCommit
 from tests.formats.make import FOLDER
 from tests.support import gather, user
 

@@ -136,6 +136,7 @@ async def test_failed_and_cancelled_turns_leave_a_usable_session(open_host, serv
 @pytest.mark.parametrize("history", [[], chat(1)])
 async def test_a_turn_that_spans_a_clear_writes_nothing(open_host, any_db, client, history):
     async with open_host(any_db) as host, open_host(any_db) as other:
+        await host.session("s").set_metadata({"title": "exists, though it may be empty"})
         await host.session("s").add_items(history)
         with pytest.raises(SessionCleared):
             async with host.session("s").turn("hello") as turn:

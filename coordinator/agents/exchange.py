@@ -1,7 +1,7 @@
 """All that we use of the Agents SDK's private parts. `tests/test_agents_contract.py` pins them.
 
-Nothing public tells a session what the model was finally sent, but the Runner leaves digests of
-its latest exchange on the run context. If that changes, coverage is unknown and nothing is folded.
+Nothing public tells a bare session what the model was finally sent, but the Runner leaves digests
+of its latest exchange on the run context. If that changes, we cannot tell, and nothing is folded.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 from agents import RunContextWrapper
 
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 
 digest_input_item: Callable[[Any], str | None] | None
 try:
@@ -49,5 +49,5 @@ def called_by_runner(wrapper: RunContextWrapper[Any]) -> bool:
 def warn_once() -> None:
     logger.warning(
         "this version of openai-agents does not show what the model was sent, so its runs are "
-        "not compacted; set Policy.input_filter, or give the compactor mode='input'"
+        "not compacted; call AgentSession.run in place of Runner.run"
     )

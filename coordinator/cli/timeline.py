@@ -7,7 +7,7 @@ import msgspec
 
 from coordinator import Archive, Usage
 from coordinator.core import spans
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 
 EXCERPT_CHARACTERS = 200
 

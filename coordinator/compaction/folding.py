@@ -7,75 +7,52 @@ from typing import TypeVar
 
 import anyio
 import attrs
+from msgspec.structs import replace
 
-from coordinator.compaction.request import Request, Selector, select
+from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.scheduler import Scheduler
-from coordinator.compactors.protocol import Compactor, ResponseCompactor, Summary
-from coordinator.contain import contained
+from coordinator.compaction.selection import Filtering, Selection, Selector
+from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.cuts import marked
-from coordinator.core.outcomes import Compacted, Reason
-from coordinator.core.pieces import Pieces, assemble
-from coordinator.core.policy import Policy
+from coordinator.core.cuts import live_request
+from coordinator.core.entry import Entry, Kind, apis_of, size_of, tokens_of
 from coordinator.core.records import ResponseRef
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
     CoordinatorError,
     ResponseNotFound,
-    RetainedOverflow,
     UnreadableSummary,
 )
-from coordinator.history import read_transcript
-from coordinator.items.clamp import clamp
-from coordinator.items.encoding import encode_items
-from coordinator.items.entry import (
-    BYTES_PER_TOKEN,
-    Entry,
-    Kind,
-    items_of,
-    size_of,
-    stored_entry,
-    tokens_of,
-)
-from coordinator.items.replay import replay
+from coordinator.grammars.clipping import clamp
+from coordinator.grammars.encoding import encode_items
+from coordinator.grammars.payloads import BYTES_PER_TOKEN, items_of
+from coordinator.grammars.windows import assemble, replay
 from coordinator.limits import Limits
-from coordinator.registry import Registry
-from coordinator.runtime import Runtime
-from coordinator.stores.group import GroupCommit
+from coordinator.outcomes import Compacted, Reason
+from coordinator.runtime.environment import Runtime
+from coordinator.runtime.group_commit import GroupCommit
+from coordinator.runtime.hooks import Hooks
+from coordinator.runtime.reading import Snapshot, read_rows
+from coordinator.runtime.registry import Registry
+from coordinator.runtime.tenants import Tenant, Tenants
 from coordinator.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
 
-LEAST_ROOM = 1 / 8
-"""With less room than this share of what is retained, each call would pay mostly for old text."""
-LEAST_CLAMP_TOKENS = 32
-
 
 @attrs.frozen
-class Workshop:
+class Services:
     """What the attempts of one host share."""
 
-    compactor: Compactor | None
-    policy: Policy
+    tenants: Tenants
     limits: Limits
     registry: Registry
     store: GroupCommit
     scheduler: Scheduler
     runtime: Runtime
-
-    async def guarded(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
-        """Run users' code under the deadline. All that goes wrong is a `CompactionError`."""
-        try:
-            with anyio.move_on_after(self.limits.compaction_seconds), contained():
-                return await call()
-        except CompactionError:
-            raise
-        except Exception as error:
-            # Its message may quote the conversation, so it is only the cause.
-            raise CompactionError(f"{what} raised {type(error).__name__}") from error
-        raise CompactionError(f"{what} took more than {self.limits.compaction_seconds:g} s")
+    hooks: Hooks
 
 
 class _Void(Exception):
@@ -84,16 +61,24 @@ class _Void(Exception):
 
 class Folding:
     def __init__(
-        self, shop: Workshop, session_id: str, order: m.Order, assignment: m.Assignment
+        self,
+        services: Services,
+        session_id: str,
+        tenant: Tenant,
+        order: m.Order,
+        assignment: m.Assignment,
     ) -> None:
-        assert shop.compactor is not None
-        self._shop = shop
-        self._compactor = shop.compactor
-        self._session_id = session_id
-        self._order = order
-        self._assignment = assignment
+        assert tenant.compactor is not None
+        self._services, self._compute = services, services.runtime.compute
+        self._session_id, self._tenant, self._compactor = session_id, tenant, tenant.compactor
+        self._order, self._assignment = order, assignment
+        head = assignment.head
         self._selector = Selector(
-            order, assignment, shop.policy.input_filter, shop.limits, shop.runtime
+            grammars=head.log.grammars & tenant.grammars,
+            style=replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored),
+            withheld=() if order.include_withheld else head.marks.withheld,
+            held_back=assignment.held_back,
+            forms={},
         )
         self._applied: m.Applied | None = None
         self.unreported = self.total = NO_USAGE
@@ -113,7 +98,7 @@ class Folding:
 
     async def _keep_lease(self) -> None:
         while True:
-            await anyio.sleep(self._shop.limits.lease_seconds / 3)
+            await anyio.sleep(self._services.limits.lease_seconds / 3)
             try:
                 await self._ask(m.Renew(self._assignment.attempt))
             except CoordinatorError:
@@ -121,186 +106,171 @@ class Folding:
 
     async def _fold(self) -> Compacted | Reason:
         assignment = self._assignment
-        if self._order.rebuild:
-            shop = self._shop
-            head, folded = await read_transcript(
-                shop.store, self._session_id, stored_entry, 0, assignment.start
+        if not self._selector.grammars:
+            raise CompactionError(
+                f"the session holds {' or '.join(apis_of(assignment.head.log.grammars))} items, "
+                f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
+                permanent=True,
             )
-            if head.floor or len(folded) < assignment.start:
-                raise _Void
-            return await self._fold_input((), 0, [*folded, *assignment.entries])
         if assignment.response is not None and (done := await self._fold_by(assignment.response)):
             return done
-        return await self._fold_input(assignment.base, assignment.start, assignment.entries)
+        folded = await self._read_rows()
+        base = () if self._order.rebuild else assignment.base
+        return await self._fold_input(base, [*folded, *assignment.entries])
+
+    async def _read_rows(self) -> list[Entry]:
+        """Fetch the forms that were shown, and for a rebuild return the folded originals."""
+        assignment, head = self._assignment, self._assignment.head
+        behind = spans.within(head.log.ids, stop=head.checkpoints.cut * self._order.rebuild)
+        ids = [*spans.members(behind), *(e.id for e in (*assignment.base, *assignment.entries))]
+        forms = {id: assignment.forms[id].key for id in ids if id in assignment.forms}
+
+        def choose(known: Snapshot) -> spans.Spans:
+            # Whatever deletes one of these rows voids the attempt too.
+            if getattr(known.head.compaction.phase, "attempt", None) != assignment.attempt:
+                raise _Void
+            return (*behind, *spans.of(forms.values()))
+
+        if not (behind or forms):
+            return []
+        snapshot = await read_rows(self._services.store, self._session_id, choose)
+        shown = dict(zip(forms, snapshot.entries(forms.values()), strict=True))
+        self._selector = attrs.evolve(self._selector, forms=shown)
+        return snapshot.entries(spans.members(behind))
 
     async def _fold_by(self, response: ResponseRef) -> Compacted | None:
         """Compact by response id. None means that input must be sent instead."""
         assignment, compactor = self._assignment, self._compactor
         assert isinstance(compactor, ResponseCompactor)
         prefix = [*assignment.base, *assignment.entries]
-        absent = [i for i, e in enumerate(prefix) if not spans.holds(response.holds, e.serial)]
-        request = await self._shop.runtime.compute(
-            prefix, lambda: select(prefix, absent, assignment.style)
-        )
-        if request.carry and not assignment.by_response_only:
+        absent = [i for i, entry in enumerate(prefix) if not spans.holds(response.holds, entry.id)]
+        chosen = await self._compute(prefix, partial(self._selector.select, prefix, absent))
+        if chosen.carry and not assignment.by_response_only:
             return None
         try:
-            base = await self._summarise(request, partial(compactor.compact_response, response.id))
+            summary = await self._pay(partial(compactor.compact_response, response.id))
         except (ResponseNotFound, ContextOverflow):
             if assignment.by_response_only:
                 raise
             return None
-        applied = await self._apply(base, assignment.start + len(assignment.entries), last=True)
-        return applied.outcome
+        base = await self._assemble(chosen, summary, assignment.following)
+        return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
 
     async def _fold_input(
-        self, base: Sequence[Entry], start: int, entries: Sequence[Entry]
+        self, base: Sequence[Entry], entries: Sequence[Entry]
     ) -> Compacted | Reason:
-        compute = self._shop.runtime.compute
-        pieces = await compute(entries, lambda: Pieces(entries))
         capacity = getattr(self._compactor, "max_input_tokens", None) or math.inf
-        learned = squeeze = math.inf  # room for new items, and for a piece that cannot be parted
-        at, paid = 0, False
+        pieces = await self._compute(entries, lambda: Pieces(entries, capacity))
+        old_cut, paid = self._assignment.head.checkpoints.cut, False
         while True:
-            retained = await compute(base, partial(self._retained, base))
+            retained = (await self._compute(base, partial(self._selector.unfiltered, base))).sent
             # Only the service can tell what an encrypted summary costs; it refuses if need be.
-            cost = tokens_of(entry for entry in retained if entry.kind is not Kind.COMPACTION)
-            room = min(learned, capacity - cost)
-            if room < min(cost * LEAST_ROOM, pieces.tokens(at, len(entries))):
-                raise _no_room(cost)
-            stop = pieces.longest(at, room)
-            request = await self._shop.guarded(
-                "Policy.input_filter", partial(self._selector.request, [*base, *entries[at:stop]])
-            )
+            pieces.choose(tokens_of(e for e in retained if e.kind is not Kind.COMPACTION))
+            piece = entries[pieces.start : pieces.stop]
+            chosen = await self._select([*base, *piece])
             old = {entry.body for entry in retained}
-            new = [entry for entry in request.sent if entry.body not in old]
-            if tokens_of(new) > capacity - cost:
-                if stop > pieces.shortest(at):  # a carried call or the filter added to the piece
-                    learned = pieces.tokens(at, stop) // 2
-                    continue
-                squeeze = min(squeeze, capacity - cost)
+            new = [entry for entry in chosen.sent if entry.body not in old]
+            if not pieces.admits(tokens_of(new)):
+                continue
 
-            if new or self._moves_window(request, len(base)):
-                if squeeze < math.inf:
-                    request = await compute(new, partial(_clamped, request, old, int(squeeze)))
+            summary = chosen.sent
+            if new or {entry.id for entry in piece} & {entry.id for entry in chosen.sent}:
+                if pieces.clamp < math.inf:
+                    chosen = await self._compute(new, partial(_clamped, chosen, old, pieces.clamp))
                 try:
-                    base = await self._send(request)
+                    summary, paid = await self._send(chosen.sent), True
                 except ContextOverflow:
-                    if stop > pieces.shortest(at):
-                        learned = pieces.tokens(at, stop) // 2
-                        continue
-                    squeeze = min(squeeze, size_of(new) // BYTES_PER_TOKEN) // 2
-                    if squeeze < max(cost * LEAST_ROOM, LEAST_CLAMP_TOKENS):
-                        raise _no_room(cost) from None
+                    pieces.refused(size_of(new) // BYTES_PER_TOKEN)
                     continue
-                paid = True
-            else:
-                base = await compute(base, partial(_assemble, request, request.sent))
-
-            at, squeeze, last = stop, math.inf, stop == len(entries)
-            if last and not paid:
+            if pieces.is_last and not paid:
                 return Reason.NOTHING_TO_FOLD
+            following = self._assignment.following if pieces.is_last else entries[pieces.stop]
+            base = await self._assemble(chosen, summary, following)
+
             # A rebuild applies only once it has caught up with the checkpoint that it replaces.
-            if paid and start + at >= self._assignment.start:
-                applied = await self._apply(base, start + at, last=last)
-                if last:
+            cut = piece[-1].id + 1 if piece else old_cut
+            if paid and (cut >= old_cut or pieces.is_last):
+                applied = await self._apply(base, max(cut, old_cut), last=pieces.is_last)
+                if pieces.is_last:
                     return applied.outcome
                 base = applied.base
+            pieces.advance()
 
-    def _retained(self, base: Sequence[Entry]) -> list[Entry]:
-        """What of the checkpoint goes out again with every piece."""
-        return select(base, marked(base, self._assignment.withheld), self._assignment.style).sent
+    async def _select(self, prefix: Sequence[Entry]) -> Selection:
+        services, input_filter = self._services, self._tenant.setup.policy.input_filter
+        if input_filter is None:
+            return await self._compute(prefix, partial(self._selector.unfiltered, prefix))
+        filtering = Filtering(input_filter, services.hooks, services.runtime, services.limits)
+        return await filtering.select(self._selector, prefix)
 
-    def _moves_window(self, request: Request, base_length: int) -> bool:
-        """Whether new items are sent, even though each is a repeat of a retained one."""
-        new = {entry.serial for entry in request.prefix[base_length:]}
-        return any(entry.serial in new for entry in request.sent)
-
-    async def _send(self, request: Request) -> list[Entry]:
-        items = await self._shop.runtime.compute(request.sent, lambda: items_of(request.sent))
+    async def _send(self, sent: list[Entry]) -> list[Entry]:
+        items = await self._compute(sent, partial(items_of, sent))
         try:
-            return await self._summarise(request, partial(self._compactor.compact, items))
+            return await self._pay(partial(self._compactor.compact, items))
         except UnreadableSummary:
             # The originals' reasoning was encrypted for the old account too.
-            readable = [entry for entry in request.sent if entry.kind is not Kind.REASONING]
-            if not self._order.rebuild or len(readable) == len(request.sent):
+            reasoning = {index for index, entry in enumerate(sent) if entry.kind is Kind.REASONING}
+            if not (self._order.rebuild and reasoning):
                 raise
-        reasoning = {i for i, entry in enumerate(request.sent) if entry.kind is Kind.REASONING}
-        return await self._send(attrs.evolve(request, sent=replay(request.sent, without=reasoning)))
+        return await self._send(replay(sent, without=reasoning))
 
-    async def _summarise(
-        self, request: Request, call: Callable[[], Awaitable[Summary]]
-    ) -> list[Entry]:
-        """Make one paid call, unless the attempt is void, and return the new window."""
-        shop = self._shop
-        await shop.scheduler.wait_out_pause()
+    async def _pay(self, call: Callable[[], Awaitable[Summary]]) -> list[Entry]:
+        """Make one paid call, unless the attempt is void."""
+        services, account = self._services, self._tenant.account
+        await services.scheduler.wait_out_pause(account)
         if not await self._ask(m.Renew(self._assignment.attempt)):
             raise _Void
         try:
-            summary = await shop.guarded("the compactor", call)
+            summary = await services.hooks.guarded("the compactor", call)
         except CompactionError as error:
             self._bill(error.usage or NO_USAGE)
             if error.retry_after is not None:
-                shop.scheduler.pause(error.retry_after)
+                services.scheduler.pause(account, error.retry_after)
+            raise
+        except anyio.get_cancelled_exc_class():
+            self._bill(Usage())  # the service may charge for it, though we never hear how much
             raise
         if not isinstance(summary, Summary):
             raise CompactionError(f"the compactor returned {type(summary).__name__}, not a Summary")
         self._bill(summary.usage)
+        try:
+            entries = encode_items(summary.items, services.limits)
+        except ValueError as error:
+            raise CompactionError(f"the compactor's reply is not valid: {error}") from None
+        if not replay(entries, self._selector.grammars):
+            raise CompactionError("the compactor's reply is empty")
+        if not all(entry.grammars & self._selector.grammars for entry in entries):
+            raise CompactionError("the compactor's reply is for another API", permanent=True)
+        return entries
 
-        def accept() -> list[Entry]:
-            try:
-                entries = encode_items(summary.items, shop.limits)
-            except ValueError as error:
-                raise CompactionError(f"the compactor's reply is not valid: {error}") from None
-            if not replay(entries):
-                raise CompactionError("the compactor's reply is empty")
-            return _assemble(request, entries)
-
-        return await shop.runtime.compute(request.prefix, accept)
+    async def _assemble(
+        self, chosen: Selection, summary: Sequence[Entry], following: Entry | None
+    ) -> list[Entry]:
+        prefix, grammars = chosen.prefix, self._selector.grammars
+        live = live_request(prefix, following)
+        return await self._compute(
+            prefix, partial(assemble, prefix, chosen.carry, summary, grammars, chosen.sent, live)
+        )
 
     def _bill(self, usage: Usage) -> None:
         self.unreported += usage
         self.total += usage
 
-    async def _apply(self, base: Sequence[Entry], covers: int, *, last: bool) -> m.Applied:
+    async def _apply(self, base: Sequence[Entry], cut: int, *, last: bool) -> m.Applied:
         billed, self.unreported = self.unreported, NO_USAGE
-        so_far = self._applied.outcome if self._applied else None
-        self._applied = await self._ask(
-            m.Folded(
-                attempt=self._assignment.attempt,
-                base=base,
-                covers=covers,
-                saved=so_far.tokens_before - so_far.tokens_after if so_far else 0,
-                billed=billed,
-                total=self.total,
-                last=last,
-                replaces=self._applied is not None,
-                rebuilt=self._order.rebuild,
-            )
-        )
+        earlier = self._applied.outcome if self._applied else None
+        attempt, rebuilt = self._assignment.attempt, self._order.rebuild
+        folded = m.Folded(attempt, base, cut, earlier, billed, self.total, last, rebuilt)
+        self._applied = await self._ask(folded)
         if self._applied is None:
             raise _Void
         return self._applied
 
     async def _ask(self, message: m.Message[T]) -> T:
-        return await self._shop.registry.ask(self._session_id, message, jump_line=True)
+        registry = self._services.registry
+        return await registry.ask(self._session_id, message, self._tenant.setup, jump_line=True)
 
 
-def _assemble(request: Request, summary: Sequence[Entry]) -> list[Entry]:
-    return assemble(request.prefix, request.carry, request.sent, summary)
-
-
-def _clamped(request: Request, old: set[bytes], tokens: int) -> Request:
-    shorter = iter(clamp([entry for entry in request.sent if entry.body not in old], tokens))
-    return attrs.evolve(request, sent=[e if e.body in old else next(shorter) for e in request.sent])
-
-
-def _no_room(retained: int) -> CompactionError:
-    if not retained:
-        return ContextOverflow("the compactor refuses even one clamped item", permanent=True)
-    return RetainedOverflow(
-        f"the messages that earlier summaries retained (about {retained:,} tokens) fill the "
-        "compactor's context; use a model with a larger one, rebuild with a compactor that "
-        "retains less, or start a new session",
-        permanent=True,
-    )
+def _clamped(chosen: Selection, old: set[bytes], tokens: float) -> Selection:
+    shorter = iter(clamp([entry for entry in chosen.sent if entry.body not in old], int(tokens)))
+    return attrs.evolve(chosen, sent=[e if e.body in old else next(shorter) for e in chosen.sent])

@@ -7,32 +7,31 @@ import logging
 import math
 from collections import deque
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
 import attrs
 
-from coordinator.compaction.folding import Folding, Workshop
-from coordinator.contain import contained, settle
+from coordinator.compaction.folding import Folding, Services
 from coordinator.core import messages as m
-from coordinator.core.events import CompactionSkipped
-from coordinator.core.outcomes import Compacted, Reason, Skipped
-from coordinator.core.policy import CompactionContext
 from coordinator.core.state import is_candidate
 from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
-from coordinator.items.entry import items_of
-from coordinator.listener import Listener
-from coordinator.pauses import doubling
-from coordinator.registry import Spawn
-from coordinator.reply import Reply
+from coordinator.events import CompactionSkipped
+from coordinator.grammars.payloads import items_of
+from coordinator.outcomes import Compacted, Reason, Skipped
+from coordinator.policy import CompactionContext, Policy
+from coordinator.runtime.backoff import doubling
+from coordinator.runtime.hooks import contained
+from coordinator.runtime.listener import Listener
+from coordinator.runtime.registry import Spawn
+from coordinator.runtime.reply import Reply
+from coordinator.runtime.tenants import Tenant
 
 T = TypeVar("T")
 
 Outcome = Compacted | Skipped
 
-REBUILD = m.Order(force=True, rebuild=True)
 FIRST_POLL = 0.02
 
 logger = logging.getLogger("coordinator")
@@ -44,11 +43,13 @@ class Job:
     urgency: float = 0
     progress: anyio.Event = attrs.Factory(anyio.Event)
     """Set, and replaced, as each order ends."""
+    interruptions: int = 0
+    """How many hosts have closed on the attempts that led up to this one."""
 
 
 class Jobs:
-    def __init__(self, shop: Workshop, listener: Listener, spawn: Spawn) -> None:
-        self._shop = shop
+    def __init__(self, services: Services, listener: Listener, spawn: Spawn) -> None:
+        self._services = services
         self._listener = listener
         self._spawn = spawn
         self._jobs: dict[str, Job] = {}
@@ -63,9 +64,10 @@ class Jobs:
 
     async def suggest(self, session_id: str, order: m.Order) -> None:
         """Have the session queue an order that nobody waits for, if the policy might want it."""
-        registry, job = self._shop.registry, self._jobs.get(session_id)
+        registry, job = self._services.registry, self._jobs.get(session_id)
         if job is None or (order, None) not in job.orders or registry.is_full(session_id):
-            await registry.tell(session_id, m.Suggest(order))
+            setup = await self._services.tenants.setup(session_id, self._services.hooks)
+            await registry.tell(session_id, m.Suggest(order), setup)
         else:  # it has yet to be considered, so only its place in the queue can change
             self._job(session_id, registry.tokens(session_id))
             await anyio.lowlevel.checkpoint()
@@ -74,7 +76,7 @@ class Jobs:
         """Queue an order that nobody waits for. False if there is no room."""
         if self._closed:
             return False
-        if session_id not in self._jobs and len(self) >= self._shop.limits.queued_compactions:
+        if session_id not in self._jobs and len(self) >= self._services.limits.queued_compactions:
             self._listener.emit(CompactionSkipped(session_id, Reason.QUEUE_FULL))
             return False
         orders = self._job(session_id, tokens).orders
@@ -83,7 +85,7 @@ class Jobs:
         return True
 
     async def perform(self, session_id: str, order: m.Order) -> Outcome:
-        reply: Reply[Outcome] = self._shop.runtime.new_reply()
+        reply: Reply[Outcome] = self._services.runtime.new_reply()
         orders = self._job(session_id, math.inf).orders
         orders.append((order, reply))
         try:
@@ -103,6 +105,16 @@ class Jobs:
         while self._jobs:
             await next(iter(self._jobs.values())).progress.wait()
 
+    async def finish_interrupted(self) -> None:
+        """Or short-lived hosts would pay for the same summary for ever, and never apply it."""
+        limits, began = self._services.limits, anyio.current_time()
+        for job in list(self._jobs.values()):
+            if job.interruptions:
+                seconds = min(limits.wait_seconds * job.interruptions, limits.compaction_seconds)
+                with anyio.CancelScope(deadline=began + seconds):
+                    while job.interruptions:
+                        await job.progress.wait()
+
     def close(self) -> None:
         """Take no more orders, and fail those that have not begun."""
         self._closed = True
@@ -117,7 +129,7 @@ class Jobs:
             job = self._jobs[session_id] = Job()
             self._spawn(self._work(session_id, job))
         job.urgency = max(job.urgency, urgency)
-        self._shop.scheduler.raise_urgency(session_id, job.urgency)
+        self._services.scheduler.raise_urgency(session_id, job.urgency)
         return job
 
     async def _work(self, session_id: str, job: Job) -> None:
@@ -139,6 +151,7 @@ class Jobs:
                         reply.set(result)
                     if not any(waiter for _, waiter in job.orders):
                         job.urgency = 0
+                    job.interruptions = 0
                     job.progress.set()
                     job.progress = anyio.Event()
         finally:
@@ -146,14 +159,14 @@ class Jobs:
             job.progress.set()
 
     async def _carry_out(self, session_id: str, job: Job, order: m.Order, awaited: bool) -> Outcome:
-        polls = doubling(FIRST_POLL)
+        polls, tenant = doubling(FIRST_POLL), await self._tenant(session_id, order)
         while True:
             try:
-                result = await self._try(session_id, job, order)
+                result = await self._try(session_id, job, tenant, order)
             except UnreadableSummary:
-                if order.rebuild or not self._shop.policy.auto_rebuild:
+                if order.rebuild or not tenant.setup.policy.auto_rebuild:
                     raise
-                order = REBUILD
+                order = m.REBUILD
                 continue
             if not isinstance(result, m.Busy):
                 return result
@@ -163,68 +176,84 @@ class Jobs:
                 return Skipped(Reason.IN_PROGRESS)
             await anyio.sleep(next(polls))
 
-    async def _try(self, session_id: str, job: Job, order: m.Order) -> Outcome | m.Busy:
-        shop = self._shop
-        prospect = await self._ask(session_id, m.Consider(order))
+    async def _tenant(self, session_id: str, order: m.Order) -> Tenant:
+        services = self._services
+        try:
+            return await services.tenants.tenant(session_id, services.hooks)
+        except CompactionError as error:
+            await self._fail(session_id, order, None, m.Failed(None, str(error)))
+            raise
+
+    async def _try(
+        self, session_id: str, job: Job, tenant: Tenant, order: m.Order
+    ) -> Outcome | m.Busy:
+        prospect = await self._ask(session_id, m.Consider(order), tenant)
         if not isinstance(prospect, m.Prospect):
             return prospect
-        if not order.force:
+        if order.optional:
             try:
-                wanted = await shop.guarded(
-                    "Policy.should_compact", partial(self._ask_hook, session_id, prospect)
-                )
+                wanted = await self._ask_hook(session_id, tenant.setup.policy, prospect)
             except CompactionError as error:
-                await self._ask(session_id, m.GiveUp(None, str(error)))
+                await self._ask(session_id, m.Failed(None, str(error)), tenant)
                 raise
             if not wanted:
-                await self._ask(session_id, m.GiveUp(None, Reason.DECLINED))
+                await self._ask(session_id, m.Abandoned(None, Reason.DECLINED), tenant)
                 return Skipped(Reason.DECLINED)
-        claim = m.Claim(order, prospect.checkpoint)
+        claim = m.Claim(order, prospect.checkpoints)
         job.urgency = max(job.urgency, prospect.tokens)
         del prospect  # a queued attempt holds no history
-        async with shop.scheduler.slot(session_id, job.urgency):
+        async with self._services.scheduler.slot(session_id, tenant.account, job.urgency):
             with anyio.CancelScope(shield=True):  # a lease that is granted must be given back
-                assignment = await self._ask(session_id, claim)
+                assignment = await self._ask(session_id, claim, tenant)
             if not isinstance(assignment, m.Assignment):
                 return assignment
-            return await self._attempt(session_id, order, assignment)
+            failure = assignment.head.compaction.failure
+            job.interruptions = failure.interruptions if failure else 0
+            return await self._attempt(session_id, tenant, order, assignment)
 
-    async def _ask_hook(self, session_id: str, prospect: m.Prospect) -> bool:
-        if (hook := self._shop.policy.should_compact) is None:
+    async def _ask_hook(self, session_id: str, policy: Policy, prospect: m.Prospect) -> bool:
+        if policy.should_compact is None:
             return True
         entries = [*prospect.base, *prospect.tail]
-        window = await self._shop.runtime.compute(entries, lambda: items_of(entries))
+        window = await self._services.runtime.compute(entries, lambda: items_of(entries))
         tail = zip(prospect.tail, window[len(prospect.base) :], strict=True)
         candidates = [item for entry, item in tail if is_candidate(entry)]
-        return await settle(
-            hook(CompactionContext(session_id, prospect.tokens, window, candidates))
-        )
+        context = CompactionContext(session_id, prospect.tokens, window, candidates)
+        hooks = self._services.hooks
+        return await hooks.call("Policy.should_compact", policy.should_compact, context)
 
-    async def _attempt(self, session_id: str, order: m.Order, assignment: m.Assignment) -> Outcome:
-        folding = Folding(self._shop, session_id, order, assignment)
+    async def _attempt(
+        self, session_id: str, tenant: Tenant, order: m.Order, assignment: m.Assignment
+    ) -> Outcome:
+        folding = Folding(self._services, session_id, tenant, order, assignment)
         result: Compacted | Reason | Exception = Reason.HOST_CLOSED
         try:
             result = await folding.run()
         except Exception as error:
             result = error
         finally:
-            if not isinstance(result, Compacted):
-                why = _describe(result) if isinstance(result, Exception) else result
-                permanent = isinstance(result, CompactionError) and result.permanent
-                end = m.GiveUp(
-                    assignment.attempt, why, folding.unreported, folding.total, permanent
-                )
-                with anyio.CancelScope(shield=True):  # so that no other worker waits out our lease
-                    retry_in = await self._ask(session_id, end)
-                if retry_in is not None and not order.force:
-                    self._set_alarm(session_id, order, retry_in)
+            attempt, usage = assignment.attempt, (folding.unreported, folding.total)
+            with anyio.CancelScope(shield=True):  # so that no other worker waits out our lease
+                if isinstance(result, Reason):
+                    await self._ask(session_id, m.Abandoned(attempt, result, *usage), tenant)
+                elif isinstance(result, Exception):
+                    permanent = isinstance(result, CompactionError) and result.permanent
+                    failed = m.Failed(attempt, _describe(result), *usage, permanent)
+                    await self._fail(session_id, order, tenant, failed)
         if isinstance(result, Exception):
             raise result
         return result if isinstance(result, Compacted) else Skipped(result)
 
+    async def _fail(
+        self, session_id: str, order: m.Order, tenant: Tenant | None, failed: m.Failed
+    ) -> None:
+        retry_in = await self._ask(session_id, failed, tenant)
+        if retry_in is not None and not order.force:
+            self._set_alarm(session_id, m.AUTOMATIC if order.urgent else order, retry_in)
+
     def _set_alarm(self, session_id: str, order: m.Order, seconds: float) -> None:
         if session_id not in self._alarms:
-            if self._closed or len(self._alarms) >= self._shop.limits.queued_compactions:
+            if self._closed or len(self._alarms) >= self._services.limits.queued_compactions:
                 return
             self._spawn(self._ring(session_id, order))
         self._alarms[session_id] = anyio.current_time() + seconds + FIRST_POLL
@@ -235,8 +264,9 @@ class Jobs:
         del self._alarms[session_id]
         self.submit(session_id, order)
 
-    async def _ask(self, session_id: str, message: m.Message[T]) -> T:
-        return await self._shop.registry.ask(session_id, message, jump_line=True)
+    async def _ask(self, session_id: str, message: m.Message[T], tenant: Tenant | None) -> T:
+        setup = None if tenant is None else tenant.setup
+        return await self._services.registry.ask(session_id, message, setup, jump_line=True)
 
 
 def _describe(error: Exception) -> str:

@@ -1,65 +1,100 @@
-"""Share a few compaction slots among all sessions, the most urgent first."""
+"""Share a few compaction slots: accounts take turns, and within one the most urgent goes first."""
 
 import heapq
 import itertools
-from collections.abc import AsyncIterator
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import anyio
 
-from coordinator.reply import NewReply, Reply
+from coordinator.runtime.reply import NewReply, Reply
 
 LONGEST_PAUSE = 3_600.0
+SPARE_SHARE = 1 / 4
+"""Of the slots, which no one account can take where there may be others."""
+
+
+class _Waiter(NamedTuple):
+    account: Hashable
+    urgency: float
+    granted: Reply[None]
 
 
 class Scheduler:
-    def __init__(self, slots: int, new_reply: NewReply) -> None:
+    def __init__(self, slots: int, many_accounts: bool, new_reply: NewReply) -> None:
         self._slots = slots
-        self._waiting: dict[str, tuple[float, Reply[None]]] = {}
-        self._heap: list[tuple[float, int, str]] = []
+        self._most_each = max(1, int(slots * (1 - SPARE_SHARE))) if many_accounts else slots
+        self._waiting: dict[str, _Waiter] = {}
+        self._lines: OrderedDict[Hashable, list[tuple[float, int, str]]] = OrderedDict()
+        """A heap for each account, with outdated rows left in until they come up."""
         self._arrivals = itertools.count()
-        self._paused_until = float("-inf")
+        self._paused_until: dict[Hashable, float] = {}
+        self._running: Counter[Hashable] = Counter()
         self._new_reply = new_reply
         self.running = 0
 
     @asynccontextmanager
-    async def slot(self, session_id: str, urgency: float) -> AsyncIterator[None]:
-        granted: Reply[None] = self._new_reply()
-        self._enqueue(session_id, urgency, granted)
-        self._grant()
-        try:
-            await granted.wait()
-            await self.wait_out_pause()
-            yield
-        finally:
-            if self._waiting.pop(session_id, None) is None:
-                self.running -= 1
-                self._grant()
+    async def slot(self, session_id: str, account: Hashable, urgency: float) -> AsyncIterator[None]:
+        """A paused account waits without a slot."""
+        while True:
+            await self.wait_out_pause(account)
+            waiter = _Waiter(account, urgency, self._new_reply())
+            self._enqueue(session_id, waiter)
+            self._grant()
+            try:
+                await waiter.granted.wait()
+                if account not in self._paused_until:
+                    yield
+                    return
+            finally:
+                if self._waiting.pop(session_id, None) is None:
+                    self.running -= 1
+                    self._running -= Counter([account])
+                    self._grant()
 
     def raise_urgency(self, session_id: str, urgency: float) -> None:
-        if (waiting := self._waiting.get(session_id)) and urgency > waiting[0]:
-            self._enqueue(session_id, urgency, waiting[1])
+        if (waiter := self._waiting.get(session_id)) and urgency > waiter.urgency:
+            self._enqueue(session_id, waiter._replace(urgency=urgency))
 
-    def pause(self, seconds: float) -> None:
-        until = anyio.current_time() + min(seconds, LONGEST_PAUSE)
-        self._paused_until = max(self._paused_until, until)
+    def pause(self, account: Hashable, seconds: float) -> None:
+        now = anyio.current_time()
+        until = max(self._paused_until.get(account, now), now + min(seconds, LONGEST_PAUSE))
+        self._paused_until = {a: t for a, t in self._paused_until.items() if t > now}
+        self._paused_until[account] = until
 
-    async def wait_out_pause(self) -> None:
-        while anyio.current_time() < self._paused_until:
-            await anyio.sleep_until(self._paused_until)
+    async def wait_out_pause(self, account: Hashable) -> None:
+        while (until := self._paused_until.get(account)) is not None:
+            if anyio.current_time() < until:
+                await anyio.sleep_until(until)
+            else:
+                del self._paused_until[account]
 
-    def _enqueue(self, session_id: str, urgency: float, granted: Reply[None]) -> None:
-        self._waiting[session_id] = (urgency, granted)
-        heapq.heappush(self._heap, (-urgency, next(self._arrivals), session_id))
-        if len(self._heap) > 2 * len(self._waiting) + 64:
-            self._heap = [row for row in self._heap if self._is_current(row)]
-            heapq.heapify(self._heap)
+    def _enqueue(self, session_id: str, waiter: _Waiter) -> None:
+        self._waiting[session_id] = waiter
+        line = self._lines.setdefault(waiter.account, [])
+        heapq.heappush(line, (-waiter.urgency, next(self._arrivals), session_id))
+        if len(line) > 2 * len(self._waiting) + 64:
+            line[:] = [row for row in line if self._is_current(waiter.account, row)]
+            heapq.heapify(line)
 
-    def _is_current(self, row: tuple[float, int, str]) -> bool:
-        return row[2] in self._waiting and self._waiting[row[2]][0] == -row[0]
+    def _is_current(self, account: Hashable, row: tuple[float, int, str]) -> bool:
+        waiter = self._waiting.get(row[2])
+        return waiter is not None and (waiter.account, waiter.urgency) == (account, -row[0])
 
     def _grant(self) -> None:
-        while self._waiting and self.running < self._slots:
-            if self._is_current(row := heapq.heappop(self._heap)):
+        while self.running < self._slots:
+            free = (
+                line for line in self._lines.items() if self._running[line[0]] < self._most_each
+            )
+            account, line = next(free, (None, None))
+            if line is None:
+                return
+            if self._is_current(account, row := heapq.heappop(line)):
                 self.running += 1
-                self._waiting.pop(row[2])[1].set(None)
+                self._running[account] += 1
+                self._waiting.pop(row[2]).granted.set(None)
+                self._lines.move_to_end(account)
+            if not line:
+                del self._lines[account]

@@ -12,7 +12,7 @@ from coordinator.compactors.api import (
 )
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic

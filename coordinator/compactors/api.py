@@ -17,7 +17,7 @@ from coordinator.errors import (
     ResponseNotFound,
     UnreadableSummary,
 )
-from coordinator.items.entry import Item, decode_item
+from coordinator.grammars.payloads import Item, decode_item
 from coordinator.usage import Usage
 
 DEFAULT_PAUSE = 1.0
@@ -51,10 +51,6 @@ def is_anthropic(client: object) -> bool:
     return any(kind.__module__.startswith("anthropic.") for kind in type(client).__mro__)
 
 
-def is_overflow(error: BaseException) -> bool:
-    return overflow_of(error) is not None
-
-
 def is_unreadable(error: BaseException | None) -> bool:
     return getattr(error, "code", None) == "invalid_encrypted_content"
 
@@ -66,7 +62,7 @@ def _classify(error: Any) -> CompactionError:
     label = code or body.get("type")
     named = f" ({label})" if label and re.fullmatch(r"[\w.]{1,64}", str(label)) else ""
     said = f"the service answered {status}{named}"
-    if is_overflow(error):
+    if overflow_of(error):
         return ContextOverflow(said)
     if is_unreadable(error):
         return UnreadableSummary(f"{said}: {UnreadableSummary.REMEDY}", permanent=True)

@@ -4,7 +4,7 @@ import attrs
 
 from coordinator.compactors import names
 from coordinator.compactors.record import Record
-from coordinator.items.entry import BYTES_PER_TOKEN
+from coordinator.grammars.payloads import BYTES_PER_TOKEN
 
 _MOST_TOKENS = 4_096
 LEAST_TOKENS = 512

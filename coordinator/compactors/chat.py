@@ -13,7 +13,7 @@ from coordinator.compactors.api import (
     raw_json,
 )
 from coordinator.errors import CompactionError
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 from coordinator.usage import Usage
 
 Ending = Literal["finished", "cut off", "refused"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.items.entry import Item, encode_json
+from coordinator.grammars.payloads import Item, encode_json
 
 BUDGET_BYTES = 2_000
 

@@ -15,15 +15,15 @@ from coordinator.compactors.api import (
 )
 from coordinator.compactors.protocol import Summary
 from coordinator.core.cuts import carried
-from coordinator.core.pieces import assemble
-from coordinator.core.policy import Mode, check_mode
+from coordinator.core.entry import RESPONSES
 from coordinator.errors import CompactionError, InvalidInput
-from coordinator.items.encoding import as_items, encode_items
-from coordinator.items.entry import Item, items_of
-from coordinator.items.replay import replay
-from coordinator.items.windows import is_compaction
+from coordinator.grammars.encoding import as_items, encode_items
+from coordinator.grammars.payloads import Item, items_of
+from coordinator.grammars.windows import assemble, replay
 from coordinator.limits import Limits
+from coordinator.policy import Mode, check_mode
 from coordinator.usage import Usage
+from coordinator.windows import is_compaction
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -105,7 +105,7 @@ async def compact_context(
         {"input": items_of(sent)} if sent else {"previous_response_id": previous_response_id}
     )
     reply = await _post(client.responses.with_raw_response, {"model": model, **options}, source)
-    window = assemble(prefix, carry, sent, encode_items(reply.items, limits))
+    window = assemble(prefix, carry, encode_items(reply.items, limits), RESPONSES, sent)
     return attrs.evolve(reply, items=items_of(window))
 
 

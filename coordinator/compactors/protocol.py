@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 from coordinator.usage import Usage
 
 

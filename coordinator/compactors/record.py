@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from coordinator.items.entry import Item, encode_json
+from coordinator.grammars.payloads import Item, encode_json
 
 PREAMBLE = (
     "The earlier part of this conversation was replaced by the summary quoted below. "

@@ -12,11 +12,11 @@ from coordinator.compactors.names import latest_names
 from coordinator.compactors.overflow import overflow_of
 from coordinator.compactors.protocol import Summary
 from coordinator.compactors.record import Record, record_of, summary_items
-from coordinator.core.policy import Mode, check_mode
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput, UnreadableSummary
-from coordinator.items.entry import Item
-from coordinator.items.windows import is_compaction
+from coordinator.grammars.payloads import Item
+from coordinator.policy import Mode, check_mode
 from coordinator.usage import NO_USAGE, Usage
+from coordinator.windows import is_compaction
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic

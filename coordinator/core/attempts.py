@@ -1,29 +1,29 @@
-"""The life of an attempt: considered, claimed, renewed, then folded or given up."""
+"""The life of an attempt: considered, claimed, renewed, then folded, abandoned or failed."""
 
 from msgspec.structs import replace
 
+from coordinator.core import checkpoints, phases
 from coordinator.core import messages as m
 from coordinator.core.context import Context, Due
-from coordinator.core.events import (
+from coordinator.core.cuts import marked
+from coordinator.core.records import BackingOff, Compacting, Idle
+from coordinator.core.state import State
+from coordinator.core.triggers import Plan, is_clogged, note_asked, plan, skip, stall
+from coordinator.errors import OriginalsDropped
+from coordinator.events import (
     CompactionApplied,
     CompactionDiscarded,
     CompactionFailed,
     CompactionStarted,
 )
-from coordinator.core.outcomes import Compacted, Reason, Skipped
-from coordinator.core.pieces import MADE
-from coordinator.core.records import NO_CHECKPOINT, Attempt, Checkpoint, CheckpointRef, Failure
-from coordinator.core.state import State
-from coordinator.core.triggers import Plan, is_clogged, plan, skip, stall
-from coordinator.errors import OriginalsDropped
-from coordinator.items.entry import Entry, tokens_of
+from coordinator.outcomes import Reason, Skipped
 from coordinator.usage import Usage
 
 MAX_DOUBLINGS = 8
 
 
 def suggest(state: State, message: m.Suggest, context: Context) -> None:
-    _note_asked(state, context)
+    note_asked(state)
     verdict = plan(state, message.order, context)
     if isinstance(verdict, Plan):
         context.effects.append(Due(state.session_id, message.order, state.tokens))
@@ -31,168 +31,151 @@ def suggest(state: State, message: m.Suggest, context: Context) -> None:
         skip(state, verdict, context)
 
 
-def _note_asked(state: State, context: Context) -> None:
-    if state.head.life and not state.head.asked:
-        context.edit(state)
-        state.head.asked = True
-
-
 def consider(state: State, message: m.Consider, context: Context) -> m.Prospect | Skipped | m.Busy:
-    head, order = state.head, message.order
-    _note_asked(state, context)
-    verdict = _assess(state, order, context)
+    verdict = _assess(state, message.order, context)
+    note_asked(state)
     if not isinstance(verdict, Plan):
         return verdict
-    if order.force or context.policy.should_compact is None:
-        return m.Prospect(state.tokens, head.checkpoint.serial)
-    return m.Prospect(state.tokens, head.checkpoint.serial, state.base, list(state.tail))
+    prospect = m.Prospect(state.tokens, state.head.checkpoints.keys)
+    if _hook_decides(message.order, context):
+        return replace(prospect, base=state.window.base, tail=list(state.window.tail))
+    return prospect
 
 
 def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Skipped | m.Busy:
-    head, order = state.head, message.order
-    hook_decided = context.policy.should_compact is not None and not order.force
-    if hook_decided and message.checkpoint != head.checkpoint.serial:
+    head, window = state.head, state.window
+    if _hook_decides(message.order, context) and message.checkpoints != head.checkpoints.keys:
         return skip(state, Reason.STALE, context)
-    verdict = _assess(state, order, context)
+    verdict = _assess(state, message.order, context)
     if not isinstance(verdict, Plan):
         return verdict
-    entries = state.tail[: verdict.stop]
-    last = entries[-1] if entries else state.last_folded
-    if last is not None:
-        stop = last.serial + 1
-    else:
-        stop = state.tail[0].serial if state.tail else head.next_serial
-    context.edit(state)
-    head.attempt = Attempt(context.new_id(), stop, context.now, context.limits.lease_seconds)
-    context.effects.append(CompactionStarted(state.session_id, head.attempt.id, state.tokens))
+    entries = window.tail[: verdict.stop]
+    lease = Compacting(
+        attempt=context.new_id(),
+        cut=entries[-1].id + 1 if entries else head.checkpoints.cut,
+        renewed=context.now,
+        seconds=context.limits.lease_seconds,
+        before=head.compaction.failure or Idle(),
+    )
+    state.amend("compaction", phase=lease)
+    context.effects.append(CompactionStarted(state.session_id, lease.attempt, state.tokens))
     return m.Assignment(
-        attempt=head.attempt.id,
-        base=state.base,
-        start=state.start,
+        attempt=lease.attempt,
+        head=state.head,
+        base=window.base,
         entries=entries,
-        withheld=head.withheld,
-        unconfirmed=verdict.unconfirmed,
-        style=replace(head.style, unstored=True) if order.unstored else head.style,
+        following=next(iter(window.tail[verdict.stop : verdict.stop + 1]), None),
+        held_back=verdict.held_back,
+        forms={} if message.order.include_withheld else head.marks.forms,
         response=verdict.response,
         by_response_only=verdict.by_response_only,
     )
 
 
+def _hook_decides(order: m.Order, context: Context) -> bool:
+    return order.optional and context.setup.policy.should_compact is not None
+
+
 def _assess(state: State, order: m.Order, context: Context) -> Plan | Skipped | m.Busy:
     head = state.head
-    if order.rebuild and head.floor:
+    if order.rebuild and head.log.dropped:
         raise OriginalsDropped("cannot rebuild a session whose originals were dropped")
-    if head.attempt and (left := head.attempt.lease_left(context.now)):
+    if left := head.compaction.lease_left(context.now):
         return m.Busy(left)
     verdict = plan(state, order, context)
     return verdict if isinstance(verdict, Plan) else skip(state, verdict, context)
 
 
 def renew(state: State, message: m.Renew, context: Context) -> bool:
-    attempt = state.head.attempt
-    if attempt is None or attempt.id != message.attempt:
-        return False
-    if attempt.lease_left(context.now) < attempt.seconds * 5 / 6:
-        context.edit(state)
-        state.head.attempt = replace(attempt, renewed=context.now)
-    return True
+    lease = phases.current(state, message.attempt)
+    if lease is not None and lease.left(context.now) < lease.seconds * 5 / 6:
+        state.amend("compaction", phase=replace(lease, renewed=context.now))
+    return lease is not None
 
 
 def folded(state: State, message: m.Folded, context: Context) -> m.Applied | None:
-    head = state.head
-    _bill(state, message.billed, context)
-    if not _is_current(state, message.attempt):
+    _bill(state, message.billed)
+    if phases.current(state, message.attempt) is None:
         return None
-    context.edit(state)
-    base = list(message.base)
-    parent = NO_CHECKPOINT if message.rebuilt else state.parent if message.replaces else None
-    outcome = make_checkpoint(
-        state, base, message.covers, state.tokens + message.saved, message.total, context, parent
-    )
+    old, earlier = state.window.checkpoint, message.earlier
+    before = state.tokens + (earlier.tokens_before - earlier.tokens_after if earlier else 0)
+    applied = checkpoints.add(state, message.base, message.cut, before, message.total, context)
+    # One undo takes back a whole attempt, and every checkpoint covers more than the one before.
+    if old is not None and (message.rebuilt or earlier is not None or old.cut == message.cut):
+        checkpoints.supersede(state, old, and_older=message.rebuilt)
     if message.last:
-        head.attempt = None
-        context.effects.append(CompactionApplied.of(state.session_id, message.attempt, outcome))
-    return m.Applied(base, outcome)
+        state.amend("compaction", phase=Idle())
+        context.effects.append(
+            CompactionApplied.of(state.session_id, message.attempt, applied.outcome)
+        )
+    return applied
 
 
-def make_checkpoint(
-    state: State,
-    base: list[Entry],
-    covers: int,
-    tokens_before: int,
-    usage: Usage,
-    context: Context,
-    parent: CheckpointRef | None = None,
-) -> Compacted:
-    """Number the new items of `base` in place, and make it the checkpoint up to `covers`."""
-    head = state.head
-    if parent is None:
-        parent = head.checkpoint if covers > head.checkpoint.covers else state.parent
-    for index, entry in enumerate(base):
-        if entry.serial == MADE:
-            head.last_made -= 1
-            base[index] = replace(entry, serial=head.last_made)
-    newly_folded = state.tail[: covers - state.start]
-    tokens_after = tokens_of(base) + state.tail_tokens - tokens_of(newly_folded)
-    ref = CheckpointRef(parent.number + 1, context.new_id(), covers)
-    items = [(entry.serial, entry.body) for entry in base]
-    head.overhead = max(head.bias, head.overhead)
-    head.failure = head.last_skip = None
-    if is_clogged(state, base, context):
-        stall(state, Reason.WITHHELD, context)
-    else:
-        head.stalls = 0
-    state.put_checkpoint(
-        Checkpoint(ref, parent, context.now, tokens_before, tokens_after, usage, items), base
+def abandoned(state: State, message: m.Abandoned, context: Context) -> None:
+    reason = message.reason
+    _bill(state, message.billed)
+    if message.attempt is None:
+        skip(state, reason, context)
+        return
+    context.effects.append(
+        CompactionDiscarded(state.session_id, message.attempt, message.total, reason)
     )
-    return Compacted(covers, tokens_before, tokens_after, usage)
+    if phases.current(state, message.attempt) is None:
+        return
+    phases.void(state)
+    if reason is Reason.HOST_CLOSED and message.total.calls:
+        _back_off(state, reason.explanation, context, interrupted=True)
+    elif reason is Reason.NOTHING_TO_FOLD:
+        state.amend("marks", frontier=0)  # all behind it is carried, so a cut there never moves
+        window = state.window.entries()
+        if is_clogged(state, window, context):
+            reason = Reason.WITHHELD
+            stall(state, reason, context)
+        elif marked(window, state.head.marks.withheld):
+            reason = Reason.TRANSFORMED
+    state.amend("compaction", last_skip=reason)
 
 
-def give_up(state: State, message: m.GiveUp, context: Context) -> float | None:
-    head, why = state.head, message.why
-    _bill(state, message.billed, context)
-    current = message.attempt is None or _is_current(state, message.attempt)
-    if isinstance(why, Reason):
-        if message.attempt is None:
-            skip(state, why, context)
-            return None
-        context.effects.append(
-            CompactionDiscarded(state.session_id, message.attempt, message.total, why)
-        )
-    else:
-        context.effects.append(
-            CompactionFailed(state.session_id, message.attempt, why, message.total)
-        )
-    if not current or not head.life:
+def failed(state: State, message: m.Failed, context: Context) -> float | None:
+    _bill(state, message.billed)
+    context.effects.append(
+        CompactionFailed(state.session_id, message.attempt, message.error, message.total)
+    )
+    lease = phases.current(state, message.attempt)
+    if lease is None and message.attempt is not None:
         return None
+    # The next attempt trusts only the responses of newer runs.
+    cut = state.head.log.next_id if lease is None else lease.cut
+    responses = tuple(ref for ref in state.head.runs.responses if ref.holds[-1] > cut)
+    state.amend("runs", responses=responses)
+    if lease is not None:
+        phases.void(state)
+    pause = _back_off(state, message.error, context, permanent=message.permanent)
+    retries = pause.failures <= context.limits.retries and not message.permanent
+    return pause.seconds if retries else None
 
-    context.edit(state)
-    if isinstance(why, Reason):
-        head.attempt, head.last_skip = None, why
-        if why is Reason.NOTHING_TO_FOLD:
-            head.frontier = 0  # all behind it is carried, so a cut that stays there never moves
-            if is_clogged(state, state.window(), context):
-                head.last_skip = Reason.WITHHELD
-                stall(state, Reason.WITHHELD, context)
-        return None
-    # After a failure the next attempt trusts only the responses of newer runs.
-    stop = head.next_serial
-    if message.attempt is not None and head.attempt is not None:
-        stop, head.attempt = head.attempt.stop, None
-    head.responses = tuple(ref for ref in head.responses if ref.holds[-1] > stop)
-    count = head.failure.count + 1 if head.failure else 1
+
+def _back_off(
+    state: State, error: str, context: Context, permanent: bool = False, interrupted: bool = False
+) -> BackingOff:
+    compaction = state.head.compaction
+    last = compaction.failure or BackingOff(0, 0, 0, "")
     jitter = 0.5 + context.draw(16) / 2**17
-    backoff = context.limits.backoff_seconds * 2 ** min(count - 1, MAX_DOUBLINGS) * jitter
-    refused = state.tail_tokens if message.permanent else 0
-    head.failure = Failure(count, context.now, backoff, refused, why)
-    return backoff if count <= context.limits.retries and not message.permanent else None
+    pause = BackingOff(
+        failures=last.failures + 1,
+        since=context.now,
+        seconds=context.limits.backoff_seconds * 2 ** min(last.failures, MAX_DOUBLINGS) * jitter,
+        error=error,
+        refused_tokens=state.window.tail_tokens if permanent else 0,
+        interruptions=last.interruptions + interrupted,
+    )
+    phase = compaction.phase  # a hook may fail while another worker's attempt goes on
+    state.amend(
+        "compaction", phase=replace(phase, before=pause) if isinstance(phase, Compacting) else pause
+    )
+    return pause
 
 
-def _is_current(state: State, attempt: int) -> bool:
-    return state.head.attempt is not None and state.head.attempt.id == attempt
-
-
-def _bill(state: State, usage: Usage, context: Context) -> None:
-    if usage.calls and state.head.life:  # an expired session is not brought back for this
-        context.edit(state)
-        state.head.usage += usage
+def _bill(state: State, usage: Usage) -> None:
+    if usage.calls:
+        state.amend("compaction", usage=state.head.compaction.usage + usage)

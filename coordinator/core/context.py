@@ -1,14 +1,15 @@
 """What a decision may know of the world, and what it may ask of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from coordinator.core.events import Event
-from coordinator.core.messages import Order
-from coordinator.core.policy import Mode, Policy
-from coordinator.core.state import State
+from coordinator.core.entry import Entry
+from coordinator.core.messages import Order, Setup
+from coordinator.core.records import Head
+from coordinator.events import Event
 from coordinator.limits import Limits
+from coordinator.policy import Policy
 
 
 @attrs.frozen
@@ -22,26 +23,29 @@ class Due:
 
 Effect = Due | Event
 
+Assemble = Callable[[Sequence[Entry], set[int], Sequence[Entry], int], list[Entry]]
+"""From a prefix, the indexes carried, a summary and the session's grammars, to a window."""
+
 
 @attrs.define
 class Context:
-    policy: Policy
+    setup: Setup
+    """Of the session that the message is for."""
     limits: Limits
-    mode: Mode | None
-    """The compactor's. None without a compactor."""
-    by_response: bool
-    """The compactor can take a response id."""
     draw: Callable[[int], int]
     """Gives this many random bits."""
+    assemble: Assemble
     now: float = 0.0
+    last_write: float = 0.0
     effects: list[Effect] = attrs.Factory(list)
     """To be started once the decisions that asked for them are committed."""
 
     def new_id(self) -> int:
         return self.draw(62) + 1
 
-    def edit(self, state: State) -> None:
-        """Call before any change that must be stored."""
-        state.dirty = True
-        if not state.head.life:
-            state.head.life = self.new_id()
+    def policy(self, head: Head) -> Policy:
+        """The session's, brought within what its model is known to take."""
+        ceiling = head.size.ceilings.get(head.size.model)
+        if ceiling is None or ceiling.until < self.now:
+            return self.setup.policy
+        return self.setup.policy.within(ceiling.tokens)

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from coordinator.core import spans
-from coordinator.core.outcomes import Reason
-from coordinator.core.policy import Policy
-from coordinator.items.entry import Entry, Kind, tokens_of
-from coordinator.items.pairing import PINNED, open_calls, seams, with_partners
-from coordinator.items.replay import needs_no_output
+from coordinator.core.entry import MAY_STAY_OPEN, PINNED, Entry, Kind, tokens_of
+from coordinator.core.pairing import open_calls, seams, with_partners
+from coordinator.outcomes import Reason
+from coordinator.policy import Policy
 
 LONG_TURN_ITEMS = 40
 """A low item trigger alone does not make an ordinary tool turn too large to spare."""
@@ -16,7 +15,7 @@ _ROUND_ENDS = (Kind.OUTPUT, Kind.ASSISTANT)
 
 
 def choose_cut(
-    tail: Sequence[Entry], barrier: int, keep_turns: int, policy: Policy
+    tail: Sequence[Entry], barrier: int, keep_turns: int, policy: Policy, urgent: bool = False
 ) -> int | Reason:
     """How many entries to fold: never past `barrier`, and at a turn boundary if that will do."""
     if not tail:
@@ -24,7 +23,7 @@ def choose_cut(
     last = _turn_start(tail, len(tail) - 1)
     turn = tail[last:]
     waiting = turn[-1].kind is Kind.REASONING or any(
-        not needs_no_output(turn[call]) for call in open_calls(turn)
+        not turn[call].traits & MAY_STAY_OPEN for call in open_calls(turn)
     )
 
     stop = len(tail)
@@ -34,7 +33,7 @@ def choose_cut(
     if barrier < stop:
         stop, why_not = _turn_start(tail, barrier), Reason.UNCONFIRMED
 
-    if stop < len(tail) and _too_large(turn, policy):
+    if stop < len(tail) and (urgent or _too_large(turn, policy)):
         rounds = [last + seam for seam in seams(turn) if turn[seam - 1].kind in _ROUND_ENDS]
         stop = max(
             (end for end in (last, *rounds) if stop < end <= barrier and rounds), default=stop
@@ -43,8 +42,9 @@ def choose_cut(
 
 
 def _too_large(turn: Sequence[Entry], policy: Policy) -> bool:
+    """A turn of half the trigger would bring the window straight back to it."""
     is_long = len(turn) >= LONG_TURN_ITEMS and policy.past_items(len(turn))
-    return is_long or policy.past_tokens(tokens_of(turn))
+    return is_long or policy.past_tokens(2 * tokens_of(turn))
 
 
 def _turn_start(tail: Sequence[Entry], index: int) -> int:
@@ -58,11 +58,18 @@ def carried(prefix: Sequence[Entry], held_back: Iterable[int]) -> set[int]:
 
     A call whose output lies past the cut is unanswered here, so no cut parts a pair.
     """
-    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.serial > 0}
+    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.id > 0}
     return pinned | with_partners(prefix, [*held_back, *open_calls(prefix)])
 
 
-def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:
-    return (
-        [i for i, entry in enumerate(entries) if spans.holds(marks, entry.serial)] if marks else []
+def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | None:
+    """The user's message, if the cut after `prefix` falls inside the turn that it began."""
+    inside = (
+        prefix[-1].kind is Kind.OUTPUT if following is None else following.kind is not Kind.USER
     )
+    asked = (entry for entry in reversed(prefix) if entry.kind is Kind.USER and entry.id > 0)
+    return next(asked, None) if inside else None
+
+
+def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:
+    return [i for i, entry in enumerate(entries) if spans.holds(marks, entry.id)] if marks else []

@@ -1,24 +1,33 @@
 """All that can be said to a session. `Message[T]` is answered with a `T`."""
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
-from coordinator.core.coverage import Exchange, Reading
-from coordinator.core.outcomes import Compacted, Reason, Skipped, Status
-from coordinator.core.policy import Mode
-from coordinator.core.records import Checkpoint, Head, Pause, ResponseRef, Run
+from coordinator.core.entry import ANY_GRAMMAR, Entry
+from coordinator.core.records import Ceiling, Form, Head, Pause, ResponseRef, Run, Style
 from coordinator.core.spans import Spans
-from coordinator.items.entry import Entry
-from coordinator.items.replay import Style
+from coordinator.core.state import Row
+from coordinator.outcomes import Compacted, Reason, Skipped, Status
+from coordinator.policy import Mode, Policy
 from coordinator.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
 
 
-class Message(msgspec.Struct, Generic[T], frozen=True, gc=False):
+class Value(msgspec.Struct, frozen=True, gc=False):
     pass
+
+
+class Message(Value, Generic[T], frozen=True):
+    needs_window: ClassVar[bool] = True
+
+
+class HeadMessage(Message[T], frozen=True):
+    """Decided without loading the window, however large or damaged that is."""
+
+    needs_window: ClassVar[bool] = False
 
 
 # From users
@@ -30,7 +39,7 @@ class Append(Message[None], frozen=True):
     """The hash of the caller's key, then the hash of the items."""
 
 
-class Window(msgspec.Struct, frozen=True, gc=False):
+class Window(Value, frozen=True):
     entries: list[Entry]
     most_bytes: int
     """Their size is no more than this, which spares the reader a pass over them."""
@@ -40,19 +49,7 @@ class GetWindow(Message[Window], frozen=True):
     limit: int | None = None
 
 
-class Pop(Message[Entry | None], frozen=True):
-    pass
-
-
-class Clear(Message[None], frozen=True):
-    pass
-
-
-class Undo(Message[bool], frozen=True):
-    pass
-
-
-class DropOriginals(Message[int], frozen=True):
+class GetHead(HeadMessage[Head], frozen=True):
     pass
 
 
@@ -60,65 +57,175 @@ class GetStatus(Message[Status], frozen=True):
     pass
 
 
-class Restore(Message[bool], frozen=True):
-    """Fill a session from an export. Answers False, and changes nothing, unless it is empty."""
+class SetMetadata(HeadMessage[None], frozen=True):
+    encoded: bytes
+
+
+class Pop(HeadMessage[Entry | None], frozen=True):
+    pass
+
+
+class Truncate(HeadMessage[int], frozen=True):
+    id: int
+
+
+class Erase(HeadMessage[list[tuple[int, Entry]]], frozen=True):
+    """Answers with what was removed, and the positions that it had."""
+
+    id: int
+
+
+class Clear(HeadMessage[None], frozen=True):
+    pass
+
+
+class Delete(HeadMessage[bool], frozen=True):
+    pass
+
+
+class Undo(HeadMessage[bool], frozen=True):
+    pass
+
+
+class DropOriginals(Message[int], frozen=True):
+    pass
+
+
+class Restore(HeadMessage[bool], frozen=True):
+    """Fill a session from a copy of one. Answers False, and changes nothing, unless it is empty."""
 
     head: Head
+    rows: Sequence[Row]
+    metadata: bytes
+
+
+class Follow(Message["Reading | None"], frozen=True):
+    """Bring the transcript in line with a caller's history, and read it.
+
+    Answers None if the transcript has changed since the two were compared.
+    """
+
+    known: Head
+    """The head that the history was compared with."""
+    kept: int
+    """How many items the two have in common."""
     entries: Sequence[Entry]
-    checkpoints: Sequence[Checkpoint]
+    digest: bytes
+    grammars: int
 
 
 # From runs
+
+
+class Reading(Value, frozen=True):
+    """What a run is handed."""
+
+    head: Head
+    run: Run
+    entries: list[Entry]
+    policy: Policy
+    lead: Sequence[Entry] = ()
+    """The start of a response that the read limit cut into."""
+    certain: bool = True
+    """False for a resumed run whose read is not on record: it may never have had this history."""
 
 
 class Begin(Message[Reading], frozen=True):
     limit: int | None = None
     keep_checkpoint: bool = True
     """The limit applies only to what follows the checkpoint."""
-    hurry: bool = False
-    """Ask the policy if the run would be past `wait_tokens`."""
 
 
 class Resume(Message[Reading], frozen=True):
-    """Find out what a run had, when it writes `entries` without having read."""
+    """Find out what a run had, when it goes on with `entries` without having read."""
 
     entries: Sequence[Entry]
 
 
-class Recorded(msgspec.Struct, frozen=True, gc=False):
+class Verdict(Value, frozen=True):
+    """What one request showed of the entries that its run had. Some have none of these fates."""
+
+    shown: Spans = ()
+    hidden: Spans = ()
+    forms: Sequence[Entry] = ()
+    """Entries that were shown changed, as they were shown."""
+    faithful: bool = False
+    """The model saw all of the window, unchanged."""
+    exact: bool = False
+    """It also saw nothing else, and in order."""
+    blind: bool = False
+    """We could not see the request."""
+
+
+class Measure(Value, frozen=True):
+    """What a run knows of a request's size, and of its model."""
+
+    model: str = ""
+    ceiling: Ceiling | None = None
+    fixed: int = 0
+    tokens: int = 0
+    correction: int | None = None
+    """If the response's usage describes the window."""
+    shortened: bool = False
+
+
+class Recorded(Value, frozen=True):
+    head: Head
     run: Run
     entries: Sequence[Entry]
-    """As stored, with their serials."""
-    response: ResponseRef | None
-    """What the exchange's response holds, if it could be compacted by id. The id is blank."""
-    shape: int
-    """The session's, which is no longer the run's if the window has changed under it."""
+    """As stored, with their ids."""
+    response: ResponseRef | None = None
+    """What the response holds, if it could be compacted by id."""
     checkpointed: bool = False
     """The run's own server-side compaction was applied."""
 
 
-class Record(Message[Recorded], frozen=True):
-    """A run's write. With an exchange, it is a run result."""
+class Opened(Message[Recorded], frozen=True):
+    """A run stores its input, ahead of a request that we will not see."""
 
     run: Run
     entries: Sequence[Entry]
-    exchange: Exchange | None = None
-    judged: int = 0
-    """How many of the entries were part of the exchange. The model has yet to see the rest."""
-    settled: bool = True
-    """False if the run may go on to hide some of the history that it has just shown."""
-    opening: bool = False
-    """The first write of a run."""
-    tokens: int = 0
-    """The response's total usage."""
-    style: Style | None = None
-    response_id: str | None = None
-    compaction: tuple[int, Entry] | None = None
-    """A server-side compaction item, and how many of the entries came before it."""
+    pause: Pause | None
+    alone: bool
+    """No other run is known to be waiting for its model, so those without an answer have died."""
+
+
+class Added(Message[Recorded], frozen=True):
+    """A run stores items that the model has yet to see."""
+
+    run: Run
+    entries: Sequence[Entry]
     pause: Pause | None = None
 
 
-class Responded(Message[None], frozen=True):
+class Answered(Message[Recorded], frozen=True):
+    """A run result: a response, with the verdict on its request."""
+
+    run: Run
+    entries: Sequence[Entry]
+    verdict: Verdict
+    measure: Measure = Measure()
+    grammars: int = ANY_GRAMMAR
+    style: Style | None = None
+    response_id: str | None = None
+    summary: tuple[int, Entry] | None = None
+    """A server-side compaction, and how many of the entries came before it."""
+    pause: Pause | None = None
+    final: bool = True
+    """False if the run may go on to hide some of the history that it has just shown."""
+
+
+class Judged(Message[None], frozen=True):
+    """What cannot wait for a run's next write: a verdict, a model's limit, or the need for room."""
+
+    run: Run
+    verdict: Verdict | None
+    measure: Measure
+    urgent: bool
+    """The request does not fit."""
+
+
+class Responded(HeadMessage[None], frozen=True):
     """The id of a recorded response, which the Agents SDK tells us after the write."""
 
     run: Run
@@ -129,20 +236,39 @@ class Responded(Message[None], frozen=True):
 # From compaction tasks
 
 
-class Order(msgspec.Struct, frozen=True, gc=False):
+class Setup(Value, frozen=True):
+    """A session's policy, and what decisions need to know of its compactor."""
+
+    policy: Policy
+    mode: Mode | None
+    """None without a compactor."""
+    by_response: bool = False
+    """The compactor can take a response id."""
+
+
+class Order(Value, frozen=True):
     """A request for an attempt."""
 
     force: bool = False
     automatic: bool = False
-    """From a run result, so it takes confirmed items only."""
+    """No caller vouches for it, so it takes only what a request could have hidden."""
+    urgent: bool = False
+    """A request does not fit, whatever the triggers say."""
     mode: Mode | None = None
     include_withheld: bool = False
     rebuild: bool = False
     response_id: str | None = None
     unstored: bool = False
 
+    @property
+    def optional(self) -> bool:
+        """It is for the policy to decide."""
+        return not (self.force or self.urgent)
+
 
 AUTOMATIC = Order(automatic=True)
+URGENT = Order(automatic=True, urgent=True)
+REBUILD = Order(force=True, rebuild=True)
 
 
 class Suggest(Message[None], frozen=True):
@@ -151,15 +277,15 @@ class Suggest(Message[None], frozen=True):
     order: Order
 
 
-class Busy(msgspec.Struct, frozen=True, gc=False):
+class Busy(Value, frozen=True):
     """Another attempt holds the lease, for this long unless it renews."""
 
     seconds: float
 
 
-class Prospect(msgspec.Struct, frozen=True, gc=False):
+class Prospect(Value, frozen=True):
     tokens: int
-    checkpoint: int
+    checkpoints: Spans
     base: Sequence[Entry] = ()
     tail: Sequence[Entry] = ()
     """The window is here only if a decision hook will look at it."""
@@ -171,15 +297,17 @@ class Consider(Message[Prospect | Skipped | Busy], frozen=True):
     order: Order
 
 
-class Assignment(msgspec.Struct, frozen=True, gc=False):
+class Assignment(Value, frozen=True):
     attempt: int
+    head: Head
     base: Sequence[Entry]
-    start: int
     entries: Sequence[Entry]
-    """The prefix to fold: the transcript from position `start`."""
-    withheld: Spans
-    unconfirmed: Spans
-    style: Style
+    """The part of the tail to fold."""
+    following: Entry | None
+    """The first that is spared."""
+    held_back: Spans
+    """Never shown, and so not to be sent."""
+    forms: dict[int, Form]
     response: ResponseRef | None
     by_response_only: bool
 
@@ -188,17 +316,17 @@ class Claim(Message[Assignment | Skipped | Busy], frozen=True):
     """Take the lease and fix the cut."""
 
     order: Order
-    checkpoint: int
-    """The one that was current when the order was considered."""
+    checkpoints: Spans
+    """As they were when the order was considered."""
 
 
-class Renew(Message[bool], frozen=True):
+class Renew(HeadMessage[bool], frozen=True):
     """Extend the lease. Answers False if the attempt is void."""
 
     attempt: int
 
 
-class Applied(msgspec.Struct, frozen=True, gc=False):
+class Applied(Value, frozen=True):
     base: Sequence[Entry]
     outcome: Compacted
 
@@ -208,24 +336,30 @@ class Folded(Message[Applied | None], frozen=True):
 
     attempt: int
     base: Sequence[Entry]
-    covers: int
-    saved: int
-    """The tokens that earlier pieces took out of the window."""
-    billed: Usage
+    cut: int
+    earlier: Compacted | None = None
+    """What this attempt's earlier pieces came to. This one replaces their checkpoint."""
+    billed: Usage = NO_USAGE
     """Not yet reported."""
-    total: Usage
-    last: bool
-    replaces: bool
-    """An earlier piece made the current checkpoint, so that one undo takes back both."""
-    rebuilt: bool
+    total: Usage = NO_USAGE
+    last: bool = True
+    rebuilt: bool = False
 
 
-class GiveUp(Message[float | None], frozen=True):
-    """End an attempt without a result. Answers with the time until a retry, if one is due."""
+class Abandoned(Message[None], frozen=True):
+    """An attempt, or an order that never became one, ends with nothing to apply."""
 
     attempt: int | None
-    why: Reason | str
-    """A string describes an error."""
+    reason: Reason
+    billed: Usage = NO_USAGE
+    total: Usage = NO_USAGE
+
+
+class Failed(Message[float | None], frozen=True):
+    """The same for an error. Answers with the time until a retry, if one is due."""
+
+    attempt: int | None
+    error: str
     billed: Usage = NO_USAGE
     total: Usage = NO_USAGE
     permanent: bool = False

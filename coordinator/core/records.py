@@ -1,83 +1,156 @@
-"""What is stored for a session besides its items. This is the stored format: see docs/format.md."""
+"""The head of a session, and its checkpoints. This is the stored format: see docs/format.md.
 
-from enum import StrEnum
+All of them are immutable, so a change is a new head, and the actor cannot overlook it.
+"""
+
+from collections.abc import Iterable
+from typing import Self
 
 import msgspec
 
-from coordinator.core.outcomes import Reason
+from coordinator.core import spans
+from coordinator.core.entry import ANY_GRAMMAR
 from coordinator.core.spans import Spans
-from coordinator.items.entry import Entry, stored_entry
-from coordinator.items.replay import PLAIN, Style
+from coordinator.outcomes import Reason
 from coordinator.usage import NO_USAGE, Usage
 
-
-class Coverage(StrEnum):
-    FULL = "full"
-    LIMIT_ONLY = "limit_only"
-    TRANSFORMED = "transformed"
-    UNKNOWN = "unknown"
-    """Treated as transformed, but it proves nothing about the history that the run had."""
-
-    @property
-    def confirms(self) -> bool:
-        return self in (Coverage.FULL, Coverage.LIMIT_ONLY)
+# Rows are written once, under keys that are never reused. An original's key is its id, what a
+# compactor made counts down from -1, and the other rows count up from these.
+FORM_KEYS = 2**59
+CHECKPOINT_KEYS = 2**60
 
 
-class Value(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
-class CheckpointRef(Value, frozen=True):
-    number: int = 0
-    """Its place in the session's chain of checkpoints, from 1. Zero means none."""
-    serial: int = 0
-    covers: int = 0
+class Log(Record, frozen=True):
+    """The transcript."""
+
+    ids: Spans = ()
+    next_id: int = 1
+    grammars: int = ANY_GRAMMAR
+    revision: int = 0
+    """Counts every change to the window other than an append."""
+    rewritten: int = 0
+    """The revision of the latest deletion."""
+    floor: int = 0
+    """The originals below this id were dropped."""
+    dropped: int = 0
+    cleared: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.dropped + spans.count(self.ids)
+
+    def position(self, id: int) -> int:
+        return self.dropped + spans.count(spans.within(self.ids, stop=id))
 
 
-NO_CHECKPOINT = CheckpointRef()
-
-
-class Checkpoint(Value, frozen=True):
-    ref: CheckpointRef
-    parent: CheckpointRef
-    """Always covers fewer items, so one pop voids at most one checkpoint."""
+class Checkpoint(Record, frozen=True):
+    key: int
+    cut: int
+    """It stands for the originals below this id."""
+    covers: int
+    """How many those are."""
+    runs: tuple[int, ...]
+    """Its window: the first and last key of each run of keys that rise or fall by one."""
+    made: tuple[int, int]
+    """The range of keys that it added. Whatever else it shows, it shares with older rows."""
     made_at: float
     tokens_before: int
     tokens_after: int
     usage: Usage
-    items: list[tuple[int, bytes]]
 
-    def entries(self) -> list[Entry]:
-        return [stored_entry(serial, body) for serial, body in self.items]
+    def window(self) -> list[int]:
+        return [
+            key
+            for first, last in spans.ranges(self.runs)
+            for key in (range(first, last + 1) if first <= last else range(first, last - 1, -1))
+        ]
+
+    @staticmethod
+    def runs_of(keys: Iterable[int]) -> tuple[int, ...]:
+        runs: list[int] = []
+        for key in keys:
+            if runs and abs(key - runs[-1]) == 1 and abs(key - runs[-2]) > abs(runs[-1] - runs[-2]):
+                runs[-1] = key
+            else:
+                runs += (key, key)
+        return tuple(runs)
 
 
-class Attempt(Value, frozen=True):
-    """The one attempt whose result may apply. Whatever voids an attempt deletes this record."""
+class Checkpoints(Record, frozen=True):
+    keys: Spans = ()
+    """The last is the current one."""
+    cut: int = 0
+    covers: int = 0
+    next_key: int = CHECKPOINT_KEYS
+    last_made: int = 0
+    dropped: int = 0
+    """How many went with dropped originals."""
 
-    id: int
-    stop: int
-    """The serial that ends the prefix being folded, exclusive."""
-    renewed: float
-    seconds: float
+    @property
+    def count(self) -> int:
+        return self.dropped + spans.count(self.keys)
 
-    def lease_left(self, now: float) -> float:
-        # A renewal far in the future comes from a wrong clock, and must not block us for that long.
-        return max(0.0, self.seconds - abs(now - self.renewed))
+    def ending_at(self, checkpoint: Checkpoint | None) -> Self:
+        key, cut, covers = (
+            (checkpoint.key, checkpoint.cut, checkpoint.covers) if checkpoint else (0, 0, 0)
+        )
+        keys = spans.within(self.keys, stop=key + 1)
+        return msgspec.structs.replace(self, keys=keys, cut=cut, covers=covers)
 
 
-class Run(Value, frozen=True):
+class Form(Record, frozen=True):
+    """A row that holds an item as the model was shown it."""
+
+    key: int
+    checksum: int
+    ours: bool = False
+    """It is our own preview, which no filter changed."""
+
+
+class Marks(Record, frozen=True):
+    """What the model was shown. `marks.py` has the rules."""
+
+    loose: Spans = ()
+    """Added outside any run, and no request has been made since."""
+    unseen: Spans = ()
+    """Added by a run, and no request has shown them."""
+    horizon: int = 0
+    """Some request came after every item below this id."""
+    withheld: Spans = ()
+    forms: dict[int, Form] = {}
+    next_form: int = FORM_KEYS
+    frontier: int = 0
+    """A filter that hides one more old item with each turn would void every attempt. So once a
+    mark has voided one, automatic cuts stay behind the newest mark, which is this id."""
+    blind: bool = False
+    """We could not tell what the latest request held."""
+
+
+class Style(Record, frozen=True):
+    """How a session's runs replay reasoning."""
+
+    omit_reasoning_ids: bool = False
+    unstored: bool = False
+    """Some responses were not stored, so the service cannot look their reasoning up by id."""
+
+
+class Run(Record, frozen=True):
     """Where a run read the session, and what it has written since."""
 
-    life: int
-    shape: int
+    incarnation: int
+    revision: int
     read: int
-    """The run read after every serial below this one was stored."""
+    """The run read after every id below this one was stored."""
     whole: bool
     """No read limit cut the window."""
     own: Spans = ()
 
 
-class Pause(Value, frozen=True):
+class Pause(Record, frozen=True):
     """An unfinished run, kept so that any process can judge it if it resumes."""
 
     links: tuple[str, ...]
@@ -86,7 +159,7 @@ class Pause(Value, frozen=True):
     had: Spans
 
 
-class ResponseRef(Value, frozen=True):
+class ResponseRef(Record, frozen=True):
     """A response that the service stores, and the part of the window that it holds."""
 
     id: str
@@ -95,69 +168,126 @@ class ResponseRef(Value, frozen=True):
     """The model saw those items, in order, and nothing else."""
 
 
-class Failure(Value, frozen=True):
-    count: int
-    at: float
-    backoff: float
-    refused_tokens: int
-    """The size of the tail if the error was permanent, else zero."""
-    error: str
-
-    def backoff_left(self, now: float) -> float:
-        return max(0.0, self.backoff - abs(now - self.at))
-
-
-class Head(msgspec.Struct, omit_defaults=True, gc=False):
-    """Rewritten by every commit, so it stays small whatever the length of the transcript."""
-
-    life: int = 0
-    """Random, and new after every clear. Zero while the session has never been written."""
-    cleared: bool = False
-    shape: int = 0
-    """Counts every change to the window other than an append."""
-    length: int = 0
-    next_serial: int = 1
-    last_made: int = 0
-    """The latest serial given to an item that a compactor made. These count down."""
-    floor: int = 0
-    """The originals before this position were dropped."""
-    first_checkpoint: int = 0
-    """The checkpoints before this number were dropped with them."""
-    checkpoint: CheckpointRef = NO_CHECKPOINT
-    writers: dict[int, int] = {}
-    """The last version that each recent host wrote: how it learns whether a commit landed."""
-    keys: bytes = b""
-
-    loose: Spans = ()
-    """Unconfirmed items that were added outside any run."""
-    pending: Spans = ()
-    """Unconfirmed items of runs."""
-    withheld: Spans = ()
-    frontier: int = 0
-    """The newest mark, once marks have voided an attempt. A filter that hides ever more of the
-    history would void every one, so automatic cuts then stay behind it."""
-    coverage: Coverage | None = None
-    """Of the latest run result."""
-    undecided: bool = False
-    """That result came from a run that might have gone on, so the policy was not asked."""
-    style: Style = PLAIN
+class Runs(Record, frozen=True):
+    style: Style = Style()
     responses: tuple[ResponseRef, ...] = ()
     pauses: tuple[Pause, ...] = ()
-    bias: int = 0
-    """What the last response's usage counted, less our estimate of the same items."""
-    overhead: int = 0
-    """The part of the bias that the last compaction did not remove."""
+    deferred: bool = False
+    """The latest result came from a run that might have gone on, so the policy was not asked."""
+    unanswered: int = 0
+    """Runs in a row that stored their input and no response."""
 
+
+class Ceiling(Record, frozen=True):
+    """The most tokens that a model takes, going by its refusals."""
+
+    tokens: int
+    until: float
+    """Then it is forgotten, in case it has risen."""
+
+
+class Size(Record, frozen=True):
+    correction: int = 0
+    """What the last response's usage counted, less our estimate of the window."""
+    fixed: int = 0
+    """Our estimate for instructions and tools: the correction until usage gives a better one."""
+    unremoved: int = 0
+    """The part of the correction that the last compaction did not remove."""
+    largest: int = 0
+    """The largest request that was answered."""
+    model: str = ""
+    """Of the latest request."""
+    ceilings: dict[str, Ceiling] = {}
+    shortened: bool = False
+    """The latest request had to be."""
+
+
+class Idle(Record, frozen=True, tag=0):
+    pass
+
+
+class BackingOff(Record, frozen=True, tag=1):
+    """The last attempt failed. The pause may be over."""
+
+    failures: int
+    since: float
+    seconds: float
+    error: str
+    refused_tokens: int = 0
+    """The size of the tail if the error was permanent."""
+    interruptions: int = 0
+    """How many of the failures were a host closing."""
+
+    def left(self, now: float) -> float:
+        return max(0.0, self.seconds - abs(now - self.since))
+
+
+class Compacting(Record, frozen=True, tag=2):
+    """The one attempt whose result may apply."""
+
+    attempt: int
+    cut: int
+    renewed: float
+    seconds: float
+    before: Idle | BackingOff
+
+    def left(self, now: float) -> float:
+        # A renewal far in the future comes from a wrong clock, and must not block us for that long.
+        return max(0.0, self.seconds - abs(now - self.renewed))
+
+
+class Compaction(Record, frozen=True):
+    phase: Idle | Compacting | BackingOff = Idle()
+    usage: Usage = NO_USAGE
     asked: bool = False
-    """Some order has been considered."""
-    attempt: Attempt | None = None
-    failure: Failure | None = None
+    """The policy has been asked at some time."""
     last_skip: Reason | None = None
     stalls: int = 0
     """Skips in a row while past the trigger."""
-    usage: Usage = NO_USAGE
+
+    @property
+    def failure(self) -> BackingOff | None:
+        phase = self.phase.before if isinstance(self.phase, Compacting) else self.phase
+        return phase if isinstance(phase, BackingOff) else None
+
+    def lease_left(self, now: float) -> float:
+        return self.phase.left(now) if isinstance(self.phase, Compacting) else 0.0
 
 
-encode_record = msgspec.msgpack.Encoder().encode
-decode_head = msgspec.msgpack.Decoder(Head).decode
-decode_checkpoint = msgspec.msgpack.Decoder(Checkpoint).decode
+class Followed(Record, frozen=True):
+    """The session mirrors a history that its caller owns."""
+
+    digest: bytes = b""
+    """Of that history. Empty if the transcript was changed in some other way."""
+    losses: int = 0
+    """How many edits have thrown away a summary, or an attempt at one."""
+    edited: int = 0
+    """The id from which the latest edit changed history."""
+    calm: int = 0
+    """Calls that have added to the history since then."""
+
+
+class Head(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Rewritten by every commit, so it holds no text and no list of items."""
+
+    incarnation: int = 0
+    """Random, and new after every clear. Zero while the session does not exist."""
+    log: Log = Log()
+    checkpoints: Checkpoints = Checkpoints()
+    marks: Marks = Marks()
+    runs: Runs = Runs()
+    size: Size = Size()
+    compaction: Compaction = Compaction()
+    followed: Followed | None = None
+    append_keys: bytes = b""
+    staged: Spans = ()
+    """Keys taken by a write that came in parts and is unfinished. The next write deletes them."""
+
+    @property
+    def end(self) -> int:
+        """A reader has seen every item below this id, and none that is only staged."""
+        staged = spans.within(self.staged, 1, FORM_KEYS)
+        return staged[0] if staged else self.log.next_id
+
+
+NO_HEAD = Head()

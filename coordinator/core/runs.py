@@ -1,186 +1,223 @@
-"""What a run's reads and writes do to a session: confirmations, withheld marks, response ids."""
+"""What a run's reads and writes do to a session."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from coordinator.core import checkpoints, log, marks, phases, spans, triggers
 from coordinator.core import messages as m
-from coordinator.core import spans, triggers
-from coordinator.core.attempts import make_checkpoint
 from coordinator.core.context import Context
-from coordinator.core.coverage import Exchange, Reading
 from coordinator.core.cuts import carried, marked
-from coordinator.core.events import CompactionApplied, CompactionDiscarded
-from coordinator.core.pieces import assemble
-from coordinator.core.records import Coverage, Head, ResponseRef, Run
+from coordinator.core.entry import ANY_GRAMMAR, MODEL_MADE, UNSAVED, Entry
+from coordinator.core.pairing import leaders, open_calls, pair_calls
+from coordinator.core.records import Head, Pause, ResponseRef, Run, Style
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
-from coordinator.errors import SessionCleared
-from coordinator.items.entry import UNSAVED, Entry, Kind, tokens_of
-from coordinator.items.pairing import leaders, open_calls, orphan_outputs, pair_calls
-from coordinator.items.replay import Style, scrub
+from coordinator.errors import InvalidInput, SessionCleared
+from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
+from coordinator.outcomes import DEATHS_BEFORE_WARNING
 from coordinator.usage import NO_USAGE
 
 RECENT_RESPONSES = 4
 RECENT_PAUSES = 8
+RECENT_MODELS = 4
 
 
-def begin(state: State, message: m.Begin, context: Context) -> Reading:
-    head, limit = state.head, message.limit
-    if limit is not None and message.keep_checkpoint:
-        entries = [*state.base, *_last(state.tail, limit)]
-    else:
-        entries = state.window(limit)
-    whole = len(entries) == len(state.base) + len(state.tail)
-    crowded = context.policy.past_wait(state.tokens if whole else tokens_of(entries))
-    if crowded and message.hurry and head.coverage is not None:
-        triggers.ask_policy(state, context)
-    leased = bool(head.attempt and head.attempt.lease_left(context.now))
-    run = Run(head.life, head.shape, head.next_serial, whole)
-    return Reading(run, entries, head.style, crowded=crowded, leased=leased)
+def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
+    head, window, limit = state.head, state.window, message.limit
+    tail = window.tail
+    start = lead = 0 if limit is None else max(0, len(tail) - limit)
+    entries = [*window.base, *tail[start:]] if message.keep_checkpoint else window.entries(limit)
+    while lead and tail[lead - 1].kind in MODEL_MADE:
+        lead -= 1
+    whole = len(entries) == len(window.base) + len(tail)
+    run = Run(head.incarnation, head.log.revision, head.end, whole)
+    return m.Reading(head, run, entries, context.setup.policy, tail[lead:start])
 
 
-def _last(tail: list[Entry], limit: int) -> list[Entry]:
-    """The end of the tail. Items that the limit parts from their reasoning lose their ids."""
-    kept = tail[max(0, len(tail) - limit) :]
-    if len(kept) < len(tail):
-        for index, entry in enumerate(kept):
-            if entry.kind in (Kind.USER, Kind.REASONING):
-                break
-            kept[index] = scrub(entry, drop_id=entry.kind in (Kind.ASSISTANT, Kind.CALL))
-    return kept
-
-
-def resume(state: State, message: m.Resume, context: Context) -> Reading:
-    head, window = state.head, state.window()
-    entries = [*window, *message.entries]
-    if any(index >= len(window) for index in orphan_outputs(entries)):
-        raise SessionCleared("the call that this output answers is no longer in the session")
-    mates = pair_calls(entries)
-    answered = [mates[i] for i in range(len(window), len(entries)) if mates.get(i, i) < i]
-    links = {entries[call].link for call in answered if call < len(window)}
-    for pause in reversed(head.pauses):
+def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
+    head, window, policy = state.head, state.window.entries(), context.setup.policy
+    pairs = pair_calls([*window, *message.entries])
+    deleted_from = head.log.cleared or head.log.rewritten or not head.incarnation
+    if any(output >= len(window) for output, _ in pairs.orphans):
+        if deleted_from:
+            raise SessionCleared("the call that this output answers is no longer in the session")
+        raise InvalidInput("a run wrote an output whose call this session has never held")
+    answered = [(call, link) for call, output, link in pairs.answered if output >= len(window)]
+    links = {link for call, link in answered if call < len(window)}
+    for pause in reversed(head.runs.pauses):
         if links.intersection(pause.links) or not (links or pause.links):
-            # A newer checkpoint retains items in another form than the run had them in.
-            present = window if pause.run.shape == head.shape else state.tail
-            had = [entry for entry in present if spans.holds(pause.had, entry.serial)]
-            return Reading(pause.run, had, head.style)
-    if head.cleared and answered and not links:
+            # A newer checkpoint may hold items in another form than the run had them in.
+            same = pause.run.revision == head.log.revision
+            had = [
+                e for e in window if spans.holds(pause.had, e.id) and (same or 0 < e.id == e.key)
+            ]
+            return m.Reading(head, pause.run, had, policy)
+    if head.log.cleared and answered and not links:
         raise SessionCleared("the run that this write resumes is no longer in the session")
-    run = Run(head.life, head.shape, head.next_serial, whole=True)
-    return Reading(run, window, head.style, certain=False)
+    run = Run(head.incarnation, -1, head.end, whole=True)
+    return m.Reading(head, run, window, policy, certain=False)
 
 
-def record(state: State, message: m.Record, context: Context) -> m.Recorded:
-    run, exchange = message.run, message.exchange
-    if not _same_life(state.head, run):
-        raise SessionCleared("the session was cleared after this run read it")
-    context.edit(state)
-    head = state.head
-    first = state.append(message.entries)
-    stored = state.tail[len(state.tail) - len(message.entries) :]
-    head.pending = spans.add(head.pending, first, head.next_serial)
-    shown = spans.add(run.own, first, first + message.judged)
-    run = replace(run, life=head.life, own=spans.add(run.own, first, head.next_serial))
-    _track_pause(head, message, run)
-
-    if exchange is None:
-        if message.opening and head.undecided:
-            triggers.ask_policy(state, context)
-        return m.Recorded(run, stored, None, head.shape)
-
-    withheld = spans.of(s + first - UNSAVED if s >= UNSAVED else s for s in exchange.withheld)
-    holds = spans.minus(spans.union((LOWEST, run.read), shown), withheld)
-    _weigh(head, exchange, holds, withheld)
-    if message.style is not None:
-        unstored = message.style.unstored or head.style.unstored
-        head.style = Style(message.style.omit_reasoning_ids, unstored)
-
-    response = None
-    current = run.shape == head.shape
-    if message.compaction is not None:
-        before, item = message.compaction
-        stop = len(state.tail) - len(stored) + before
-        if (
-            current
-            and exchange.coverage is Coverage.FULL
-            and _fold(state, stop, item, holds, context)
-        ):
-            return m.Recorded(run, stored, None, head.shape, checkpointed=True)
-        context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
-    elif current:
-        if message.tokens and exchange.coverage is Coverage.FULL:
-            head.bias = message.tokens - exchange.estimate
-            head.overhead = min(head.overhead, max(head.bias, 0))
-        if message.judged == len(stored) and not open_calls(stored):
-            response = ResponseRef(message.response_id or "", holds, exchange.exact)
-            _remember(head, response)
-
-    head.undecided = not message.settled
-    if message.settled:
+def opened(state: State, message: m.Opened, context: Context) -> m.Recorded:
+    run, stored = _store(state, message, context)
+    runs = state.head.runs
+    if message.alone:
+        state.amend("runs", unanswered=runs.unanswered + 1)
+        if runs.unanswered == DEATHS_BEFORE_WARNING:
+            context.effects.append(RunsDying(state.session_id, runs.unanswered))
+    if runs.deferred:
         triggers.ask_policy(state, context)
-    return m.Recorded(run, stored, response, head.shape)
+    return m.Recorded(state.head, run, stored)
+
+
+def added(state: State, message: m.Added, context: Context) -> m.Recorded:
+    run, stored = _store(state, message, context)
+    return m.Recorded(state.head, run, stored)
+
+
+def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
+    first = state.head.log.next_id
+    run, stored = _store(state, message, context, message.grammars)
+    verdict = _numbered(message.verdict, first)
+    marks.weigh(state, run, verdict)
+    style = state.head.runs.style
+    if message.style is not None:
+        style = Style(message.style.omit_reasoning_ids, message.style.unstored or style.unstored)
+    state.amend("runs", style=style, unanswered=0, deferred=not message.final)
+
+    current = run.revision == state.head.log.revision
+    _note_size(state, message.measure, current)
+    own = spans.minus(run.own, spans.within(state.head.marks.unseen, first))
+    holds = spans.minus(spans.union((LOWEST, run.read), own), verdict.hidden)
+    response = None
+    if message.summary is not None:
+        before, summary = message.summary
+        if verdict.faithful and _fold(state, run, first + before, summary, holds, context):
+            return m.Recorded(state.head, run, stored, checkpointed=True)
+        context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
+    elif current and own == run.own and not (message.measure.shortened or open_calls(stored)):
+        response = ResponseRef(message.response_id or "", holds, verdict.exact)
+        _remember(state, response)
+    if message.final:
+        triggers.ask_policy(state, context)
+    return m.Recorded(state.head, run, stored, response)
+
+
+def judged(state: State, message: m.Judged, context: Context) -> None:
+    if not (state.head.incarnation and _same_incarnation(state.head, message.run)):
+        return
+    if message.verdict is not None:
+        marks.weigh(state, message.run, _numbered(message.verdict, None))
+    _note_size(state, message.measure, current=False)
+    if state.head.marks.horizon:
+        triggers.ask_policy(state, context, m.URGENT if message.urgent else m.AUTOMATIC)
 
 
 def responded(state: State, message: m.Responded, context: Context) -> None:
     head = state.head
-    if message.run.life != head.life:
+    if message.run.incarnation != head.incarnation:
         return
     if not message.stored:
-        if not head.style.unstored:
-            context.edit(state)
-            head.style = replace(head.style, unstored=True)
-    elif message.response is not None and message.run.shape == head.shape:
-        context.edit(state)
-        _remember(head, message.response)
+        state.amend("runs", style=replace(head.runs.style, unstored=True))
+    elif message.response is not None and message.run.revision == head.log.revision:
+        _remember(state, message.response)
 
 
-def _same_life(head: Head, run: Run) -> bool:
-    return run.life == head.life or not (run.life or head.cleared)
+def _store(
+    state: State,
+    message: m.Opened | m.Added | m.Answered,
+    context: Context,
+    grammars: int = ANY_GRAMMAR,
+) -> tuple[Run, list[Entry]]:
+    run, first = message.run, state.head.log.next_id
+    if not _same_incarnation(state.head, run):
+        raise SessionCleared("the session was cleared or deleted after this run read it")
+    if message.entries:
+        log.refuse_if_followed(state.head)
+    stored = log.store(state, message.entries, context, grammars)
+    head, stop = state.head, first + len(stored)
+    state.amend("marks", unseen=spans.add(head.marks.unseen, first, stop))
+    run = replace(run, incarnation=head.incarnation, own=spans.add(run.own, first, stop))
+    if head.runs.pauses or message.pause is not None:
+        state.amend("runs", pauses=_pauses(head.runs.pauses, run, stored, message.pause))
+    return run, stored
 
 
-def _weigh(head: Head, exchange: Exchange, holds: Spans, withheld: Spans) -> None:
-    """Leave the two durable traces of a run result."""
-    head.coverage = exchange.coverage
-    if exchange.coverage.confirms:
-        head.loose = spans.minus(head.loose, holds)
-        head.pending = spans.minus(head.pending, holds)
-    elif new_marks := spans.minus(withheld, head.withheld):
-        head.withheld = spans.union(head.withheld, new_marks)
-        voids = head.attempt is not None and new_marks[0] < head.attempt.stop
-        if voids:
-            head.attempt = None
-        if voids or head.frontier:
-            head.frontier = max(head.frontier, new_marks[-1] - 1)
+def _same_incarnation(head: Head, run: Run) -> bool:
+    return run.incarnation == head.incarnation or not (run.incarnation or head.log.cleared)
 
 
-def _remember(head: Head, response: ResponseRef) -> None:
+def _numbered(verdict: m.Verdict, first: int | None) -> m.Verdict:
+    """The verdict on entries that have now been stored from `first` on, or else are left out."""
+
+    def renumber(ids: Spans) -> Spans:
+        new = () if first is None else spans.within(ids, UNSAVED)
+        moved = tuple(bound + (first or 0) - UNSAVED for bound in new)
+        return spans.union(spans.within(ids, stop=UNSAVED), moved)
+
+    forms = [
+        replace(form, id=id)
+        for form in verdict.forms
+        for id in spans.members(renumber((form.id, form.id + 1)))
+    ]
+    shown, hidden = renumber(verdict.shown), renumber(verdict.hidden)
+    return replace(verdict, shown=shown, hidden=hidden, forms=forms)
+
+
+def _note_size(state: State, measure: m.Measure, current: bool) -> None:
+    size = state.head.size
+    ceilings = {model: known for model, known in size.ceilings.items() if model != measure.model}
+    if measure.ceiling is not None:
+        ceilings = dict([*ceilings.items(), (measure.model, measure.ceiling)][-RECENT_MODELS:])
+    correction = size.correction
+    if current and measure.correction is not None:
+        correction = measure.correction
+    elif correction == size.fixed:
+        correction = measure.fixed
+    state.amend(
+        "size",
+        correction=correction,
+        fixed=measure.fixed,
+        unremoved=min(size.unremoved, max(correction, 0)),
+        largest=max(size.largest, measure.tokens),
+        model=measure.model,
+        ceilings=ceilings,
+        shortened=measure.shortened,
+    )
+
+
+def _remember(state: State, response: ResponseRef) -> None:
     if response.id:
-        head.responses = (*head.responses, response)[-RECENT_RESPONSES:]
+        state.amend("runs", responses=(*state.head.runs.responses, response)[-RECENT_RESPONSES:])
 
 
-def _track_pause(head: Head, message: m.Record, run: Run) -> None:
-    """A run is known by its first item, and is on record until it settles."""
-    if not head.pauses and message.pause is None:
-        return
-    links = {entry.link for entry in message.entries}
-    pauses = [p for p in head.pauses if p.run.own[:1] != run.own[:1] and links.isdisjoint(p.links)]
-    if message.pause is not None:
-        pauses.append(replace(message.pause, run=run, had=spans.union(message.pause.had, run.own)))
+def _pauses(
+    known: Sequence[Pause], run: Run, stored: Sequence[Entry], new: Pause | None
+) -> tuple[Pause, ...]:
+    """A run is known by its first item, and is on record until it ends."""
+    links = {link for entry in stored for link in entry.closes}
+    pauses = [p for p in known if p.run.own[:1] != run.own[:1] and links.isdisjoint(p.links)]
+    if new is not None:
+        revised = replace(run, revision=new.run.revision)
+        pauses.append(Pause(new.links, revised, spans.union(new.had, run.own)))
     if len(pauses) > RECENT_PAUSES:  # one that waits on no call has most likely died
         pauses.remove(next((pause for pause in pauses[:-1] if not pause.links), pauses[0]))
-    head.pauses = tuple(pauses)
+    return tuple(pauses)
 
 
-def _fold(state: State, stop: int, item: Entry, holds: Spans, context: Context) -> bool:
-    """Make a server-side compaction item the checkpoint, if it covers a contiguous prefix."""
-    prefix: Sequence[Entry] = [*state.base, *state.tail[:stop]]
-    if not stop or stop in leaders(state.tail):
+def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, context: Context) -> bool:
+    """Make a server-side summary the checkpoint, if it stands for all that lies below `cut`."""
+    head, window = state.head, state.window
+    stop = window.index_of(cut)
+    if not stop or stop in leaders(window.tail) or run.revision < head.log.rewritten:
         return False
-    if not all(spans.holds(holds, entry.serial) for entry in prefix):
+    if spans.minus(spans.within(head.log.ids, stop=cut), holds) or head.log.floor > holds[-1]:
         return False
-    base = assemble(prefix, carried(prefix, marked(prefix, state.head.withheld)), (), [item])
-    state.head.attempt = None
-    outcome = make_checkpoint(state, base, state.start + stop, state.tokens, NO_USAGE, context)
-    context.effects.append(CompactionApplied.of(state.session_id, None, outcome))
+    prefix = [*window.base, *window.tail[:stop]]
+    carry = carried(prefix, marked(prefix, spans.union(head.marks.withheld, head.marks.unseen)))
+    base = context.assemble(prefix, carry, [summary], head.log.grammars)
+    phases.void(state)
+    applied = checkpoints.add(state, base, prefix[-1].id + 1, state.tokens, NO_USAGE, context)
+    context.effects.append(CompactionApplied.of(state.session_id, None, applied.outcome))
     return True

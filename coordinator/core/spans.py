@@ -1,15 +1,17 @@
-"""Sets of serials, as the flat bounds of sorted half-open ranges: (1, 3, 7, 8) is {1, 2, 7}."""
+"""Sets of ids, as the flat bounds of sorted half-open ranges: (1, 3, 7, 8) is {1, 2, 7}."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
+from itertools import chain, starmap
 
 Spans = tuple[int, ...]
 
 LOWEST = -(2**62)
+HIGHEST = 2**63 - 1
 
 
-def holds(spans: Spans, serial: int) -> bool:
-    return bisect_right(spans, serial) % 2 == 1
+def holds(spans: Spans, id: int) -> bool:
+    return bisect_right(spans, id) % 2 == 1
 
 
 def add(spans: Spans, start: int, stop: int) -> Spans:
@@ -34,20 +36,54 @@ def _paint(spans: Spans, start: int, stop: int, outside: int) -> Spans:
     )
 
 
+def within(spans: Spans, start: int = LOWEST, stop: int = HIGHEST) -> Spans:
+    return remove(remove(spans, LOWEST, start), stop, HIGHEST)
+
+
 def ranges(spans: Spans) -> Iterable[tuple[int, int]]:
     return zip(spans[::2], spans[1::2], strict=True)
+
+
+def members(spans: Spans) -> Iterable[int]:
+    return chain.from_iterable(starmap(range, ranges(spans)))
+
+
+def count(spans: Spans) -> int:
+    return sum(spans[1::2]) - sum(spans[::2])
+
+
+def part(spans: Spans, skip: int, most: int = HIGHEST) -> Spans:
+    """The `most` members that follow the first `skip`."""
+    bounds: list[int] = []
+    for start, stop in ranges(spans):
+        if not most:
+            break
+        taken = min(stop - start - skip, most)
+        if taken > 0:
+            bounds += (start + skip, start + skip + taken)
+            most -= taken
+        skip = max(0, skip - (stop - start))
+    return tuple(bounds)
 
 
 def union(spans: Spans, more: Spans) -> Spans:
     if len(more) == 2:
         return add(spans, *more)
-    return _where(lambda serial: holds(spans, serial) or holds(more, serial), spans + more)
+    if not (spans and more):
+        return spans or more
+    return _where(lambda id: holds(spans, id) or holds(more, id), spans + more)
 
 
 def minus(spans: Spans, fewer: Spans) -> Spans:
     if len(fewer) == 2:
         return remove(spans, *fewer)
-    return _where(lambda serial: holds(spans, serial) and not holds(fewer, serial), spans + fewer)
+    if not (spans and fewer):
+        return spans
+    return _where(lambda id: holds(spans, id) and not holds(fewer, id), spans + fewer)
+
+
+def common(spans: Spans, others: Spans) -> Spans:
+    return minus(spans, minus(spans, others))
 
 
 def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
@@ -58,11 +94,11 @@ def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
     return tuple(bounds)
 
 
-def of(serials: Iterable[int]) -> Spans:
+def of(ids: Iterable[int]) -> Spans:
     bounds: list[int] = []
-    for serial in sorted(set(serials)):
-        if bounds and bounds[-1] == serial:
+    for id in sorted(set(ids)):
+        if bounds and bounds[-1] == id:
             bounds[-1] += 1
         else:
-            bounds += (serial, serial + 1)
+            bounds += (id, id + 1)
     return tuple(bounds)

@@ -21,8 +21,6 @@ PAGE_BYTES = 16 * 2**20
 Row = tuple[int, bytes]
 """Key and value. A key is a signed 63-bit number, and is never reused within a log."""
 
-ItemRow = tuple[int, int, bytes]
-
 
 class Write(msgspec.Struct, gc=False):
     """One session's change, applied wholly if the stored version is `expected`, else not at all."""

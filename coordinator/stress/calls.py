@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 
 
 class Message(msgspec.Struct, tag=True):

@@ -8,7 +8,7 @@ import anyio
 from msgspec.structs import astuple
 
 from coordinator import Coordinator
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 from coordinator.stress.calls import Gauges, Measure, Performer, Settle
 from coordinator.stress.driver import Driver
 from coordinator.stress.fleet import Worker, open_fleet

@@ -23,7 +23,7 @@ from coordinator import (
     Summary,
     is_compaction,
 )
-from coordinator.items.entry import Item
+from coordinator.grammars.payloads import Item
 from coordinator.stress import calls
 from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
 from coordinator.stress.plan import Plan
@@ -155,6 +155,7 @@ async def open_station(plan: Plan, notify: Notify, seed: int = 0) -> AsyncIterat
 
     service = SimulatedService(
         seed,
+        inline_records=True,
         latency=MODEL_SECONDS,
         compact_latency=SUMMARY_SECONDS,
         model=lambda request: [msgspec.json.decode(request["metadata"]["reply"])],

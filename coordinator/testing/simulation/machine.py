@@ -38,7 +38,7 @@ class Machine(Runtime):
     def draw(self, bits: int) -> int:
         return self._world.random.getrandbits(bits)
 
-    async def compute(self, entries: object, call: Callable[[], T]) -> T:
+    async def compute_on(self, count: int, call: Callable[[], T], size: int = 0) -> T:
         if self._world.chance(0.05):  # as when the work is large enough for a thread
             await trio.lowlevel.checkpoint()
         return call()

@@ -1,0 +1,245 @@
+"""`Runner.run(session=...)`: we see reads and writes, and of each request only its digests."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import attrs
+from agents import RunContextWrapper
+from agents.memory import OpenAIResponsesCompactionArgs
+from msgspec.structs import replace
+
+from coordinator.agents import exchange, writes
+from coordinator.agents.exchange import ModelExchange, digest
+from coordinator.core import messages as m
+from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, tokens_of
+from coordinator.core.log import refuse_if_followed
+from coordinator.core.records import ResponseRef, Style
+from coordinator.errors import CoordinatorError, SessionCleared
+from coordinator.grammars.payloads import item_of, items_of
+from coordinator.requests.coverage import CANNOT_TELL, judge_digests
+from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
+from coordinator.requests.sizing import suspected_ceiling
+from coordinator.runtime.cycle import Cycle
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import encode
+
+Wrapper = RunContextWrapper[Any]
+
+_PROGRESS = "_coordinator_progress"
+
+_openers: WeakValueDictionary[str, asyncio.Task[Any]] = WeakValueDictionary()
+"""The task of each session's latest run, until that run has an answer."""
+
+
+@attrs.frozen
+class Read:
+    setup: m.Setup
+    cursor: Cursor
+    request: Request
+    """What the Runner was handed."""
+
+
+@attrs.frozen
+class LimitedRead:
+    """It began a run, or checked the tail before a resumed write. The next write tells which."""
+
+    read: Read
+    limit: int
+    first_use: bool
+    """The context had made no request yet, as a resumed one would have."""
+
+    def began_a_run(self, written: Sequence[Entry]) -> bool:
+        # A model may report no requests, so the shape of a check counts too.
+        has_output = any(entry.kind is Kind.OUTPUT for entry in written)
+        like_a_check = has_output and self.limit == len(written) + 1
+        return written[0].kind in writes.INPUT or (self.first_use and not like_a_check)
+
+
+@attrs.frozen
+class Progress:
+    """What we know of one run. It lives on the run's context, so a session object holds nothing,
+    and it is immutable, since resuming a run copies the context."""
+
+    read: Read | None = None
+    limited: LimitedRead | None = None
+    opening: bool = False
+    response: ResponseRef | None = None
+    leftover: ModelExchange | None = None
+    """What the context showed at the read. If it was used before, that is another run's."""
+
+    def before_write(self, entries: Sequence[Entry]) -> "Progress":
+        if self.limited is not None and self.limited.began_a_run(entries):
+            return Progress(self.limited.read, opening=True, leftover=self.leftover)
+        return self
+
+    def own(self, latest: ModelExchange | None) -> ModelExchange | None:
+        if self.opening and latest and self.leftover and latest.digests is self.leftover.digests:
+            return ModelExchange()
+        return latest
+
+
+@attrs.frozen
+class BareRun:
+    """One call of the Runner's. Make it in the Runner's task, and await it on the host's loop."""
+
+    session_id: str
+    wrapper: Wrapper
+    _task: asyncio.Task[Any] | None = attrs.Factory(asyncio.current_task)
+
+    async def read(self, engine: Engine, limit: int | None) -> list[Any]:
+        cycle = await Cycle.start(engine, self.session_id, m.Begin(limit, keep_checkpoint=False))
+        refuse_if_followed(cycle.cursor.head)
+        earlier, leftover = self._progress.read, exchange.latest_exchange(self.wrapper)
+        first_use = earlier is None and not self.wrapper.usage.requests
+        if limit is None or first_use:
+            read = await _fitted(cycle)
+        else:  # a check of the tail needs the items just as they are stored
+            read = _as_read(cycle, cycle.cursor.had)
+        if limit is None:
+            self._keep(Progress(read, opening=True, leftover=leftover))
+        else:
+            self._keep(Progress(earlier, LimitedRead(read, limit, first_use), leftover=leftover))
+        handed = read.cursor.had
+        return await engine.runtime.compute(handed, partial(items_of, handed))
+
+    async def write(self, engine: Engine, items: Sequence[Any]) -> None:
+        entries = writes.as_sdk_items(await encode(items, engine.limits))
+        progress = self._progress.before_write(entries)
+        read = progress.read or await self._resumed(engine, entries)
+        cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
+        latest = progress.own(exchange.latest_exchange(self.wrapper))
+        shown = set(latest.digests) if latest else set()
+        for entry, item in zip(entries, items, strict=True):
+            entry.digest = _digest_as_shown(item, shown) if shown else None
+
+        message: m.Opened | m.Added | m.Answered
+        if _is_from_model(entries, shown, progress.opening):
+            message = await self._answered(cycle, read.request, entries, latest, shown)
+        else:
+            pause = writes.pause(cycle.cursor, writes.open_links(cycle.cursor, entries))
+            message = m.Added(cycle.cursor.run, entries, pause)
+            if progress.opening:
+                message = m.Opened(cycle.cursor.run, entries, pause, self._opens_alone())
+        try:
+            response = (await cycle.write(message)).response
+        except SessionCleared:
+            # The run counts as having ended before the clear. But a resumed write is checked
+            # against the tail, and its outputs would have no calls.
+            if writes.has_orphans(entries):
+                raise
+            response = None
+        self._keep(Progress(attrs.evolve(read, cursor=cycle.cursor), response=response))
+
+    async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
+        cycle = await Cycle.start(engine, self.session_id, m.Resume(entries))
+        return _as_read(cycle, cycle.cursor.valid(Draft(Way.SDK, cycle.cursor.had)))
+
+    async def _answered(
+        self,
+        cycle: Cycle,
+        handed: Request,
+        entries: list[Entry],
+        latest: ModelExchange | None,
+        shown: set[str],
+    ) -> m.Answered:
+        cursor = cycle.cursor
+        judged = max((i + 1 for i, entry in enumerate(entries) if entry.digest in shown), default=0)
+        verdict = CANNOT_TELL
+        if latest is not None and judged:
+            judge = partial(_judge, cursor, entries[:judged], latest.digests, shown)
+            verdict = await cycle.engine.runtime.compute(cursor.had, judge)
+        links = writes.open_links(cursor, entries)
+        final = not writes.may_go_on(entries, judged, links)
+        if latest is None and final:
+            exchange.warn_once()
+
+        usage = self.wrapper.usage.request_usage_entries
+        reply = Reply(
+            entries[:judged] if judged else entries,
+            usage[-1].total_tokens if usage and final else 0,  # a tool may have run an agent since
+            style=Style(latest.omits_reasoning_ids) if latest and shown else None,
+        )
+        request = replace(handed, estimate=tokens_of(cursor.had) + cursor.fixed)
+        cycle.answered(request, reply)
+        _openers.pop(self.session_id, None)
+        message = cycle.cursor.answered(request, verdict, (), reply, entries[len(reply.entries) :])
+        return replace(message, final=final, pause=None if final else writes.pause(cursor, links))
+
+    def _opens_alone(self) -> bool:
+        other = _openers.get(self.session_id)
+        if self._task is not None:
+            _openers[self.session_id] = self._task
+        return other is None or other is self._task or other.done()
+
+    async def note_response(self, engine: Engine, args: OpenAIResponsesCompactionArgs) -> None:
+        progress = self._progress
+        if progress.read is None:
+            return
+        response = progress.response and replace(progress.response, id=args.get("response_id", ""))
+        message = m.Responded(progress.read.cursor.run, response, args.get("store") is not False)
+        try:
+            await engine.registry.tell(self.session_id, message, progress.read.setup)
+        except CoordinatorError:
+            return  # the run's items are stored, and an error here would fail it
+
+    @property
+    def _progress(self) -> Progress:
+        progress: Progress = vars(self.wrapper).get(_PROGRESS, {}).get(self.session_id, Progress())
+        return progress
+
+    def _keep(self, progress: Progress) -> None:
+        kept = vars(self.wrapper)
+        kept[_PROGRESS] = {**kept.get(_PROGRESS, {}), self.session_id: progress}
+
+
+async def _fitted(cycle: Cycle) -> Read:
+    """We will see neither the request nor a refusal, so this is our one chance to make it fit."""
+    cursor = cycle.cursor
+    cycle.aim("", cursor.fixed, RESPONSES)
+    tokens = cursor.gauge.tokens(tokens_of(cursor.had) + cursor.fixed)
+    if (suspected := suspected_ceiling(cursor.reading, tokens)) is not None:
+        cycle.suspect(suspected)
+    request = await cycle.prepare(Draft(Way.SDK, cursor.had))
+    cursor = cycle.cursor
+    run = (cursor.newer or cursor.reading).run
+    # What the Runner is handed is all that the run has, as under a read limit.
+    run = replace(cursor.run, revision=run.revision, whole=run.whole and not request.is_partial)
+    return Read(cycle.setup, replace(cursor, run=run, had=request.entries), request)
+
+
+def _as_read(cycle: Cycle, had: list[Entry]) -> Read:
+    cursor = replace(cycle.cursor, had=had)
+    return Read(cycle.setup, cursor, Request(had, cursor.run.revision, 0, 0))
+
+
+def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:
+    return any(entry.digest in shown and entry.kind not in writes.INPUT for entry in entries) or (
+        not opening and any(entry.kind in (Kind.ASSISTANT, Kind.CALL) for entry in entries)
+    )
+
+
+def _judge(
+    cursor: Cursor, written: Sequence[Entry], digests: tuple[str, ...], shown: set[str]
+) -> m.Verdict:
+    ids = iter(range(UNSAVED, UNSAVED + len(written)))
+    numbered = [replace(e, id=NO_ID if e.kind is Kind.COMPACTION else next(ids)) for e in written]
+    had = [*cursor.had, *numbered]
+    for entry in had:
+        if entry.digest not in shown:
+            entry.digest = _digest_as_shown(item_of(entry), shown)
+    expected = tuple([entry.digest for entry in had])
+    return cursor.trusted(judge_digests(had, expected, digests, partial(writes.cleaned_up, had)))
+
+
+def _digest_as_shown(item: Any, shown: set[str]) -> str | None:
+    """The Runner may omit an item's id when it replays it, or its status when it stores it."""
+    found = digest(item)
+    if found in shown or not isinstance(item, dict):
+        return found
+    forms = [{key: value for key, value in item.items() if key != "id"}] if "id" in item else []
+    if item.get("type") == "shell_call_output":
+        forms += [{**item, "status": status} for status in ("completed", "incomplete")]
+    return next((other for other in map(digest, forms) if other in shown), found)

@@ -1,0 +1,190 @@
+"""`AgentSession.run`: we see each request after every filter, and can change and resend it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import attrs
+from agents import SessionSettings
+from msgspec.structs import replace
+
+from coordinator.agents import writes
+from coordinator.core import messages as m
+from coordinator.core import spans
+from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind
+from coordinator.core.log import refuse_if_followed
+from coordinator.core.marks import changed_forms
+from coordinator.core.records import Style
+from coordinator.errors import SessionCleared
+from coordinator.grammars.encoding import encode_like
+from coordinator.grammars.payloads import fingerprint, item_of, items_of
+from coordinator.requests.coverage import judge
+from coordinator.requests.cursor import Draft, Reply, Request, Way
+from coordinator.runtime.cycle import Cycle
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import encode
+from coordinator.session import Session
+
+T = TypeVar("T")
+
+
+class OnHost(Protocol):
+    def __call__(self, call: Callable[[Engine], Awaitable[T]], /) -> Awaitable[T]: ...
+
+
+@attrs.define
+class Call:
+    """One request to the model, through however many tries."""
+
+    draft: Draft
+    verdict: m.Verdict
+    request: Request
+    given: dict[int, Any]
+    """The Runner's own item for each entry of the draft, by the entry's identity."""
+
+    def input(self) -> list[Any]:
+        return [self.given.get(id(entry)) or item_of(entry) for entry in self.request.entries]
+
+
+@attrs.frozen
+class _Exchange:
+    """A request that was answered, whose items the Runner has yet to write."""
+
+    call: Call
+    reply: Reply
+    measure: m.Measure
+
+
+class ManagedRun:
+    """The session that the Runner is given, for one run.
+
+    It has no `run_compaction`, which spares the Runner hashing every request.
+    """
+
+    def __init__(
+        self, session: Session, settings: SessionSettings | None, on_host: OnHost, resumes: bool
+    ) -> None:
+        self.session_id, self.session_settings = session.session_id, settings
+        self.on_host = on_host
+        self._session = session
+        self._resumes = resumes
+        self._cycle: Cycle | None = None
+        self._exchange: _Exchange | None = None
+
+    # What the Runner calls
+
+    async def get_items(self, limit: int | None = None) -> list[Any]:
+        if limit is None and self.session_settings is not None:
+            limit = self.session_settings.limit
+        if self._resumes or self._cycle is not None:  # it is checking what it wrote
+            return await self.on_host(lambda _: self._session.get_items(limit))
+        return await self.on_host(partial(self._read, limit))
+
+    async def add_items(self, items: list[Any]) -> None:
+        if items:
+            await self.on_host(partial(self._write, items))
+
+    async def pop_item(self) -> Any:
+        return await self.on_host(lambda _: self._session.pop_item())
+
+    async def clear_session(self) -> None:
+        await self.on_host(lambda _: self._session.clear_session())
+
+    async def _read(self, limit: int | None, engine: Engine) -> list[Any]:
+        had = (await self._start(engine, m.Begin(limit, keep_checkpoint=False))).cursor.had
+        return await engine.runtime.compute(had, partial(items_of, had))
+
+    async def _start(self, engine: Engine, message: m.Begin | m.Resume) -> Cycle:
+        cycle = await Cycle.start(engine, self.session_id, message)
+        cursor = cycle.cursor
+        refuse_if_followed(cursor.head)
+        valid = partial(cursor.valid, Draft(Way.SDK, cursor.had))
+        cycle.cursor = replace(cursor, had=await engine.runtime.compute(cursor.had, valid))
+        self._cycle = cycle
+        return cycle
+
+    async def _write(self, items: list[Any], engine: Engine) -> None:
+        entries = writes.as_sdk_items(await encode(items, engine.limits))
+        cycle = self._cycle or await self._start(engine, m.Resume(entries))
+        cursor, exchange = cycle.cursor, self._exchange
+        links = writes.open_links(cursor, entries)
+        message: m.Added | m.Answered
+        if exchange is None or all(entry.kind in writes.INPUT for entry in entries):
+            message = m.Added(cursor.run, entries, writes.pause(cursor, links))
+        else:
+            message, self._exchange = self._answered(cycle, exchange, entries, links), None
+        try:
+            await cycle.write(message)
+        except SessionCleared:  # the run counts as having ended before the clear
+            if writes.has_orphans(entries):
+                raise
+
+    def _answered(
+        self, cycle: Cycle, exchange: _Exchange, entries: list[Entry], links: tuple[str, ...]
+    ) -> m.Answered:
+        """The Runner may have held back items that the request showed, and writes them only now."""
+        call, cursor = exchange.call, cycle.cursor
+        held_back = (entry for entry in call.draft.entries if entry.id == NO_ID)
+        seen = set(map(fingerprint, (*held_back, *exchange.reply.entries)))
+        judged = max((i + 1 for i, e in enumerate(entries) if fingerprint(e) in seen), default=0)
+        reply = replace(exchange.reply, entries=entries[:judged])
+        message = cursor.answered(call.request, call.verdict, (), reply, entries[judged:])
+        unseen = (UNSAVED + i for i, e in enumerate(message.entries) if fingerprint(e) not in seen)
+        verdict = replace(
+            message.verdict, shown=spans.minus(message.verdict.shown, spans.of(unseen))
+        )
+        pause = writes.pause(cursor, links) if writes.may_go_on(entries, judged, links) else None
+        measure = (
+            exchange.measure if verdict.faithful else replace(exchange.measure, correction=None)
+        )
+        return replace(message, verdict=verdict, measure=measure, pause=pause)
+
+    # What the model's wrapper calls
+
+    async def prepare(self, input: Sequence[Any], model: str, fixed: int, engine: Engine) -> Call:
+        cycle = self._cycle or await self._start(engine, m.Resume(()))
+        cycle.aim(model, fixed, RESPONSES)
+        had = cycle.cursor.had
+        verdict, shown = await engine.runtime.compute(
+            had,
+            lambda: judge(
+                had, encode_like(input, had, engine.limits), lambda: writes.cleaned_up(had)
+            ),
+        )
+        verdict = cycle.cursor.trusted(verdict)
+        draft = Draft(Way.SDK, shown, verdict)
+        given = dict(zip(map(id, shown), input, strict=True))
+        call = Call(draft, verdict, await cycle.prepare(draft), given)
+        head = cycle.cursor.head
+        if spans.minus(verdict.hidden, head.marks.withheld) or changed_forms(head, verdict.forms):
+            # The request may fail, or call a recall tool, before the run's next write.
+            await cycle.judge(call.request, replace(verdict, shown=()))
+        return call
+
+    async def refused(self, call: Call, error: Exception, engine: Engine) -> bool:
+        """Whether the call now has another request to try."""
+        assert self._cycle is not None
+        retry = await self._cycle.refused(call.draft, call.request, error)
+        call.request = retry or call.request
+        return retry is not None
+
+    async def answered(
+        self,
+        call: Call,
+        output: Sequence[Any],
+        tokens: int,
+        id: str | None,
+        stored: bool,
+        engine: Engine,
+    ) -> None:
+        cycle, request = self._cycle, call.request
+        assert cycle is not None
+        entries = await encode(output, engine.limits)
+        omits_ids = any(e.kind is Kind.REASONING and not e.name for e in request.entries)
+        reply = Reply(entries, tokens, id if stored else None, Style(omits_ids, not stored))
+        cycle.answered(request, reply)
+        self._exchange = _Exchange(call, reply, cycle.cursor.measure(request, reply))
+        # The next write waits for the tools. Compaction need not, and a recall tool cannot.
+        due = request.is_partial or cycle.cursor.policy.past_tokens(request.crowded)
+        if due and any(entry.opens for entry in entries):
+            await cycle.judge(request, call.verdict)

@@ -1,0 +1,83 @@
+"""From a prefix to what a compactor is sent: only what the model was shown, and valid."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import attrs
+from msgspec.structs import replace
+
+from coordinator.core import spans
+from coordinator.core.cuts import carried, marked
+from coordinator.core.entry import Entry
+from coordinator.core.records import Style
+from coordinator.core.spans import Spans
+from coordinator.grammars.encoding import encode_items
+from coordinator.grammars.payloads import items_of
+from coordinator.grammars.windows import recognise, replay
+from coordinator.limits import Limits
+from coordinator.policy import InputFilter
+from coordinator.runtime.environment import Runtime
+from coordinator.runtime.hooks import Hooks
+
+
+@attrs.frozen
+class Selection:
+    prefix: Sequence[Entry]
+    carry: set[int]
+    sent: list[Entry]
+
+
+@attrs.frozen
+class Selector:
+    grammars: int
+    style: Style
+    withheld: Spans
+    held_back: Spans
+    forms: Mapping[int, Entry]
+
+    def select(self, prefix: Sequence[Entry], absent: Iterable[int]) -> Selection:
+        shown, absent = list(prefix), list(absent)
+        for index, entry in enumerate(prefix if self.forms else ()):
+            form = self.forms.get(entry.id, entry)
+            if (form.opens, form.closes) == (entry.opens, entry.closes):
+                shown[index] = form if form is entry else replace(form, key=0)
+            else:  # it would part from its call or output
+                absent.append(index)
+        carry = carried(prefix, absent)
+        return Selection(prefix, carry, replay(shown, self.grammars, self.style, without=carry))
+
+    def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
+        return self.select(prefix, marked(prefix, spans.union(self.withheld, self.held_back)))
+
+
+@attrs.frozen
+class Filtering:
+    """A withheld item goes as `Policy.input_filter` leaves it, unless that is unchanged."""
+
+    input_filter: InputFilter
+    hooks: Hooks
+    runtime: Runtime
+    limits: Limits
+
+    async def select(self, selector: Selector, prefix: Sequence[Entry]) -> Selection:
+        held_back, absent = marked(prefix, selector.held_back), list[int]()
+        while True:
+            chosen = await self.runtime.compute(
+                prefix, partial(selector.select, prefix, [*held_back, *absent])
+            )
+            sent = await self.apply(chosen.sent)
+            unchanged = spans.of(sent[index].id for index in marked(sent, selector.withheld))
+            if not unchanged:
+                return attrs.evolve(chosen, sent=replay(sent, selector.grammars, selector.style))
+            # A filter that keeps the last few items would show us one more on every pass.
+            absent += marked(prefix, selector.withheld if absent else unchanged)
+
+    async def apply(self, entries: list[Entry]) -> list[Entry]:
+        """The filter's output, each unchanged item under its own id."""
+        what, compute = "Policy.input_filter", self.runtime.compute
+        items = await compute(entries, lambda: items_of(entries))
+        output = await self.hooks.call(what, self.input_filter, items)
+        return await self.hooks.guarded(
+            what,
+            lambda: compute(entries, lambda: recognise(encode_items(output, self.limits), entries)),
+        )

@@ -1,0 +1,91 @@
+"""An item in its envelope. The core reads the envelope, and never opens the body."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Final
+
+import msgspec
+
+NO_ID: Final = 0
+"""Of an entry that is not one of the session's: a new summary, a notice, a filter's addition."""
+UNSAVED: Final = 2**62
+"""Entries that are about to be stored are numbered from here."""
+
+# The grammars that an item, or a whole session, could belong to. A plain message suits all.
+RESPONSES: Final = 1
+CHAT: Final = 2
+ANTHROPIC: Final = 4
+ANY_GRAMMAR: Final = RESPONSES | CHAT | ANTHROPIC
+APIS: Final = {"responses": RESPONSES, "chat": CHAT, "anthropic": ANTHROPIC}
+
+# Traits.
+MAY_STAY_OPEN: Final = 1
+"""A call that is valid to send without its output."""
+HOSTED: Final = 2
+"""The service made it, or ran it, in the middle of a response."""
+THINKS: Final = 4
+"""A message with reasoning inside it."""
+SHORTENED: Final = 8
+"""Our preview of an item, or our notice of what a request leaves out."""
+
+
+class Kind(IntEnum):
+    USER = 0
+    """Starts a turn. A user message that holds tool results is an output."""
+    ASSISTANT = 1
+    REASONING = 2
+    CALL = 3
+    OUTPUT = 4
+    INSTRUCTION = 5
+    TOOLS = 6
+    CONFIGURATION = 7
+    COMPACTION = 8
+    OTHER = 9
+
+
+PINNED: Final = frozenset({Kind.INSTRUCTION, Kind.TOOLS, Kind.CONFIGURATION})
+"""Kinds that a compactor would lose or reject."""
+MODEL_MADE: Final = frozenset({Kind.ASSISTANT, Kind.REASONING, Kind.CALL, Kind.OTHER})
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    """Never changed once it is made, apart from its memos."""
+
+    id: int
+    """Names the item within its session for good. Negative if a compactor made it."""
+    body: bytes
+    kind: Kind
+    tokens: int
+    grammars: int = ANY_GRAMMAR
+    opens: tuple[str, ...] = ()
+    """The links of its calls. A call and its output share one: `<type of call>:<call id>`."""
+    closes: tuple[str, ...] = ()
+    name: str | None = None
+    """The id that the service gave it."""
+    caller: str | None = None
+    """The link of the call that made this one."""
+    traits: int = 0
+    prefix: int = 0
+    """A checksum of the request that it answered, if its reasoning is bound to that."""
+    time: float | None = None
+    key: int = 0
+    """The row that holds this body: the id for an original, and zero if no row does."""
+
+    # Memos, which are not stored.
+    fingerprint: bytes | None = None
+    digest: str | None = None
+    """The Agents SDK's."""
+    scrubbed: bool = False
+    """It is known to have no field that the service would refuse."""
+
+
+def tokens_of(entries: Iterable[Entry]) -> int:
+    return sum([entry.tokens for entry in entries])
+
+
+def size_of(entries: Iterable[Entry]) -> int:
+    return sum([len(entry.body) for entry in entries])
+
+
+def apis_of(grammars: int) -> list[str]:
+    return [api for api, grammar in APIS.items() if grammars & grammar]

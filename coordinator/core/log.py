@@ -1,0 +1,117 @@
+"""Adding to the transcript, and reading the session."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from coordinator.core import messages as m
+from coordinator.core import spans, triggers
+from coordinator.core.context import Context
+from coordinator.core.cuts import marked
+from coordinator.core.entry import ANY_GRAMMAR, Entry, apis_of
+from coordinator.core.records import Head
+from coordinator.core.state import State
+from coordinator.errors import InvalidInput, KeyReused
+from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING, Status
+
+KEY_BYTES = 16
+"""Half for the key and half for the items."""
+
+
+def append(state: State, message: m.Append, context: Context) -> None:
+    key = message.key
+    if (key is not None and _is_repeat(state.head.append_keys, key)) or not message.entries:
+        return
+    refuse_if_followed(state.head)
+    stored = store(state, message.entries, context)
+    head = state.head
+    loose = spans.add(head.marks.loose, stored[0].id, head.log.next_id)
+    state.head = replace(head, marks=replace(head.marks, loose=loose))
+    if key is not None:
+        state.change(
+            append_keys=(head.append_keys + key)[-context.limits.append_keys * KEY_BYTES :]
+        )
+    triggers.notice_neglect(state, context)
+
+
+def _is_repeat(keys: bytes, key: bytes) -> bool:
+    at = keys.find(key[: KEY_BYTES // 2])
+    if at < 0:
+        return False
+    if keys[at : at + KEY_BYTES] != key:
+        raise KeyReused("this key was already used in this session, for other items")
+    return True
+
+
+def refuse_if_followed(head: Head) -> None:
+    if head.followed is not None:
+        raise InvalidInput(
+            "this session follows a history that its caller owns, so it takes no appends or "
+            "turns; use another session id, or clear it first"
+        )
+
+
+def store(
+    state: State, entries: Sequence[Entry], context: Context, grammars: int = ANY_GRAMMAR
+) -> list[Entry]:
+    """Number the entries and add them to the transcript."""
+    head, now = state.head, context.now
+    log = head.log
+    grammars = narrowed(log.grammars, grammars, entries)
+    stored = [
+        replace(entry, id=id, key=id, time=now) for id, entry in enumerate(entries, log.next_id)
+    ]
+    stop = log.next_id + len(stored)
+    log = replace(log, ids=spans.add(log.ids, log.next_id, stop), next_id=stop, grammars=grammars)
+    state.head = replace(head, incarnation=head.incarnation or context.new_id(), log=log)
+    state.added += stored
+    if state.loaded:
+        state.window.extend(stored)
+    return stored
+
+
+def narrowed(held: int, declared: int, entries: Sequence[Entry] = ()) -> int:
+    """The grammars that suit both a session and what is new. Raises if none does."""
+    for grammars in (declared, *[entry.grammars for entry in entries]):
+        if not held & grammars:
+            raise InvalidInput(
+                f"one session cannot mix the shapes of two APIs: it holds "
+                f"{' or '.join(apis_of(held))} items, and these are for {apis_of(grammars)[0]}"
+            )
+        held &= grammars
+    return held
+
+
+def set_metadata(state: State, message: m.SetMetadata, context: Context) -> None:
+    state.change(incarnation=state.head.incarnation or context.new_id())
+    state.metadata = message.encoded
+
+
+def get_window(state: State, message: m.GetWindow, context: Context) -> m.Window:
+    return m.Window(state.window.entries(message.limit), state.window.size)
+
+
+def get_head(state: State, message: m.GetHead, context: Context) -> Head:
+    return state.head
+
+
+def get_status(state: State, message: m.GetStatus, context: Context) -> Status:
+    head, window = state.head, state.window
+    compaction, withheld = head.compaction, head.marks.withheld
+    error = compaction.failure.error if compaction.failure else None
+    return Status(
+        items=head.log.length,
+        window_items=len(window.base) + len(window.tail),
+        tokens=state.tokens,
+        covers=head.checkpoints.covers,
+        checkpoints=head.checkpoints.count,
+        dropped=head.log.dropped,
+        withheld=len(marked(window.entries(), withheld)) if withheld else 0,
+        compacting=compaction.lease_left(context.now) > 0,
+        last_skip=compaction.last_skip,
+        last_error=RUNS_KEEP_DYING if head.runs.unanswered >= DEATHS_BEFORE_WARNING else error,
+        usage=compaction.usage,
+        last_write=(context.last_write or context.now) if head.incarnation else None,
+        context_tokens=context.policy(head).context_tokens,
+        shortened=head.size.shortened,
+    )

@@ -1,0 +1,122 @@
+"""Which entries of a window belong together, and where it can be parted."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from coordinator.core.entry import HOSTED, MODEL_MADE, Entry, Kind
+
+
+class Pairs(NamedTuple):
+    """Indexes into a window, each with the link in question."""
+
+    answered: list[tuple[int, int, str]]
+    """A call and its output."""
+    unanswered: list[tuple[int, str]]
+    orphans: list[tuple[int, str]]
+    """Outputs without a call."""
+
+
+def pair_calls(entries: Sequence[Entry]) -> Pairs:
+    """An output answers the latest response that made a call with its link, so ids may be reused.
+
+    Calls of one response that share a link are answered in order. Of two outputs for one call,
+    the later counts.
+    """
+    pairs = Pairs([], [], [])
+    waiting: dict[str, tuple[int, list[int]]] = {}
+    last_answer: dict[str, int] = {}
+    response = 0
+    for index, entry in enumerate(entries):
+        for link in entry.closes:
+            if link in waiting:
+                calls = waiting[link][1]
+                last_answer[link] = len(pairs.answered)
+                pairs.answered.append((calls.pop(0), index, link))
+                if not calls:
+                    del waiting[link]
+            elif link in last_answer and not link.endswith(":"):
+                call, superseded, _ = pairs.answered[last_answer[link]]
+                pairs.answered[last_answer[link]] = (call, index, link)
+                pairs.orphans.append((superseded, link))
+            else:
+                pairs.orphans.append((index, link))
+        for link in entry.opens:
+            made_in, calls = waiting.get(link) or (response, [])
+            if made_in != response:
+                pairs.unanswered.extend((call, link) for call in calls)
+                calls = []
+            waiting[link] = (response, [*calls, index])
+        if entry.kind not in MODEL_MADE:
+            response += 1
+    pairs.unanswered.extend((call, link) for link, (_, calls) in waiting.items() for call in calls)
+    return pairs
+
+
+def open_calls(entries: Sequence[Entry]) -> list[int]:
+    return sorted({call for call, _ in pair_calls(entries).unanswered})
+
+
+def leaders(entries: Sequence[Entry]) -> dict[int, int]:
+    """Map the index of each entry that follows reasoning in its response to the reasoning's."""
+    led: dict[int, int] = {}
+    leader = None
+    for index, entry in enumerate(entries):
+        if entry.kind is Kind.REASONING:
+            leader = index
+        elif leader is not None:
+            if entry.kind in MODEL_MADE or entry.traits & HOSTED:
+                led[index] = leader
+            else:
+                leader = None
+    return led
+
+
+def seams(entries: Sequence[Entry]) -> list[int]:
+    """The inner positions that lie between responses and between whole tool rounds."""
+    led = leaders(entries)
+    return [
+        index
+        for index in range(1, len(entries))
+        if entries[index].kind is Kind.USER
+        or not (
+            index in led
+            or entries[index].closes
+            or entries[index - 1].kind in (Kind.CALL, Kind.REASONING)
+        )
+    ]
+
+
+def with_partners(
+    entries: Sequence[Entry], chosen: Iterable[int], *, whole_responses: bool = False
+) -> set[int]:
+    """`chosen`, and every entry that one of them cannot be sent without.
+
+    With `whole_responses`, reasoning also takes along all that it led to.
+    """
+    found = set(chosen)
+    if not found:
+        return found
+    bonds = [(call, output) for call, output, _ in pair_calls(entries).answered]
+    callers: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        if index and entries[index - 1].kind is Kind.REASONING and entry.kind in MODEL_MADE:
+            bonds.append((index - 1, index))
+        if entry.caller in callers:
+            bonds.append((callers[entry.caller], index))
+        for link in entry.opens:
+            callers[link] = index
+    partners: dict[int, list[int]] = defaultdict(list)
+    for one, other in bonds:
+        partners[one].append(other)
+        partners[other].append(one)
+    if whole_responses:
+        for follower, reasoning in leaders(entries).items():
+            partners[reasoning].append(follower)
+    frontier = list(found)
+    while frontier:
+        for partner in partners[frontier.pop()]:
+            if partner not in found:
+                found.add(partner)
+                frontier.append(partner)
+    return found

@@ -1,0 +1,167 @@
+"""From what callers hand us to entries, refusing whatever JSON would not give back."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from coordinator.core.entry import UNSAVED, Entry, Kind
+from coordinator.errors import InvalidInput, InvalidItem
+from coordinator.grammars.envelopes import entry_of
+from coordinator.grammars.payloads import Item, encode_json, json_of
+from coordinator.limits import Limits
+
+_MAX_INTEGER_BITS = 4_096
+
+
+class _Refused(Exception):
+    pass
+
+
+def encode_items(items: Iterable[object], limits: Limits) -> list[Entry]:
+    return list(encode_each(items, limits))
+
+
+def check_list(items: object) -> None:
+    if type(items) is not list and (
+        isinstance(items, str | bytes | Mapping)
+        or hasattr(items, "model_dump")
+        or not isinstance(items, Iterable)
+    ):
+        raise InvalidInput(f"expected a list of items, not {type(items).__name__}")
+
+
+def encode_each(items: Iterable[object], limits: Limits, first: int = 0) -> Iterator[Entry]:
+    """The entries are numbered from `UNSAVED + first`."""
+    check_list(items)
+    total = 0
+    for index, item in enumerate(items, first):
+        entry = _encode(item, index, limits)
+        total += len(entry.body)
+        if total > limits.call_bytes:
+            raise InvalidItem(index, f"the call is past Limits.call_bytes ({limits.call_bytes:,})")
+        yield entry
+
+
+def as_items(input: str | Iterable[object]) -> Iterable[object]:
+    """A string means one user message."""
+    return [{"role": "user", "content": input}] if isinstance(input, str) else input
+
+
+def plain(model: Any) -> Any:
+    """A client's model as the JSON that it was parsed from. Other values pass through."""
+    if not hasattr(model, "model_dump"):
+        return model
+    return model.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
+
+
+def encode_like(items: Iterable[object], known: Sequence[Entry], limits: Limits) -> list[Entry]:
+    """Items that most likely came from `known`, whose entries then stand for them."""
+    check_list(items)
+    items = list(items)
+    try:
+        if encode_json(items) == json_of(known):
+            return list(known)
+        bodies = list(map(encode_json, items))
+    except (TypeError, ValueError, RecursionError):  # not plain JSON
+        return encode_items(items, limits)
+    by_body = {entry.body: entry for entry in known}
+    return [
+        by_body.get(body) or _encode(item, index, limits)
+        for index, (item, body) in enumerate(zip(items, bodies, strict=True))
+    ]
+
+
+def _encode(value: object, index: int, limits: Limits) -> Entry:
+    item, body = encode_object(value, index, limits)
+    entry = entry_of(item, UNSAVED + index, body)
+    if entry.kind is Kind.OTHER and (cause := _foreign(item)):
+        raise InvalidItem(index, cause)
+    return entry
+
+
+def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, bytes]:
+    try:
+        item = _copy(value, limits.item_depth, [limits.item_bytes])
+    except _Refused as refusal:
+        raise InvalidItem(index, str(refusal)) from None
+    if type(item) is not dict:
+        raise InvalidItem(index, f"expected a JSON object, not {type(value).__name__}")
+    try:
+        body = encode_json(item)
+    except UnicodeEncodeError:
+        item = _without_lone_surrogates(item)
+        body = encode_json(item)
+    if len(body) > limits.item_bytes:
+        raise InvalidItem(index, _TOO_LARGE)
+    return item, body
+
+
+def _foreign(item: Item) -> str | None:
+    """These would be stored, but never understood well enough to compact."""
+    match item:
+        case {"__enc__": _}:
+            return _ENCRYPTED
+        case {"lc": int(), "kwargs": _} | {"type": "human" | "ai" | "system" | "tool"} if (
+            item.keys() & {"kwargs", "data", "additional_kwargs"}
+        ):
+            return _FRAMEWORK.format("LangChain", "langchain.CompactionMiddleware")
+        case {"kind": "request" | "response", "parts": list()}:
+            return _FRAMEWORK.format("pydantic-ai", "pydantic_ai.BackgroundCompaction")
+    return None
+
+
+_ENCRYPTED = (
+    "it is encrypted, so it could be neither paired nor summarised; give AgentSession to the "
+    "Runner itself, not inside EncryptedSession, and encrypt the database's disk instead"
+)
+_FRAMEWORK = "it is a {} message; give your agent coordinator.{} instead"
+_TOO_LARGE = "it is larger than Limits.item_bytes"
+
+
+def _copy(value: Any, depth: int, room: list[int]) -> Any:
+    """`room` counts bytes down, so that an item which repeats a shared value is refused early."""
+    if type(value) is dict or isinstance(value, list | tuple):
+        if depth == 0:
+            raise _Refused("it is nested deeper than Limits.item_depth, or holds itself")
+        room[0] -= 2 * len(value)
+        if room[0] < 0:
+            raise _Refused(_TOO_LARGE)
+        if type(value) is not dict:
+            return [_copy(member, depth - 1, room) for member in value]
+        copy = {}
+        for key, member in value.items():
+            if type(key) is not str:
+                if not isinstance(key, str):
+                    raise _Refused(f"JSON keys are strings, not {type(key).__name__}")
+                key = str.__str__(key)
+            if type(member) is str:
+                room[0] -= len(key) + len(member)
+                copy[key] = member
+            else:
+                copy[key] = _copy(member, depth - 1, room)
+        return copy
+    if value is None or type(value) is bool:
+        return value
+    if isinstance(value, str):
+        room[0] -= len(value)
+        return str.__str__(value)
+    if isinstance(value, int):
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            raise _Refused(f"it holds an integer of more than {_MAX_INTEGER_BITS} bits")
+        return int(value)
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise _Refused(f"JSON cannot hold {value} (NaN or infinity)")
+        return float(value)
+    if isinstance(value, Mapping):
+        return _copy(dict(value), depth, room)
+    if hasattr(value, "model_dump"):
+        return _copy(plain(value), depth, room)
+    raise _Refused(f"JSON cannot hold a value of type {type(value).__name__}")
+
+
+def _without_lone_surrogates(item: Item) -> Item:
+    units = json.dumps(item, ensure_ascii=False).encode("utf-16", "surrogatepass")
+    mended: Item = json.loads(units.decode("utf-16", "replace"))
+    return mended

@@ -1,0 +1,1 @@
+"""The Responses API, whose items are messages, reasoning, calls and outputs."""

@@ -1,0 +1,66 @@
+"""The items that outlive every compaction: instructions, tool declarations and configuration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from coordinator.core.entry import Entry, Kind
+from coordinator.grammars.envelopes import entry_of
+from coordinator.grammars.payloads import Item, fingerprint, item_of
+
+ToolName = tuple[str, ...]
+"""From the widest to the narrowest, so that a namespace or server is a prefix of its members."""
+
+
+def distinct(entries: Sequence[Entry], kind: Kind) -> list[Entry]:
+    """The entries of a kind, each repeated one at its last place, where it still has its effect."""
+    latest: dict[bytes, Entry] = {}
+    for entry in entries:
+        if entry.kind is kind:
+            said = fingerprint(entry)
+            latest.pop(said, None)
+            latest[said] = entry
+    return list(latest.values())
+
+
+def merged_configuration(entries: Sequence[Entry]) -> list[Entry]:
+    """One update with the effect of all the updates among `entries`, or none."""
+    updates = [entry for entry in entries if entry.kind is Kind.CONFIGURATION]
+    if len(updates) < 2:
+        return updates
+    merged: Item = {}
+    for update in updates:
+        for setting, value in item_of(update).items():
+            if setting == "tools" and isinstance(value, dict):
+                merged[setting] = _merge_tools(merged.get(setting, {}), value)
+            elif value and setting != "id":
+                merged[setting] = value  # whole, since `effort` and `persistent` exclude each other
+    return [entry_of(merged, updates[-1].id)]
+
+
+def _merge_tools(earlier: Item, later: Item) -> Item:
+    known = _by_name(earlier.get("replace") or earlier.get("add"))
+    added = {} if "replace" in later else known.copy()
+    removed = _by_name(earlier.get("remove"))
+    for name, reference in _by_name(later.get("remove")).items():
+        added = _without(added, name)
+        removed[name] = reference
+    for name, entry in _by_name(later.get("replace") or later.get("add")).items():
+        removed = _without(removed, name)
+        added[name] = entry if "definition" in entry else known.get(name, entry)
+    if "replace" in earlier or "replace" in later:
+        return {"replace": list(added.values())}
+    changes = {"add": added, "remove": removed}
+    return {change: list(tools.values()) for change, tools in changes.items() if tools}
+
+
+def _without(tools: dict[ToolName, Item], name: ToolName) -> dict[ToolName, Item]:
+    return {other: tool for other, tool in tools.items() if other[: len(name)] != name}
+
+
+def _by_name(entries: Any) -> dict[ToolName, Item]:
+    return {_name(e.get("definition") or e.get("reference") or e): e for e in entries or ()}
+
+
+def _name(tool: Item) -> ToolName:
+    named = (tool.get(field) for field in ("server_label", "namespace", "name"))
+    return tuple(str(part) for part in named if part) or (str(tool.get("type")),)

@@ -1,1 +1,0 @@
-"""The grammar of Responses API items. Nothing here does I/O."""

@@ -1,0 +1,90 @@
+"""When a session is due for compaction, and what a compactor may see."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal, get_args
+
+import attrs
+
+from coordinator.errors import InvalidInput
+from coordinator.limits import not_negative, positive
+
+Item = dict[str, Any]
+Mode = Literal["auto", "input", "previous_response_id"]
+
+TRIGGER_SHARE = 0.6
+REQUEST_SHARE = 0.9
+"""Of the model's context. The rest is for the reply, and for error in our count."""
+
+
+def check_mode(mode: Mode) -> Mode:
+    if mode not in get_args(Mode):
+        raise InvalidInput(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
+    return mode
+
+
+@attrs.frozen
+class CompactionContext:
+    """What `Policy.should_compact` decides on: the whole history, whatever the read limit."""
+
+    session_id: str
+    tokens: int
+    window: list[Item] = attrs.field(repr=False)
+    candidates: list[Item] = attrs.field(repr=False)
+    """The items past the checkpoint that are not user messages."""
+
+
+InputFilter = Callable[[list[Item]], Iterable[object] | Awaitable[Iterable[object]]]
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    context_tokens: int | None = attrs.field(default=None, validator=positive)
+    """The model's limit, if you know it. Otherwise it is learned from a refusal."""
+    trigger_tokens: int | None = attrs.field(validator=positive)
+    trigger_items: int | None = attrs.field(default=None, validator=positive)
+    """Counts the items past the checkpoint that are not user messages."""
+    should_compact: Callable[[CompactionContext], bool | Awaitable[bool]] | None = None
+    """Decides in place of the triggers."""
+    keep_turns: int = attrs.field(default=1, validator=not_negative)
+    """The latest turns, which automatic compaction spares."""
+    wait_tokens: float | None = attrs.field(validator=positive)
+    """Past this, a new turn waits for a compaction that is queued or running."""
+    input_filter: InputFilter | None = None
+    """Applied to all that goes to a compactor or comes from a recall tool."""
+    auto_rebuild: bool = False
+    """Rebuild from the originals when a summary cannot be decrypted."""
+    shorten: bool = True
+    """When compaction cannot make a request fit in time, send a shorter copy."""
+    preview_tokens: int | None = attrs.field(default=None, validator=positive)
+    """Send a preview of every tool output that is larger than this, even if it would fit."""
+
+    @trigger_tokens.default
+    def _by_context(self) -> int:
+        return int(self.context_tokens * TRIGGER_SHARE) + 1 if self.context_tokens else 80_000
+
+    @wait_tokens.default
+    def _half_again(self) -> float | None:
+        return self.trigger_tokens and self.trigger_tokens * 1.5
+
+    def within(self, context_tokens: int) -> "Policy":
+        """The policy for a model that takes no more than this."""
+        if self.context_tokens is not None and self.context_tokens < context_tokens:
+            return self
+        trigger = int(context_tokens * TRIGGER_SHARE) + 1
+        trigger = min(trigger, self.trigger_tokens or trigger)
+        return attrs.evolve(self, context_tokens=context_tokens, trigger_tokens=trigger)
+
+    @property
+    def request_tokens(self) -> float:
+        """The most that one request may hold."""
+        return self.context_tokens * REQUEST_SHARE if self.context_tokens else math.inf
+
+    def past_tokens(self, tokens: int) -> bool:
+        return self.trigger_tokens is not None and tokens >= self.trigger_tokens
+
+    def past_items(self, candidates: int) -> bool:
+        return self.trigger_items is not None and candidates >= self.trigger_items
+
+    def past_wait(self, tokens: int) -> bool:
+        return self.wait_tokens is not None and tokens > self.wait_tokens

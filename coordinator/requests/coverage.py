@@ -1,0 +1,155 @@
+"""What was the model shown of the entries that a run had?"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
+
+from msgspec.structs import replace
+
+from coordinator.core import spans
+from coordinator.core.entry import NO_ID, SHORTENED, Entry, Kind
+from coordinator.core.messages import Verdict
+from coordinator.grammars.payloads import encode_json, fingerprint, item_of, texts_in
+
+CANNOT_TELL = Verdict(blind=True)
+
+Excused = Callable[[], Container[int]]
+"""Gives the indexes whose absence from a request is no sign of a filter."""
+
+
+def all_shown(had: Sequence[Entry]) -> Verdict:
+    return _verdict(had, (), (), faithful=True, exact=True)
+
+
+def judge_digests(
+    had: Sequence[Entry], expected: Sequence[Hashable], seen: Sequence[Hashable], excused: Excused
+) -> Verdict:
+    """When all that we know of a request is its digests, a changed entry counts as hidden."""
+    if expected == seen:
+        return all_shown(had)
+    places = _match(expected, seen)
+    hidden = _missing(had, places, excused)
+    shown = [had[index] for index in places]
+    return _verdict(shown, [had[index] for index in hidden], (), faithful=not hidden)
+
+
+def judge(
+    had: Sequence[Entry], request: Sequence[Entry], excused: Excused
+) -> tuple[Verdict, list[Entry]]:
+    """The verdict, and the request with each entry under the id of the one that it stands for."""
+    if len(had) == len(request) and all(a is b for a, b in zip(had, request, strict=True)):
+        return all_shown(had), list(request)
+    places = _match(list(map(fingerprint, had)), list(map(fingerprint, request)))
+    missing = _missing(had, places, excused)
+    changes = _changes(had, request, places, missing)
+    named = [NO_ID] * len(request)
+    for index, place in (places | changes).items():
+        named[place] = had[index].id
+    numbered = [
+        e if e.id == id else replace(e, id=id) for e, id in zip(request, named, strict=True)
+    ]
+
+    gone = [had[index] for index in missing if index not in changes]
+    quoted = _quoted(gone, [entry for entry in numbered if entry.id == NO_ID])
+    verdict = _verdict(
+        shown=[*(had[index] for index in places), *quoted.values()],
+        hidden=[entry for at, entry in enumerate(gone) if at not in quoted],
+        forms=[numbered[place] for place in changes.values()],
+        faithful=not missing,
+        exact=len(had) == len(request) and all(i == place for i, place in places.items()),
+    )
+    return verdict, numbered
+
+
+def _verdict(
+    shown: Sequence[Entry],
+    hidden: Sequence[Entry],
+    forms: Sequence[Entry],
+    faithful: bool,
+    exact: bool = False,
+) -> Verdict:
+    # Of an entry that we previewed ahead of the filter, the filter has passed only the preview.
+    previews = [entry for entry in shown if entry.traits & SHORTENED]
+    return Verdict(
+        shown=spans.of([e.id for e in shown if e.id and not e.traits & SHORTENED]),
+        hidden=spans.of([entry.id for entry in hidden if entry.id]),
+        forms=[entry for entry in (*forms, *previews) if entry.id],
+        faithful=faithful and not previews,
+        exact=exact and faithful and not previews,
+    )
+
+
+def _match(expected: Sequence[Hashable], seen: Sequence[Hashable]) -> dict[int, int]:
+    """Where each entry is in the request. Of identical ones the earliest count as missing, since
+    filters tend to keep the latest."""
+    free: dict[Hashable, list[int]] = defaultdict(list)
+    for place, key in enumerate(seen):
+        free[key].append(place)
+    return {i: free[expected[i]].pop() for i in reversed(range(len(expected))) if free[expected[i]]}
+
+
+def _missing(had: Sequence[Entry], places: dict[int, int], excused: Excused) -> list[int]:
+    if len(places) == len(had):
+        return []
+    # A request may leave out whatever comes before a compaction item.
+    first = min(places, default=0)
+    start = first if had[first].kind is Kind.COMPACTION else 0
+    innocent = excused()
+    return [i for i in range(start, len(had)) if i not in places and i not in innocent]
+
+
+def _changes(
+    had: Sequence[Entry], request: Sequence[Entry], places: dict[int, int], missing: list[int]
+) -> dict[int, int]:
+    """Which new entries are changed forms of missing ones.
+
+    They are if they follow the same unchanged entry, and are as many, with the same kind and links.
+    """
+    if not missing:
+        return {}
+    anchors = {place: index for index, place in places.items()}
+    gone = _gaps(had, {index: index for index in places}, set(missing))
+    new = _gaps(request, anchors, range(len(request)))
+    return {
+        index: place
+        for gap, indexes in gone.items()
+        if len(indexes) == len(new.get(gap, ()))
+        for index, place in zip(indexes, new[gap], strict=True)
+    }
+
+
+def _gaps(
+    entries: Sequence[Entry], anchors: dict[int, int], among: Container[int]
+) -> dict[Hashable, list[int]]:
+    gaps: dict[Hashable, list[int]] = defaultdict(list)
+    anchor = -1
+    for index, entry in enumerate(entries):
+        if index in anchors:
+            anchor = anchors[index]
+        elif index in among:
+            links = (entry.opens, entry.closes)
+            gaps[entry.kind, links, None if any(links) else anchor].append(index)
+    return gaps
+
+
+def _quoted(gone: Sequence[Entry], additions: Sequence[Entry]) -> dict[int, Entry]:
+    """Those whose every text is inside an addition, as when a handoff nests the history."""
+    if not (gone and additions):
+        return {}
+    added = "\n".join(text for entry in additions for text in texts_in(item_of(entry)))
+    said = [texts_in(item_of(entry)) for entry in gone]
+    quoted, start = {}, 0
+    for at, texts in enumerate(said):
+        found = [_find(text, added, start) for text in texts]
+        if texts and min(found) >= 0:
+            quoted[at], start = gone[at], min(found)
+    if len(quoted) == sum(map(bool, said)):
+        quoted |= {at: gone[at] for at in range(len(gone)) if quoted and gone[at].kind in _SEALED}
+    return quoted
+
+
+_SEALED = (Kind.REASONING, Kind.COMPACTION)
+
+
+def _find(text: str, added: str, start: int) -> int:
+    at = added.find(text, start)
+    return at if at >= 0 else added.find(encode_json(text).decode()[1:-1], start)

@@ -1,0 +1,275 @@
+"""One run's place in its session: what it has, what it may send, and what it then reports.
+
+A caller's filter may stand on either side of us:
+
+    turn.input, Runner.run       had -> prepare -> filter -> model      judged afterwards
+    AgentSession.run             had -> filter -> prepare -> model      judged beforehand
+    respond, follow              had -> prepare -> model                nothing to judge
+
+The cursor is immutable, since a framework that resumes a run may copy it.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from coordinator.core import messages as m
+from coordinator.core import spans
+from coordinator.core.entry import (
+    HOSTED,
+    NO_ID,
+    UNSAVED,
+    Entry,
+    Kind,
+    tokens_of,
+)
+from coordinator.core.pairing import open_calls
+from coordinator.core.records import Ceiling, Head, Run, Style
+from coordinator.grammars.windows import replay
+from coordinator.policy import Policy
+from coordinator.requests.shortening import Shortened
+from coordinator.requests.sizing import Gauge, gauge_of
+from coordinator.requests.swapping import swapped
+
+
+class Way(Enum):
+    TURN = auto()
+    SDK = auto()
+    FOLLOW = auto()
+
+
+class Draft(msgspec.Struct, frozen=True, gc=False):
+    """What a request is made from: what the run has, or what its filter made of that."""
+
+    way: Way
+    entries: Sequence[Entry]
+    verdict: m.Verdict | None = None
+    """If no filter is still to come."""
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    entries: list[Entry]
+    """Valid to send."""
+    revision: int
+    """Of the window that it was made from."""
+    estimate: int
+    """With the instructions and tools."""
+    crowded: int
+    """The tokens that it had when only compaction could have made it smaller."""
+    previewed: int = 0
+    omitted: int = 0
+    unshortened: int = 0
+    forced: bool = False
+    """It was shortened in order to fit."""
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.previewed or self.omitted)
+
+
+class Reply(msgspec.Struct, frozen=True, gc=False):
+    """A model's response, on any API."""
+
+    entries: Sequence[Entry]
+    """A server-side compaction is among them, after all that it stands for."""
+    tokens: int = 0
+    """Of the request and the response together."""
+    id: str | None = None
+    """If the service has stored it."""
+    style: Style | None = None
+
+
+class Cursor(msgspec.Struct, frozen=True, gc=False):
+    reading: m.Reading
+    run: Run
+    had: list[Entry]
+    """What it read, then what it has written."""
+    head: Head
+    """The latest that it has seen."""
+    grammars: int
+    gauge: Gauge
+    newer: m.Reading | None = None
+    """A later window that it has taken up."""
+    model: str = ""
+    ceiling: Ceiling | None = None
+    fixed: int = 0
+    """Our estimate for the instructions and tools."""
+
+    @classmethod
+    def at(cls, reading: m.Reading) -> Self:
+        head = reading.head
+        return cls(
+            reading, reading.run, reading.entries, head, head.log.grammars, gauge_of(reading),
+            model=head.size.model, fixed=head.size.fixed,
+        )  # fmt: skip
+
+    @property
+    def policy(self) -> Policy:
+        policy = self.reading.policy
+        return policy if self.ceiling is None else policy.within(self.ceiling.tokens)
+
+    @property
+    def revision(self) -> int:
+        return (self.newer or self.reading).run.revision
+
+    @property
+    def holds_deleted(self) -> bool:
+        return 0 <= self.revision < self.head.log.rewritten
+
+    def taking_up(self, reading: m.Reading) -> Self:
+        if self.run.incarnation not in (0, reading.run.incarnation):
+            return self
+        newer = self.newer if reading.run.revision == self.revision else reading
+        return replace(self, head=reading.head, newer=newer)
+
+    def after(self, recorded: m.Recorded, summary: tuple[int, Entry] | None = None) -> Self:
+        written = list(recorded.entries)
+        if summary is not None:  # a framework goes on sending it
+            written.insert(summary[0], replace(summary[1], id=NO_ID))
+        run, head = replace(recorded.run, revision=self.run.revision), recorded.head
+        grammars = self.grammars & head.log.grammars or self.grammars
+        return replace(self, run=run, head=head, had=[*self.had, *written], grammars=grammars)
+
+    def valid(self, draft: Draft) -> list[Entry]:
+        """The draft as it can be sent, whatever its size."""
+        lead, entries = self.reading.lead, draft.entries
+        if self.newer is not None:
+            entries = swapped(entries, self.had, self.reading, self.newer)
+        return self._replay([*lead, *entries], range(len(lead)), draft)
+
+    def prepare(self, draft: Draft) -> Request:
+        """A request that fits."""
+        policy, valid = self.policy, self.valid(draft)
+        estimate = tokens_of(valid) + self.fixed
+        tokens = self.gauge.tokens(estimate)
+        too_large = policy.shorten and tokens > policy.request_tokens
+        if not (too_large or policy.preview_tokens):
+            return Request(valid, self.revision, estimate, tokens)
+
+        shorter = Shortened(valid)
+        if policy.preview_tokens:
+            shorter.preview_outputs(policy.preview_tokens)
+        wanted = crowded = shorter.tokens
+        if too_large:
+            room = max(self.gauge.estimate_for(policy.request_tokens) - self.fixed, 0)
+            shorter.fit_latest(room)
+            crowded = shorter.tokens
+            shorter.fit(room)
+        valid = self._replay(shorter.entries(), (), draft)
+        return Request(
+            valid,
+            self.revision,
+            estimate=tokens_of(valid) + self.fixed,
+            crowded=self.gauge.tokens(crowded + self.fixed),
+            previewed=shorter.previewed,
+            omitted=len(shorter.omitted),
+            unshortened=estimate,
+            forced=shorter.tokens < wanted,
+        )
+
+    def _replay(
+        self, entries: Sequence[Entry], without: Sequence[int], draft: Draft
+    ) -> list[Entry]:
+        @cache
+        def waiting() -> set[int]:
+            """The calls whose outputs the caller may still add."""
+            theirs = {Way.TURN: self.own(), Way.SDK: draft.entries, Way.FOLLOW: ()}[draft.way]
+            return {theirs[call].id for call in open_calls(theirs)}
+
+        return replay(
+            entries,
+            self.grammars,
+            self.head.runs.style,
+            without=without,
+            keep_open=lambda call: call.id in waiting(),
+            for_sdk=draft.way is Way.SDK,
+        )
+
+    def own(self) -> list[Entry]:
+        first = self.run.own[0] if self.run.own else UNSAVED
+        start = len(self.had)
+        while start and not 0 < self.had[start - 1].id < first:
+            start -= 1
+        return [entry for entry in self.had[start:] if spans.holds(self.run.own, entry.id)]
+
+    def trusted(self, verdict: m.Verdict) -> m.Verdict:
+        """A resumed run whose read is not on record may never have had what it did not show."""
+        if self.reading.certain or verdict.faithful:
+            return verdict
+        own = spans.add(self.run.own, UNSAVED, spans.HIGHEST)
+        hidden = spans.common(verdict.hidden, own)
+        blind = hidden != verdict.hidden and not (hidden or verdict.forms)
+        return replace(verdict, hidden=hidden, blind=blind)
+
+    def measure(self, request: Request, reply: Reply | None = None) -> m.Measure:
+        if reply is None:
+            return m.Measure(self.model, self.ceiling, self.fixed, shortened=request.forced)
+        estimate = request.estimate + tokens_of(reply.entries)
+        whole = self.run.whole and not request.is_partial
+        counted = _counted(reply)
+        correction = counted - estimate + self.fixed if counted and whole else None
+        tokens = counted or self.gauge.tokens(estimate)
+        return m.Measure(self.model, self.ceiling, self.fixed, tokens, correction, request.forced)
+
+    def calibrated(self, request: Request, reply: Reply) -> Self:
+        """With what an answer shows: the true size of a request, and that the model takes it."""
+        counted, produced = _counted(reply), tokens_of(reply.entries)
+        gauge = Gauge(request.estimate + produced, counted) if counted else self.gauge
+        ceiling, accepted = self.ceiling, gauge.tokens(request.estimate)
+        if ceiling is not None and accepted > ceiling.tokens:
+            ceiling = replace(ceiling, tokens=accepted)
+        return replace(self, gauge=gauge, ceiling=ceiling)
+
+    def answered(
+        self,
+        request: Request,
+        verdict: m.Verdict,
+        before: Sequence[Entry],
+        reply: Reply,
+        after: Sequence[Entry] = (),
+    ) -> m.Answered:
+        """The message that stores the reply, between entries that the verdict covers and entries
+        that the model has yet to see."""
+        entries, summary = split_summary(before, reply.entries)
+        shown = spans.add(verdict.shown, UNSAVED + len(before), UNSAVED + len(entries))
+        whole = self.run.whole and not request.is_partial
+        verdict = replace(
+            verdict,
+            shown=shown,
+            faithful=verdict.faithful and whole,
+            exact=verdict.exact and whole and self.newer is None,
+        )
+        measure = self.measure(request, reply)
+        if not verdict.faithful:
+            measure = replace(measure, correction=None)
+        run = replace(self.run, revision=request.revision)
+        entries += after
+        return m.Answered(
+            run, entries, verdict, measure, self.grammars, reply.style, reply.id, summary
+        )
+
+
+def split_summary(
+    before: Sequence[Entry], output: Sequence[Entry]
+) -> tuple[list[Entry], tuple[int, Entry] | None]:
+    """The entries to store, and apart from them the output's last server-side compaction."""
+    stored, summary = list(before), None
+    for entry in output:
+        if entry.kind is not Kind.COMPACTION:
+            stored.append(entry)
+        elif b'content":"' in entry.body:  # a failed one has no content
+            summary = (len(stored), entry)
+    return stored, summary
+
+
+def _counted(reply: Reply) -> int:
+    """Usage is a sum over every pass that the service made, so after a hosted tool or a
+    compaction it says nothing of the size of one request."""
+    several = any(
+        e.kind in (Kind.OTHER, Kind.COMPACTION) or e.traits & HOSTED for e in reply.entries
+    )
+    return 0 if several else reply.tokens

@@ -1,0 +1,81 @@
+"""How large a request is, and how large it may be."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from coordinator.core import spans
+from coordinator.core.entry import tokens_of
+from coordinator.core.messages import Reading
+from coordinator.outcomes import DEATHS_BEFORE_WARNING
+
+FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
+"""What is taken to fit, as a share of a refused request, when the refusal does not say."""
+SMALLEST_CEILING = 64
+SUSPECT_TOKENS, LARGE_TOKENS = 2_000, 16_000
+
+
+class Gauge(msgspec.Struct, frozen=True, gc=False):
+    """One size as we estimated it and as the service counted it, to correct other estimates by."""
+
+    estimate: int = 1
+    counted: int = 1
+
+    def tokens(self, estimate: int) -> int:
+        if estimate <= self.estimate:
+            return estimate * self.counted // self.estimate
+        # A high count may come from one file that is attached by id, so growth is only doubled.
+        rate = min(max(self.counted / self.estimate, 1), 2)
+        return self.counted + int((estimate - self.estimate) * rate)
+
+    def estimate_for(self, tokens: float) -> int:
+        if tokens <= self.counted:
+            return int(tokens * self.estimate / self.counted)
+        rate = min(max(self.counted / self.estimate, 1), 2)
+        return self.estimate + int((tokens - self.counted) / rate)
+
+
+def gauge_of(reading: Reading) -> Gauge:
+    size = reading.head.size
+    if size.correction == size.fixed or not reading.run.whole:
+        return Gauge()
+    window = tokens_of(reading.entries)
+    return Gauge(max(window + size.fixed, 1), max(window + size.correction, 1))
+
+
+class Lesson(NamedTuple):
+    ceiling: int
+    gauge: Gauge
+
+
+def learn(
+    gauge: Gauge, estimate: int, limit: int | None, requested: int | None, again: bool
+) -> Lesson:
+    """From the refusal of a request, and the counts that the refusal states.
+
+    `again` means that what the last refusal stated did not help, so it is not trusted.
+    """
+    if limit and requested and requested > limit and not again:
+        return Lesson(limit, Gauge(estimate, requested))
+    guess = int(gauge.tokens(estimate) * (LATER_SHRINK if again else FIRST_SHRINK))
+    return Lesson(max(min(guess, limit or guess), SMALLEST_CEILING), gauge)
+
+
+def suspected_ceiling(reading: Reading, tokens: int) -> int | None:
+    """For runs whose requests and errors we never see: a size that may get past what kills them."""
+    head, policy = reading.head, reading.policy
+    deaths, largest = head.runs.unanswered, head.size.largest
+    unjudged = spans.union(head.marks.unseen, head.marks.loose)
+    news = [e.tokens for e in reading.entries if spans.holds(unjudged, e.id)] if unjudged else []
+    if policy.context_tokens is None:
+        giants = [n for n in news if n > max(largest, SUSPECT_TOKENS if deaths else LARGE_TOKENS)]
+        if giants and deaths < 2:
+            return min(tokens - sum(giants) + min(giants), policy.trigger_tokens or tokens)
+        if policy.past_wait(sum(news)):
+            return (policy.trigger_tokens or tokens) >> 2 * deaths or SMALLEST_CEILING
+    if deaths and tokens > 2 * max(largest, SUSPECT_TOKENS):
+        return max(tokens >> 2 * deaths, largest, SUSPECT_TOKENS // 2)
+    if deaths >= DEATHS_BEFORE_WARNING:  # the largest may have been another model's
+        halvings = (deaths - DEATHS_BEFORE_WARNING) % 8
+        return max(min(largest, tokens) >> halvings, SUSPECT_TOKENS // 2)
+    return None

@@ -1,0 +1,52 @@
+"""Take up a newer window in the middle of a run."""
+
+from collections.abc import Sequence
+
+from coordinator.core import spans
+from coordinator.core.entry import NO_ID, PINNED, Entry, Kind
+from coordinator.core.messages import Reading
+
+
+def swapped(
+    entries: Sequence[Entry], had: Sequence[Entry], first: Reading, newer: Reading
+) -> list[Entry]:
+    """The entries, with the newer window in place of those that it has folded or deleted.
+
+    That window has not been through the run's filter, so the filter's choices are kept: what
+    it dropped stays out, and what it changed stays changed.
+    """
+    log, marks, began = newer.head.log, newer.head.marks, first.head
+    boundary = max(newer.head.checkpoints.cut, began.checkpoints.cut)
+    shown = {entry.id: entry for entry in entries}
+    held = {entry.id: entry for entry in had}
+    private = spans.union(spans.union(marks.withheld, marks.unseen), marks.loose)
+
+    base = []
+    for entry in newer.entries:
+        id = entry.id
+        if id >= boundary:
+            continue
+        if id in shown:
+            base.append(entry if id in held and shown[id].body == held[id].body else shown[id])
+        elif id not in held and id not in marks.forms and not spans.holds(private, id):
+            base.append(entry)
+
+    # Entries that are not the session's keep their places. But a run that was resumed after a
+    # compaction may hold old history that we no longer recognise.
+    fresh = first.run.revision == began.log.revision
+    before: list[Entry] = []
+    after: list[Entry] = []
+    past_start = False
+    for entry in entries:
+        if entry.id != NO_ID:
+            past_start = True
+            if entry.id >= boundary and (entry.id >= log.next_id or spans.holds(log.ids, entry.id)):
+                after.append(entry)
+        elif entry.kind is Kind.COMPACTION:
+            if after and log.rewritten <= first.run.revision:
+                after.append(entry)
+        elif past_start:
+            after.append(entry)
+        elif fresh or entry.kind in PINNED:
+            before.append(entry)
+    return [*before, *base, *after]

@@ -1,0 +1,114 @@
+"""The running parts of an open host, and the order in which they start and stop."""
+
+import contextvars
+import threading
+from collections.abc import Coroutine
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from coordinator.compaction.folding import Services
+from coordinator.compaction.jobs import Jobs
+from coordinator.compaction.scheduler import Scheduler
+from coordinator.core.context import Context, Due, Effect
+from coordinator.core.records import Ceiling
+from coordinator.errors import WrongLoop
+from coordinator.grammars.windows import assemble
+from coordinator.limits import Limits
+from coordinator.runtime.environment import Runtime
+from coordinator.runtime.group_commit import GroupCommit
+from coordinator.runtime.hooks import Hooks
+from coordinator.runtime.listener import Listener, OnEvent
+from coordinator.runtime.registry import Registry
+from coordinator.runtime.replica import landed
+from coordinator.runtime.tenants import Tenants
+from coordinator.runtime.turn_queue import TurnQueue
+from coordinator.stores.protocol import Store
+
+
+class Engine:
+    def __init__(
+        self,
+        store: Store,
+        tenants: Tenants,
+        limits: Limits,
+        on_event: OnEvent | None,
+        runtime: Runtime,
+    ) -> None:
+        self.tenants, self.limits, self.runtime = tenants, limits, runtime
+        self._thread = threading.get_ident()
+        self._variables = contextvars.copy_context()
+        self._tasks = anyio.create_task_group()
+        self._compactions = anyio.create_task_group()
+        self._stopping = anyio.Event()
+        self._graceful = False
+        self.started = anyio.Event()
+
+        self.ceilings: dict[str, Ceiling] = {}
+        """The limits that models have stated, for the sessions that have yet to meet them."""
+        self.hooks = Hooks(runtime, limits)
+        context = Context(tenants.default, limits, runtime.draw, assemble)
+        self.store = GroupCommit(store, runtime, limits.store_seconds, landed)
+        self.listener = Listener(on_event, runtime, limits.events)
+        self.registry = Registry(
+            context, self.store, runtime, self._perform, lambda run: self._spawn(self._tasks, run)
+        )
+        self.scheduler = Scheduler(limits.compactions, tenants.many, runtime.new_reply)
+        services = Services(
+            tenants, limits, self.registry, self.store, self.scheduler, runtime, self.hooks
+        )
+        self.jobs = Jobs(services, self.listener, lambda run: self._spawn(self._compactions, run))
+        self.turns = TurnQueue(runtime.new_reply, limits.wait_seconds)
+
+    def _spawn(self, group: TaskGroup, run: Coroutine[Any, Any, None]) -> None:
+        group.create_task(run, context=self._variables)
+
+    def _perform(self, effect: Effect) -> None:
+        if isinstance(effect, Due):
+            self.jobs.submit(effect.session_id, effect.order, effect.tokens)
+        else:
+            self.listener.emit(effect)
+
+    def check_loop(self) -> None:
+        if threading.get_ident() != self._thread or not self.runtime.loop.is_running():
+            raise WrongLoop(
+                "this host runs on another thread or event loop; for Runner.run_sync and other "
+                "blocking code, use coordinator.blocking.BlockingCoordinator"
+            )
+
+    async def run(self) -> None:
+        """Serve until `stop`. Shielded, so that a cancelled host still answers every caller."""
+        with anyio.CancelScope(shield=True):
+            async with self._tasks:
+                try:
+                    for service in (self.store.run, self.registry.sweep, self.listener.run):
+                        self._tasks.start_soon(service)
+                    await self._run_compactions()
+                    await self.registry.drain()
+                    await self.listener.flush()
+                    if self._graceful:
+                        await self.store.finish_sweeping()
+                finally:
+                    self.registry.close()
+                    self._tasks.cancel_scope.cancel()
+
+    async def _run_compactions(self) -> None:
+        async with self._compactions:
+            try:
+                self.started.set()
+                await self._stopping.wait()
+                if self._graceful:
+                    with anyio.move_on_after(self.limits.shutdown_seconds):
+                        await self.registry.drain()
+                        await self.jobs.idle()
+                    await self.jobs.finish_interrupted()
+            finally:
+                self.turns.close()
+                self.jobs.close()
+                self._compactions.cancel_scope.cancel()
+
+    def stop(self, graceful: bool) -> None:
+        self._graceful = graceful
+        self.turns.close()
+        self._stopping.set()

@@ -1,0 +1,56 @@
+"""Make rows from checkpoints that list their items in full, as exports and format 1 do. Pure."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from coordinator.core import spans
+from coordinator.core.entry import Entry
+from coordinator.core.records import Checkpoint, Checkpoints, Log
+from coordinator.core.state import Row
+from coordinator.usage import Usage
+
+
+class ChainBuilder:
+    def __init__(self, log: Log, last_made: int) -> None:
+        """`last_made` is the lowest id in use."""
+        self._log = log
+        self._shown: dict[tuple[int, bytes], int] = {}
+        self.checkpoints = Checkpoints(last_made=last_made)
+
+    def add(
+        self,
+        covers: int,
+        base: Sequence[Entry],
+        made_at: float,
+        tokens_before: int,
+        tokens_after: int,
+        usage: Usage,
+    ) -> list[Row]:
+        """The rows for the next checkpoint, which shares what it can with the one before."""
+        log, chain = self._log, self.checkpoints
+        rows: list[Row] = []
+        keys = []
+        for entry in base:
+            if (key := self._shown.get((entry.id, entry.body))) is None:
+                key = chain.last_made - len(rows) - 1
+                rows.append(replace(entry, key=key))
+            keys.append(key)
+        self._shown = {(entry.id, entry.body): key for entry, key in zip(base, keys, strict=True)}
+
+        covered = spans.part(log.ids, 0, covers - log.dropped)
+        cut = covered[-1] if covered else log.floor
+        made = (chain.last_made - len(rows), chain.last_made)
+        figures = (made_at, tokens_before, tokens_after, usage)
+        added = Checkpoint(chain.next_key, cut, covers, Checkpoint.runs_of(keys), made, *figures)
+        longer = spans.add(chain.keys, added.key, added.key + 1)
+        chain = replace(chain, keys=longer, next_key=added.key + 1, last_made=made[0])
+        self.checkpoints = chain.ending_at(added)
+        return [*rows, added]
+
+
+def settled_grammars(grammars: int, entries: Iterable[Entry]) -> int:
+    """What is already stored must open even if it mixes grammars, so then the first one wins."""
+    for entry in entries:
+        grammars = grammars & entry.grammars or grammars
+    return grammars

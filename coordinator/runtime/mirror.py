@@ -1,0 +1,141 @@
+"""Follow a history that the caller owns, and give back the window to send in its place."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any, NamedTuple, Self
+
+import attrs
+import msgspec
+
+from coordinator.core import messages as m
+from coordinator.core import spans
+from coordinator.core.entry import ANY_GRAMMAR, Entry
+from coordinator.core.records import Head
+from coordinator.grammars.encoding import check_list, plain
+from coordinator.grammars.payloads import Item, item_of, items_of, json_of
+from coordinator.requests.coverage import all_shown
+from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
+from coordinator.runtime.cycle import Cycle
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.environment import encode
+from coordinator.runtime.reading import read_originals
+
+RECENT_ITEMS = 64
+"""An edit among the last so many is found without reading the transcript."""
+
+_encode = msgspec.json.Encoder(enc_hook=plain).encode
+
+
+class Slot(NamedTuple):
+    """One item of the window."""
+
+    position: int | None
+    """Of the history's item that it stands for. None for a summary or a notice."""
+    item: Item | None
+    """None if the history's own item is to be sent as it is."""
+
+
+@attrs.define
+class Mirror:
+    """One model call of a caller who owns the history."""
+
+    _cycle: Cycle
+    _draft: Draft
+    _request: Request
+
+    @classmethod
+    async def open(
+        cls,
+        engine: Engine,
+        session_id: str,
+        history: Iterable[object],
+        *,
+        grammars: int = ANY_GRAMMAR,
+        model: str | None = None,
+        fixed: int = 0,
+    ) -> Self:
+        """`fixed` is an estimate of the tokens in the instructions and tools."""
+        check_list(history)
+        items = list(history)
+        setup = await engine.tenants.setup(session_id, engine.hooks)
+        head = engine.registry.last_head(session_id)
+        reading = None
+        while reading is None:
+            head = head or await engine.registry.ask(session_id, m.GetHead())
+            message = await _compared(engine, session_id, head, items, grammars)
+            head, reading = None, await engine.registry.ask(session_id, message, setup)
+        cycle = Cycle(engine, session_id, setup, Cursor.at(reading))
+        cycle.aim(model or reading.head.size.model, fixed, grammars)
+        draft = Draft(Way.FOLLOW, reading.entries, m.Verdict())
+        return cls(cycle, draft, await cycle.prepare(draft))
+
+    def items(self) -> list[Item]:
+        return items_of(self._request.entries)
+
+    def slots(self) -> list[Slot]:
+        log = self._cycle.cursor.reading.head.log
+        first = min((entry.id for entry in self._request.entries if entry.id > 0), default=0)
+        ids = spans.members(spans.within(log.ids, first))
+        places = {id: position for position, id in enumerate(ids, log.position(first))}
+        return [
+            Slot(places.get(e.id), None if e.id in places and e.key == e.id else item_of(e))
+            for e in self._request.entries
+        ]
+
+    async def refused(self, error: BaseException) -> bool:
+        """Whether there is now a smaller window to try."""
+        retry = await self._cycle.refused(self._draft, self._request, error)
+        self._request = retry or self._request
+        return retry is not None
+
+    async def answered(self, input_tokens: int = 0) -> None:
+        """The model took the window. `input_tokens` is its own count, if it made one pass."""
+        cycle, request, reply = self._cycle, self._request, Reply((), input_tokens)
+        cycle.answered(request, reply)
+        cursor = cycle.cursor
+        # Usage is worth a commit only near the trigger, or once there is a limit to remember.
+        near = cursor.policy.past_tokens(2 * max(input_tokens, request.crowded))
+        if near or cursor.ceiling or request.forced != cursor.head.size.shortened:
+            message = cursor.answered(request, all_shown(()), (), reply)
+            await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
+
+
+async def _compared(
+    engine: Engine, session_id: str, head: Head, items: list[Any], grammars: int
+) -> m.Follow:
+    """What must change for the transcript under `head` to be `items`."""
+    length = head.log.length
+    try:
+        whole = _encode(items)
+    except (TypeError, ValueError, OverflowError, RecursionError, AttributeError):
+        # Encoding one at a time mends a lone surrogate, and names any item that cannot be stored.
+        items = items_of(await encode(items, engine.limits))
+        whole = _encode(items)
+
+    kept = length
+    if head.followed is not None and not _is_followed(head, items, length, ()):
+        recent = (await engine.registry.ask(session_id, m.GetWindow(RECENT_ITEMS))).entries
+        end = [entry for entry in recent if entry.key >= max(head.checkpoints.cut, 1)]
+        kept = length - len(end)
+        if kept < 0 or not _is_followed(head, items, kept, end):
+            head, end = await read_originals(engine.store, session_id, lambda now: now.log.ids)
+            kept = 0
+        if kept or not head.log.dropped:  # dropped originals cannot be compared
+            kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end))
+    entries = await encode(items[kept:], engine.limits, first=kept)
+    return m.Follow(head, kept, entries, sha256(whole[1:-1]).digest(), grammars)
+
+
+def _is_followed(head: Head, items: list[Any], count: int, end: Sequence[Entry]) -> bool:
+    """Whether the first `count` items and then `end` are the history that was last followed."""
+    assert head.followed is not None
+    known = [*items[:count], *[msgspec.Raw(json_of(end)[1:-1])] * bool(end)]
+    return count <= len(items) and sha256(_encode(known)[1:-1]).digest() == head.followed.digest
+
+
+def _in_common(items: Sequence[Any], stored: Sequence[Entry]) -> int:
+    for count, (item, entry) in enumerate(zip(items, stored, strict=False)):
+        if (body := _encode(item)) != entry.body and msgspec.json.decode(body) != item_of(entry):
+            return count
+    return min(len(items), len(stored))

@@ -1,0 +1,247 @@
+"""Keep a session in memory in step with the store: which rows to fetch, and what to write.
+
+A row never changes, and its key is never reused. So whatever is at hand stays true for as long
+as the incarnation lasts, and catching up is fetching the rows that a newer head names.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from typing import cast
+
+from msgspec.structs import replace
+
+from coordinator.core import spans
+from coordinator.core.entry import Entry, size_of
+from coordinator.core.records import FORM_KEYS, NO_HEAD, Checkpoint, Head, Log
+from coordinator.core.spans import HIGHEST, Spans
+from coordinator.core.state import Row, State
+from coordinator.errors import SessionDamaged, StoreError, StoreUnavailable
+from coordinator.runtime.rows import decode_head, decode_row, encode_head, encode_row
+from coordinator.stores.protocol import Page, Read, Write
+
+PAGE_ROWS = 500
+"""Fetched at a time, so that waking one long session does not hold up the others."""
+PART_ROWS, PART_BYTES = 2_000, 4 * 2**20
+"""A larger write goes in parts, for the same reason."""
+RECENT_WRITERS = 16
+
+_UNKNOWN = -1
+
+
+class Replica:
+    __slots__ = ("_writers", "damaged", "saved", "state", "touched", "version", "wanted")
+
+    def __init__(self, session_id: str) -> None:
+        self.state = State(session_id)
+        self.saved = NO_HEAD
+        """The head as the store has it."""
+        self.version = _UNKNOWN
+        self.touched = 0.0
+        self.damaged = False
+        """The stored head cannot be read."""
+        self.wanted: Spans = ()
+        """Rows that a decision has asked for."""
+        self._writers: dict[int, int] = {}
+
+    @property
+    def size(self) -> int:
+        state = self.state
+        if not state.shelf:
+            return state.window.size
+        return state.window.size + size_of(r for r in state.shelf.values() if isinstance(r, Entry))
+
+    # Loading
+
+    def next_read(self, window: bool) -> Read | None:
+        """None once the head is at hand, with the wanted rows and, if asked for, the window."""
+        state = self.state
+        if self.version == _UNKNOWN:
+            known = self.saved.log.next_id  # most often another worker has just appended
+            ahead = [(known, known + PAGE_ROWS)] if self.saved.incarnation else []
+            return Read(state.session_id, ahead)
+        keys = self.wanted or (self._fill_window() if window and not state.loaded else ())
+        if not keys:
+            return None
+        return Read(state.session_id, list(spans.ranges(spans.part(keys, 0, PAGE_ROWS))))
+
+    def _fill_window(self) -> Spans:
+        """Move what the window lacks from the shelf, and return the next keys that neither has."""
+        state = self.state
+        window, shelf, chain = state.window, state.shelf, state.head.checkpoints
+        lacking: list[int] = []
+        if chain.keys and window.checkpoint is None:
+            checkpoint = shelf.get(chain.keys[-1] - 1)
+            keys = (
+                checkpoint.window() if isinstance(checkpoint, Checkpoint) else [chain.keys[-1] - 1]
+            )
+            lacking = [key for key in keys if key not in shelf]
+            if isinstance(checkpoint, Checkpoint) and not lacking:
+                window.set_base(checkpoint, [cast(Entry, shelf[key]) for key in keys])
+        rest = spans.within(
+            state.head.log.ids, window.tail[-1].id + 1 if window.tail else chain.cut
+        )
+        at_hand = [shelf[id] for id in takewhile(shelf.__contains__, spans.members(rest))]
+        window.extend(cast(list[Entry], at_hand))
+        later = spans.members(spans.part(rest, len(at_hand)))
+        lacking += islice((id for id in later if id not in shelf), PAGE_ROWS)
+        state.loaded = not lacking
+        return spans.of(lacking)
+
+    def absorb(self, read: Read, page: Page) -> None:
+        state = self.state
+        if page.version != self.version:
+            self._adopt(page)
+        elif not page.rows or page.rows[0][0] != read.ranges[0][0]:
+            raise SessionDamaged(state.session_id)
+        for key, value in page.rows:
+            state.shelf[key] = decode_row(state.session_id, key, value)
+        if self.wanted:
+            asked = spans.part(self.wanted, 0, PAGE_ROWS)
+            got = spans.of(key for key in spans.members(asked) if key in state.shelf)
+            self.wanted = spans.minus(self.wanted, got)
+
+    def _adopt(self, page: Page) -> None:
+        state = self.state
+        head, self._writers, self.damaged = NO_HEAD, {}, False
+        try:
+            if page.head is not None:
+                stored = decode_head(state.session_id, page.head)
+                head, self._writers = stored.head, stored.writers
+        except SessionDamaged:
+            head, self.damaged = Head(page.log, Log(cleared=True)), True
+        if head.incarnation != self.saved.incarnation or self.damaged:
+            state.start_over(head)
+        elif head.log.revision != self.saved.log.revision:
+            state.unload()
+        elif head.log.ids != self.saved.log.ids:
+            state.loaded = False
+        state.head = self.saved = head
+        self.version, self.touched, self.wanted = page.version, page.touched, ()
+
+    # Writing
+
+    @property
+    def changed(self) -> bool:
+        head, saved = self.state.head, self.saved
+        if not (head.incarnation or saved.incarnation):
+            self.state.head = saved  # what would be noted about a session that does not exist
+            return False
+        return head != saved or self.state.metadata is not None
+
+    def writes(self, now: float, writer: int) -> Iterator[Write]:
+        """The changes. Take each write only once the one before it is committed.
+
+        All but the last only put rows in place, where nothing shows them yet.
+        """
+        state, saved = self.state, self.saved
+        head = state.head = replace(state.head, staged=()) if state.head.staged else state.head
+        rows = state.added
+        if state.doomed:
+            rows = [row for row in rows if not spans.holds(state.doomed, row.key)]
+        same = head.incarnation == saved.incarnation
+        doomed = spans.union(state.doomed, saved.staged) if same else ()
+        parts = _parts(rows)
+        for part in parts[:-1]:
+            yield self._write(_staging(saved, head), part, now, writer)
+
+        write = self._write(head, parts[-1], now, writer)
+        write.doomed = write.doomed or list(spans.ranges(doomed))
+        write.metadata = state.metadata
+        for row in reversed(rows):
+            if 0 < row.key < FORM_KEYS:
+                write.active = cast(Entry, row).time
+                break
+        yield write
+
+    def _write(self, head: Head, rows: list[Row], now: float, writer: int) -> Write:
+        session_id, old = self.state.session_id, self.saved.incarnation
+        if not head.incarnation:
+            return Write(session_id, self.version, 0, now, old, None)
+        # Versions start at a random number, so none recurs in a session deleted and made again.
+        version = (self.version or head.incarnation) + 1
+        writers = self._writers
+        writers.pop(writer, None)
+        writers[writer] = version
+        if len(writers) > RECENT_WRITERS:
+            del writers[next(iter(writers))]
+        encoded = [(row.key, encode_row(row)) for row in rows]
+        stored = encode_head(head, writers)
+        write = Write(session_id, self.version, version, now, head.incarnation, stored, encoded)
+        if old and old != head.incarnation:
+            write.doomed = [(0, 0)]  # the store dooms the whole of the old log by itself
+        return write
+
+    def committed(self, write: Write) -> None:
+        self.version, self.touched = write.version, write.touched
+
+    def settle(self) -> None:
+        """All that was decided is stored."""
+        state = self.state
+        self.damaged = self.damaged and state.head is self.saved
+        self.saved = state.head
+        if state.loaded:
+            state.shelf.clear()
+        else:
+            state.shelf.update((row.key, row) for row in state.added)
+        state.added, state.doomed, state.metadata = [], (), None
+
+    def rewind(self) -> None:
+        """Forget what was not committed. The next page brings the head that won."""
+        state, saved = self.state, self.saved
+        head = state.head
+        if (head.incarnation, head.log.revision) == (saved.incarnation, saved.log.revision):
+            state.window.remove(saved.log.next_id, HIGHEST)
+            state.head, state.added, state.doomed, state.metadata = saved, [], (), None
+        else:
+            state.start_over(saved)
+        self.version = _UNKNOWN
+
+
+def _parts(rows: list[Row]) -> list[list[Row]]:
+    parts: list[list[Row]] = [[]]
+    size = 0
+    for row in rows:
+        if len(parts[-1]) == PART_ROWS or size >= PART_BYTES:
+            parts.append([])
+            size = 0
+        parts[-1].append(row)
+        size += len(row.body) if isinstance(row, Entry) else 0
+    return parts
+
+
+def _staging(old: Head, new: Head) -> Head:
+    """The session as it was, but with the keys of the new rows taken."""
+    if old.incarnation != new.incarnation:
+        empty = Log(cleared=new.log.cleared)
+        old = Head(new.incarnation, empty, compaction=old.compaction, append_keys=old.append_keys)
+    taken = old.staged
+    for start, stop in (
+        (new.checkpoints.last_made, old.checkpoints.last_made),
+        (old.log.next_id, new.log.next_id),
+        (old.marks.next_form, new.marks.next_form),
+        (old.checkpoints.next_key, new.checkpoints.next_key),
+    ):
+        taken = spans.add(taken, start, stop) if start < stop else taken
+    chain = new.checkpoints
+    return replace(
+        old,
+        log=replace(old.log, next_id=new.log.next_id),
+        checkpoints=replace(old.checkpoints, last_made=chain.last_made, next_key=chain.next_key),
+        marks=replace(old.marks, next_form=new.marks.next_form),
+        staged=taken,
+    )
+
+
+def landed(writer: int, write: Write, page: Page) -> bool | StoreError:
+    """Whether a conflict was with an earlier try of the same write, whose answer was lost."""
+    if page.head is None:
+        return write.head is None
+    try:
+        writers = decode_head(write.session_id, page.head).writers
+    except SessionDamaged:
+        return False
+    if writer in writers:
+        return writers[writer] == write.version
+    if len(writers) < RECENT_WRITERS or min(writers.values()) <= write.version:
+        return False
+    return StoreUnavailable("a commit's answer was lost, and other workers have since hidden it")

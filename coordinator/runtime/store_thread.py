@@ -1,0 +1,58 @@
+"""The thread that makes a host's store calls.
+
+A hop through `anyio.to_thread` or an executor costs as much as a commit to a fast disk.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from coordinator.runtime.reply import Loop, Reply
+
+T = TypeVar("T")
+
+
+class StoreThread:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._replies: SimpleQueue[Reply[Any] | None] = SimpleQueue()
+        self._calls: dict[Reply[Any], Callable[[], Any]] = {}
+        self._thread: threading.Thread | None = None
+        self._sent = self._finished = 0
+
+    @property
+    def idle(self) -> bool:
+        return self._sent == self._finished
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Cancelling drops a call that has not begun, and abandons one that has."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
+            self._thread.start()
+        reply: Reply[T] = self._loop.new_reply()
+        self._calls[reply] = call
+        self._sent += 1
+        self._replies.put(reply)
+        try:
+            return await reply.wait()
+        finally:
+            self._calls.pop(reply, None)
+
+    def close(self) -> None:
+        self._replies.put(None)
+
+    def _serve(self) -> None:
+        while (reply := self._replies.get()) is not None:
+            self._answer(reply)
+
+    def _answer(self, reply: Reply[Any]) -> None:
+        deliver: Callable[[Any], None]
+        try:
+            deliver, answer = reply.set, self._calls.pop(reply, lambda: None)()
+        except BaseException as error:
+            deliver, answer = reply.fail, error
+        self._finished += 1
+        with suppress(RuntimeError):  # an abandoned call can outlive the loop
+            self._loop.call_from_thread(deliver, answer)
