@@ -44,6 +44,7 @@ from coordinator.host import Coordinator, Stats
 from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Original, Queued, Reason, SessionInfo, Skipped, Status
 from coordinator.policy import CompactionContext, Policy
+from coordinator.recall.tools import recall_definitions
 from coordinator.session import Session
 from coordinator.stores import Store
 from coordinator.turn import Turn
@@ -108,5 +109,6 @@ __all__ = [
     "compact_context",
     "has_compaction",
     "is_compaction",
+    "recall_definitions",
     "trim",
 ]

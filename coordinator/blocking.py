@@ -73,6 +73,8 @@ class BlockingSession(_Facade[Session]):
     clear_session = _blocking(Session.clear_session)
     transcript = _blocking(Session.transcript)
     originals = _blocking(Session.originals)
+    search = _blocking(Session.search)
+    recall = _blocking(Session.recall)
     status = _blocking(Session.status)
     metadata = _blocking(Session.metadata)
     set_metadata = _blocking(Session.set_metadata)

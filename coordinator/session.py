@@ -25,6 +25,10 @@ from coordinator.errors import InvalidInput
 from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
 from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
 from coordinator.policy import Mode, check_mode
+from coordinator.recall.search import search
+from coordinator.recall.sources import Source
+from coordinator.recall.tools import answer
+from coordinator.recall.words import terms_of
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode, is_light
 from coordinator.runtime.forking import forked
@@ -126,6 +130,25 @@ class Session:
         head, entries = await read_originals(engine.store, self.session_id, choose)
         first = head.log.position(entries[0].id) if entries else 0
         return await engine.runtime.compute(entries, lambda: _originals(enumerate(entries, first)))
+
+    async def search(self, query: str, limit: int = 10) -> list[Original]:
+        """The originals that match best, best first, whether folded, withheld or neither.
+
+        The query is plain text. This is for the application: give the model `recall` instead.
+        """
+        if not isinstance(query, str):
+            raise InvalidInput(f"a query is a string, not {type(query).__name__}")
+        check_count("limit", limit, required=True)
+        engine = self._engine()
+        ids, page = await search(Source(engine, self.session_id), terms_of(query), limit)
+        entries, position = [page.entries[id] for id in ids], page.view.log.position
+        return await engine.runtime.compute(
+            entries, lambda: _originals((position(entry.id), entry) for entry in entries)
+        )
+
+    async def recall(self, name: str, arguments: str | Mapping[str, object]) -> str:
+        """The output for the model's call to one of the tools in `recall_definitions`."""
+        return await answer(self._engine(), self.session_id, name, arguments)
 
     async def status(self) -> Status:
         return await self._engine().registry.ask(self.session_id, m.GetStatus())

@@ -7,6 +7,7 @@ from coordinator.errors import MissingExtra
 if find_spec("agents") is None:
     raise MissingExtra("agents")
 
+from coordinator.agents.recall import recall_tools
 from coordinator.agents.session import AgentSession
 
-__all__ = ["AgentSession"]
+__all__ = ["AgentSession", "recall_tools"]

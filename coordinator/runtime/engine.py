@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,12 +19,30 @@ from coordinator.limits import Limits
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
+from coordinator.runtime.lanes import Waiter
 from coordinator.runtime.listener import Listener, OnEvent
 from coordinator.runtime.registry import Registry
 from coordinator.runtime.replica import landed
 from coordinator.runtime.tenants import Tenants
 from coordinator.runtime.turn_queue import TurnQueue
-from coordinator.stores.protocol import Store
+from coordinator.stores.protocol import Store, Write
+
+
+class Cache(Protocol):
+    """Holds something made from stored rows, as the search indexes do."""
+
+    def before_write(self, write: Write) -> None: ...
+
+    async def sweep(self) -> None: ...
+
+
+class WatchedCommit(GroupCommit):
+    cache: Cache | None = None
+
+    def write(self, write: Write, waiter: Waiter[bool]) -> None:
+        if self.cache is not None:
+            self.cache.before_write(write)
+        super().write(write, waiter)
 
 
 class Engine:
@@ -49,7 +67,7 @@ class Engine:
         """The limits that models have stated, for the sessions that have yet to meet them."""
         self.hooks = Hooks(runtime, limits)
         context = Context(tenants.default, limits, runtime.draw, assemble)
-        self.store = GroupCommit(store, runtime, limits.store_seconds, landed)
+        self.store = WatchedCommit(store, runtime, limits.store_seconds, landed)
         self.listener = Listener(on_event, runtime, limits.events)
         self.registry = Registry(
             context, self.store, runtime, self._perform, lambda run: self._spawn(self._tasks, run)
@@ -60,6 +78,10 @@ class Engine:
         )
         self.jobs = Jobs(services, self.listener, lambda run: self._spawn(self._compactions, run))
         self.turns = TurnQueue(runtime.new_reply, limits.wait_seconds)
+
+    def keep(self, cache: Cache) -> None:
+        self.store.cache = cache
+        self._spawn(self._tasks, cache.sweep())
 
     def _spawn(self, group: TaskGroup, run: Coroutine[Any, Any, None]) -> None:
         group.create_task(run, context=self._variables)

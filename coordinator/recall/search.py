@@ -1,0 +1,59 @@
+"""One search: bring the index up to the stored head, rank, and read the hits afresh."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from coordinator.core import spans
+from coordinator.recall.index import Index
+from coordinator.recall.ranking import Matches, best
+from coordinator.recall.sources import Source
+from coordinator.recall.views import Page
+from coordinator.runtime.replica import PAGE_ROWS
+
+
+async def search(source: Source, terms: Sequence[str], limit: int) -> tuple[list[int], Page]:
+    """The ids of the hits, best first, and a page that holds them."""
+    for _ in range(2):
+        hashes = await _rank(source, terms, limit)
+        page = await source.read(spans.of(hashes))
+        same = [id for id in hashes if hash(page.texts.get(id)) == hashes[id]]
+        if len(same) == len(hashes):
+            break
+        # The session changed under us, or the filter no longer does what it did.
+        source.shelf.drop((source.session_id, source.for_model))
+    return same, page
+
+
+async def _rank(source: Source, terms: Sequence[str], limit: int) -> dict[int, int]:
+    """The hash of each hit's text, best first."""
+    shelf = source.shelf
+    slot = shelf.take((source.session_id, source.for_model))
+    await source.engine.registry.flush(source.session_id)
+    earlier = Matches([[] for _ in terms])
+    hashes: dict[int, int] = {}
+
+    def collect(index: Index) -> None:
+        matches, more = index.matches(terms)
+        earlier.absorb(matches)
+        hashes.update(more)
+
+    def finish(index: Index) -> dict[int, int]:
+        if earlier.lengths:
+            collect(index)
+        matches, known = (earlier, hashes) if earlier.lengths else index.matches(terms)
+        return {id: known[id] for id in best(matches, limit)}
+
+    async with slot.lock:
+        page, index = await source.read(), slot.index
+        lacking = await shelf.run(partial(index.update, page))
+        shelf.weigh(slot)
+        while lacking:
+            if not shelf.holds(slot):
+                # There is no room. Keep only what matches, and go on a page at a time.
+                await shelf.run(partial(collect, index))
+                index = Index()
+            wanted = spans.part(lacking, 0, PAGE_ROWS)
+            await shelf.run(partial(index.update, await source.read(wanted)))
+            shelf.weigh(slot)
+            lacking = spans.minus(lacking, wanted)
+        return await shelf.run(partial(finish, index))
