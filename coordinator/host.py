@@ -15,6 +15,7 @@ from coordinator.arguments import check_count
 from coordinator.compactors.protocol import Compactor
 from coordinator.errors import HostClosed, InvalidInput, WrongLoop
 from coordinator.limits import Limits
+from coordinator.migrations import open_store
 from coordinator.outcomes import SessionInfo
 from coordinator.policy import Policy
 from coordinator.runtime import catalogue
@@ -99,7 +100,7 @@ class Coordinator:
         engine = self._make_engine(self._make_runtime())
         raised = None
         try:
-            await engine.store.open()
+            await open_store(engine.store, engine.runtime)
             async with anyio.create_task_group() as supervisor:
                 supervisor.start_soon(engine.run)
                 try:

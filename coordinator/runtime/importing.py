@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry
+from coordinator.core.entry import RESPONSES, Entry
 from coordinator.core.records import Checkpoint, Checkpoints, Log
 from coordinator.core.state import Row
 from coordinator.usage import Usage
@@ -48,9 +48,18 @@ class ChainBuilder:
         self.checkpoints = chain.ending_at(added)
         return [*rows, added]
 
+    def leave_out(self, count: int) -> None:
+        """Keep the places of checkpoints that were lost, so that going back to one is an error."""
+        chain = self.checkpoints
+        keys = spans.add(chain.keys, chain.next_key, chain.next_key + count)
+        self.checkpoints = replace(chain, keys=keys, next_key=chain.next_key + count)
+
 
 def settled_grammars(grammars: int, entries: Iterable[Entry]) -> int:
-    """What is already stored must open even if it mixes grammars, so then the first one wins."""
+    """What is already stored must open even if it mixes grammars. Then Responses wins if an item
+    suits nothing else, and otherwise the first grammar does."""
     for entry in entries:
+        if entry.grammars == RESPONSES:
+            return RESPONSES
         grammars = grammars & entry.grammars or grammars
     return grammars

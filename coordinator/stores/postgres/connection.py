@@ -8,7 +8,7 @@ import os
 import selectors
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -32,12 +32,16 @@ SELECT pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true),
         THEN pg_catalog.set_config('transaction_timeout', '0', true) END,
     CASE WHEN pg_catalog.current_setting('synchronous_commit') OPERATOR(pg_catalog.=) 'off'
         THEN pg_catalog.set_config('synchronous_commit', 'on', true) END"""
+# So that a worker that is frozen, or whose machine has gone, loses its locks in the end.
+_IDLE_LIMIT = b"SET LOCAL idle_in_transaction_session_timeout = '5min'"
 
 # SQLSTATE classes: connection, rollback, operator intervention; too many connections, lock timeout,
 # and a server that was demoted to read-only.
 _PASSING = ("08", "40", "57", "53300", "55P03", "25006")
 _REFUSED_LOGIN = ("authentication failed", "does not exist", "no password supplied", "pg_hba.conf")
 _BAD_URL = "the PostgreSQL URL is not valid; percent-encode any '@', '/', '?' or '%' in a password"
+
+Transaction = psycopg.Connection[Any]
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -81,6 +85,18 @@ class Connection:
             *_, answer, _ = _exchange(wire)
             adapter.set_pgresult(answer)
             return adapter.load_rows(0, answer.ntuples, tuple)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """For work of many statements, which holds its locks in between."""
+        self.close()
+        with self._translated(), closing(self):
+            self._connection = db = psycopg.connect(
+                **self._options, autocommit=True, prepare_threshold=None
+            )
+            db.execute(b";".join([_BEGIN, _SETTINGS, _IDLE_LIMIT]))
+            yield db
+            db.execute(b"COMMIT")
 
     def close(self) -> None:
         if self._connection is not None:

@@ -8,6 +8,7 @@ from coordinator.stores.protocol import FORMAT_VERSION, PAGE_BYTES
 
 WON, CONFLICT, LOCKED, _NEW = range(4)
 METADATA_LOG = -1
+SCHEMA_LOCK = 1131365231
 
 # Ids are UTF-8 in `bytea`, which sorts by code point and fits any server encoding. `minus_active`
 # is negated so that the order of recency ascends in both of its columns, and one comparison resumes
@@ -242,7 +243,7 @@ FUNCTIONS = _COMMIT + _READ + _SESSIONS + _SWEEP
 
 CREATE = f"""
 DO $create$ BEGIN
-    PERFORM pg_advisory_xact_lock(1131365231);
+    PERFORM pg_advisory_xact_lock({SCHEMA_LOCK});
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = {{name}}) THEN
         CREATE SCHEMA {{schema}};
     END IF;

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from urllib.parse import parse_qsl
 
 from coordinator.errors import IncompatibleStore, StoreError
 from coordinator.stores.postgres import schema as tables
+from coordinator.stores.postgres import upgrading
 from coordinator.stores.postgres.connection import Connection, compose, oids
 from coordinator.stores.protocol import (
     Listing,
@@ -20,6 +22,7 @@ from coordinator.stores.protocol import (
     check_format,
     doomed_ranges,
 )
+from coordinator.stores.upgrading import Outdated
 
 Statement = tuple[str, Sequence[int]]
 """SQL, and the types of its parameters."""
@@ -76,7 +79,10 @@ class PostgresStore:
                 raise IncompatibleStore(f"the schema {self._schema} has no coordinator tables")
             self._run((tables.CREATE, ()))
         [(version,)] = self._run(_FORMAT)
-        check_format(version, f"the schema {self._schema}")
+        where = f"the schema {self._schema}"
+        if version == 1:
+            raise Outdated(where, partial(upgrading.begin, self._connection, self._schema))
+        check_format(version, where)
 
     def close(self) -> None:
         if self._connection is not None:

@@ -1,12 +1,15 @@
 """The SQLite store's tables, and how it knows a file for its own."""
 
 import os
+from functools import partial
 
 import apsw
 
 from coordinator.errors import IncompatibleStore
 from coordinator.stores.protocol import FORMAT_VERSION, check_format
+from coordinator.stores.sqlite import upgrading
 from coordinator.stores.sqlite.database import transaction
+from coordinator.stores.upgrading import Outdated
 
 APPLICATION_ID = int.from_bytes(b"CoCo")
 
@@ -46,6 +49,8 @@ def _is_empty(path: str, db: apsw.Connection) -> bool:
         " FROM pragma_application_id, pragma_user_version"
     ).get
     if application == APPLICATION_ID:
+        if version == 1:
+            raise Outdated(path, partial(upgrading.begin, path, TABLES))
         check_format(version, path)
         return False
     # SQLite takes a file of one byte for an empty database.

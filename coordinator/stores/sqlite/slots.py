@@ -73,3 +73,10 @@ def parts_of(length: int) -> Iterator[tuple[int, int, int, int]]:
         used = min(PART_BYTES, length - offset)
         step = 1 << max(5, used.bit_length() - 4)  # eight sizes to each doubling
         yield part, offset, used, min(PART_BYTES, -(-(used or 1) // step) * step)
+
+
+def holding(log: int, key: int, value: bytes) -> Iterator[tuple[bytes, int, bytes]]:
+    """The name, `used` and body of each new slot for a row."""
+    for part, offset, used, size in parts_of(len(value)):
+        body = value[offset : offset + used].ljust(size, b"\0")
+        yield _NAME.pack(log, key + 2**63, part), used + USED_OFFSET, body

@@ -1,0 +1,62 @@
+"""How our stores hand over their format 1 tables. `coordinator.migrations` converts the bytes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import msgspec
+
+from coordinator.errors import IncompatibleStore
+
+
+class OldSession(msgspec.Struct, gc=False):
+    session_id: str
+    touched: float
+    head: bytes
+
+
+class OldItem(msgspec.Struct, gc=False):
+    position: int
+    serial: int
+    body: bytes
+
+
+class OldCheckpoint(msgspec.Struct, gc=False):
+    number: int
+    body: bytes
+
+
+class NewSession(msgspec.Struct, gc=False):
+    session_id: str
+    version: int
+    touched: float
+    """Also its place in the order of recency."""
+    log: int
+    head: bytes
+
+
+OldRow = OldSession | OldItem | OldCheckpoint
+NewRow = tuple[int, int, bytes]
+"""Log, key and value."""
+
+
+class Upgrade(Protocol):
+    """One transaction, which keeps every other writer out. If it ends well, the old tables are
+    gone and the format is the new one. Otherwise nothing has changed."""
+
+    def old_rows(self) -> Iterator[OldRow]:
+        """Each session, followed by its items and then its checkpoints, both in order."""
+
+    def put(self, sessions: Sequence[NewSession], rows: Sequence[NewRow]) -> None: ...
+
+
+Begin = Callable[[], AbstractContextManager[Upgrade | None]]
+"""Gives None if another worker has done it, and raises `StoreUnavailable` while one is at it."""
+
+
+class Outdated(IncompatibleStore):
+    """Raised by `open`."""
+
+    def __init__(self, where: str, begin: Begin) -> None:
+        super().__init__(f"{where} has format version 1; opening a host on it migrates it")
+        self.where, self.begin = where, begin
