@@ -1,61 +1,60 @@
 import argparse
+import cProfile
 import gc
-import json
+import importlib
 import multiprocessing
-import subprocess
+import pstats
 import sys
 import tempfile
 import time
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
 import anyio
 
-from benchmarks import breadth, report, scale
-from benchmarks.suite import ROWS, measure
-from tests.postgres import Server, free_port
+from benchmarks import report
+from benchmarks.suite import ROWS, faults, measure, postgres_urls, quieten
 
-SOLO = {"scale": scale.MEASURES, "breadth": breadth.MEASURES}
+SOLO = ("scale", "breadth")
+"""Modules with a list of MEASURES. Each is imported in its own process, since some are large."""
 SECONDS_PER_ROUND = 2
 
 
 def apart(function, *arguments):
+    """In a process of its own, so that nothing inherits another's heap."""
     # A forked process copies its heap at its first collection, which must not be timed.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), gc.collect) as process:
         return process.submit(function, *arguments).result()
 
 
+def measures_of(name):
+    part, _, only = name.partition(".")
+    module = importlib.import_module(f"benchmarks.{part}")
+    return [getattr(module, only)] if only else module.MEASURES
+
+
 def measure_solo(function, quick):
+    quieten()
     with tempfile.TemporaryDirectory() as folder:
         return anyio.run(function, Path(folder) / "db", 100 if quick else 1)
 
 
-@contextmanager
-def redis_url():
-    port = free_port()
-    options = f"--bind 127.0.0.1 --port {port} --appendonly yes --appendfsync always"
-    command = ["redis-server", *options.split(), "--save", ""]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server,
-    ):
-        try:
-            next(line for line in server.stdout if "Ready to accept" in line)
-            yield f"redis://127.0.0.1:{port}"
-        finally:
-            server.kill()
+def measure_part(name, quick):
+    figures = {}
+    for function in measures_of(name):
+        figures |= measure_solo(function, quick) if quick else apart(measure_solo, function, quick)
+    return figures
 
 
-def compare(names, rounds, quick):
-    runs = {name: {side: [] for side in ROWS[name].sides} for name in names}
-    with Server.throwaway() as postgres, redis_url() as redis:
-        for name, sides in runs.items():
-            print(ROWS[name].title, file=sys.stderr)
-            for _ in range(1 if quick else rounds):
-                for side in take_turns(sides, 0 if quick else SECONDS_PER_ROUND):
-                    sides[side].append(apart(measure, name, side, quick, postgres.url, redis))
+def compare(name, rounds, quick, urls):
+    if quick:
+        return {side: [measure(name, side, quick, urls)] for side in ROWS[name].sides}
+    runs = {side: [] for side in ROWS[name].sides}
+    for _ in range(rounds):
+        for side in take_turns(runs, SECONDS_PER_ROUND):
+            runs[side].append(apart(measure, name, side, quick, urls))
     return runs
 
 
@@ -73,45 +72,86 @@ def take_turns(sides, seconds):
             line.append((side, used))
 
 
+def run_here(options):
+    """One run in this process, where a profiler can see it."""
+    [name], profiler = options.only, options.profile and cProfile.Profile()
+    if name in ROWS:
+        with postgres_urls([name]) as urls:
+            figures = measure(name, options.side, options.quick, urls, profiler)
+    else:
+        figures, functions = {}, measures_of(name)
+        with profiler or nullcontext():
+            for function in functions:
+                figures |= measure_solo(function, options.quick)
+    if profiler:
+        pstats.Stats(profiler).sort_stats(options.profile).print_stats(45)
+    for figure, value in figures.items():
+        print(f"{figure}: {report.number(value)}")
+
+
+def run_all(options):
+    results, problems = report.load(options.out), []
+    with postgres_urls(name for name in options.only if name in ROWS) as urls:
+        for name in options.only:
+            began = time.monotonic()
+            if name in ROWS:
+                runs = results["rows"][name] = compare(name, options.rounds, options.quick, urls)
+                problems += (f"{name}: {fault}" for fault in faults(name, runs, options.quick))
+            else:
+                part = name.partition(".")[0]
+                kept = results["solo"].get(part, {}) if part != name else {}
+                results["solo"][part] = kept | apart(measure_part, name, options.quick)
+            print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
+            if options.out:
+                report.save(results, options.out)
+    if options.out:
+        report.chart(results, options.out / "chart.svg")
+    if not options.quick:
+        print(report.tables(results))
+    return "\n".join(problems) or None
+
+
+def part(name):
+    if name not in ROWS and name.partition(".")[0] not in SOLO:
+        raise ValueError(name)
+    return name
+
+
 def main():
     parts = [*ROWS, *SOLO]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(ROWS))
-    parser.add_argument(
-        "--all", dest="only", action="store_const", const=parts, help="scale and breadth too"
+    add = parser.add_argument
+    add(
+        "--only",
+        nargs="+",
+        type=part,
+        default=list(ROWS),
+        metavar="PART",
+        help=f"{', '.join(parts)}; or one measure, such as scale.large_window",
     )
-    parser.add_argument("--rounds", type=int, default=2, help="of the comparison (default: 2)")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes; checks only correctness")
-    parser.add_argument("--out", type=Path, help="a folder for the JSON, the tables and the chart")
+    add("--all", dest="only", action="store_const", const=parts, help=f"{', '.join(SOLO)} too")
+    add("--rounds", type=int, default=2, help="of the comparison (default: 2)")
+    add("--quick", action="store_true", help="tiny sizes; checks only correctness")
+    add("--out", type=Path, help="a folder for the JSON, the tables and the chart")
+    add("--side", help="run one side of one row once, in this process: ours, peer or its name")
+    add(
+        "--profile",
+        nargs="?",
+        const="tottime",
+        choices=["tottime", "cumtime"],
+        help="the same under cProfile, which sees only the event loop's thread",
+    )
     options = parser.parse_args()
-
-    rows = [name for name in options.only if name in ROWS]
-    results = {"setup": report.setup(), "rows": {}, "solo": {}}
-    if options.out and (saved := options.out / "results.json").exists():
-        results = json.loads(saved.read_text()) | {"setup": results["setup"]}
-    if rows:
-        results["rows"] |= compare(rows, options.rounds, options.quick)
-    for part in (name for name in options.only if name in SOLO):
-        results["solo"][part] = {}
-        for function in SOLO[part]:
-            results["solo"][part] |= apart(measure_solo, function, options.quick)
-
-    if not options.quick:
-        print(report.tables(results))
-    if options.out:
-        options.out.mkdir(parents=True, exist_ok=True)
-        (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-        (options.out / "results.md").write_text(report.tables(results))
-        report.chart(results, options.out / "chart.svg")
-    lost = sum(
-        run["lost"]
-        for sides in results["rows"].values()
-        for side, runs in sides.items()
-        if side.startswith("coordinator")
-        for run in runs
-    )
-    print(f"coordinator lost {lost} items in {len(rows)} workloads")
-    return 1 if lost else 0
+    if not (options.side or options.profile):
+        return run_all(options)
+    if len(options.only) != 1 or options.out:
+        parser.error("--side and --profile take --only with one part, and no --out")
+    if row := ROWS.get(options.only[0]):
+        nicknames = {None: row.sides[0], "ours": row.sides[0], "peer": row.sides[1]}
+        options.side = nicknames.get(options.side, options.side)
+        if options.side not in row.sides:
+            parser.error(f"--side must be ours, peer or one of: {'; '.join(row.sides)}")
+    return run_here(options)
 
 
 if __name__ == "__main__":

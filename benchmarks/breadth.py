@@ -1,38 +1,21 @@
 """Each feature through each interface, on a small and a large session. Ours alone."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import agents
 
+from benchmarks.canned import MODEL, CannedService
 from benchmarks.scale import Instant, median_ms
-from benchmarks.workloads import CannedModel, exchange
+from benchmarks.traffic import conversations, history
+from benchmarks.workloads import exchange
 from coordinator import Coordinator, OpenAICompactor, Policy, SummaryCompactor
 from coordinator.agents import AgentSession
 from coordinator.blocking import BlockingCoordinator
 from coordinator.testing import SimulatedService
-
-
-def conversations():
-    """Recorded ones if they are at hand, since those are not what we tuned on."""
-    if folder := os.environ.get("COORDINATOR_RECORDINGS"):
-        lines = (Path(folder) / "conversations.jsonl").read_text().splitlines()
-        return [json.loads(line)["items"] for line in lines]
-    return [exchange(n) for n in range(70)]
-
-
-def history(count):
-    items = []
-    while len(items) < count:
-        for conversation in conversations():
-            text = json.dumps(conversation).replace('id": "', f'id": "{len(items)}_')
-            items += json.loads(text)
-    return items[:count]
 
 
 async def features(path, shrink):
@@ -45,7 +28,9 @@ async def features(path, shrink):
 
 
 async def _features(path, items):
-    agent = agents.Agent(name="assistant", model=CannedModel(0))
+    agent = agents.Agent(
+        name="assistant", model=agents.OpenAIResponsesModel(MODEL, CannedService().client())
+    )
     options = {"compactor": Instant(), "policy": Policy(trigger_tokens=None)}
     median = partial(median_ms, times=7)
     async with Coordinator(path, **options) as host:

@@ -1,16 +1,22 @@
 """The results as Markdown tables and a chart."""
 
+import json
 import os
 import platform
 import re
 import sqlite3
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
+from benchmarks import traffic
 from benchmarks.suite import ROWS
 from tests.postgres import find_program
+
+_BY = {"turns_per_second": "", "processor_ms": ", by processor time", "p99_ms": ", by p99"}
+_COLUMNS = ("processor_ms", "p50_ms", "p99_ms", "compactions")
 
 
 def setup():
@@ -25,9 +31,25 @@ def setup():
         "Python": platform.python_version(),
         "SQLite": sqlite3.sqlite_version,
         "PostgreSQL": program_version(find_program("postgres")),
-        "Redis": program_version("redis-server"),
         **{name: version(name) for name in ("openai-agents", "openai", "anyio", "trio", "psycopg")},
+        "items": "recorded" if traffic.FOLDER else "generated",
     }
+
+
+def load(folder):
+    """The results to add to. Figures from another setup do not belong in one table with ours."""
+    results = {"setup": setup(), "rows": {}, "solo": {}}
+    if folder and (path := folder / "results.json").exists():
+        if (saved := json.loads(path.read_text()))["setup"] == results["setup"]:
+            return saved
+        print(f"replacing {path}, which comes from another setup", file=sys.stderr)
+    return results
+
+
+def save(results, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (folder / "results.md").write_text(tables(results))
 
 
 def middle(runs, figure):
@@ -36,10 +58,9 @@ def middle(runs, figure):
 
 def lead(name, sides, other):
     """How many times better we are than `other`, by the row's own measure."""
-    ours = sides[ROWS[name].sides[0]]
-    if ROWS[name].by_latency:
-        return middle(sides[other], "p99_ms") / middle(ours, "p99_ms")
-    return middle(ours, "turns_per_second") / middle(sides[other], "turns_per_second")
+    row = ROWS[name]
+    ratio = middle(sides[row.sides[0]], row.by) / middle(sides[other], row.by)
+    return ratio if row.by == "turns_per_second" else 1 / ratio
 
 
 def number(value):
@@ -59,16 +80,16 @@ def tables(results):
         lines += [
             f"## {row.title}",
             "",
-            "| Side | Turns/s (least to most) | p50 ms | p99 ms | Compactions | Lost "
-            f"| Our lead{', by p99' * row.by_latency} |",
-            "|---|--:|--:|--:|--:|--:|--:|",
+            "| Side | Turns/s (least to most) | Processor ms a turn | p50 ms | p99 ms "
+            f"| Compactions applied | Lost | Our lead{_BY[row.by]} |",
+            "|---|--:|--:|--:|--:|--:|--:|--:|",
         ]
         for side, runs in sides.items():
             rates = [run["turns_per_second"] for run in runs]
             cells = [
                 side,
                 f"{number(median(rates))} ({number(min(rates))} to {number(max(rates))})",
-                *(number(middle(runs, figure)) for figure in ("p50_ms", "p99_ms", "compactions")),
+                *(number(middle(runs, figure)) for figure in _COLUMNS),
                 number(max(run["lost"] for run in runs)),
                 "" if side == row.sides[0] else f"{number(lead(name, sides, side))}x",
             ]
@@ -83,14 +104,14 @@ def tables(results):
 def chart(results, path):
     from matplotlib.figure import Figure
 
-    rows = {name: sides for name, sides in results["rows"].items() if not ROWS[name].by_latency}
+    rows = {name: sides for name, sides in results["rows"].items() if ROWS[name].by != "p99_ms"}
     leads = [lead(name, sides, ROWS[name].sides[1]) for name, sides in rows.items()]
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([ROWS[name].title for name in rows], leads, color="#2a6f97")
     axes.bar_label(bars, [f"{value:.1f}x" for value in leads], padding=3)
     axes.axvline(1, color="#888888", linewidth=1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Turns per second, as a multiple of openai-agents (simulated model)")
+    axes.set_xlabel("Speed, as a multiple of openai-agents (simulated model)")
     figure.savefig(path, metadata={"Date": None})

@@ -1,58 +1,87 @@
 """The systems under test, each behind the Agents SDK's session methods and fully durable."""
 
 from collections.abc import Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
-from agents import OpenAIResponsesCompactionSession, SQLiteSession
+from agents import (
+    Agent,
+    OpenAIResponsesCompactionSession,
+    OpenAIResponsesModel,
+    Runner,
+    SQLiteSession,
+)
 
+from benchmarks.canned import MODEL, CannedService
 from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
-from coordinator.testing import SimulatedService
 
-MODEL = "gpt-simulated"
+INSTRUCTIONS = "You are a careful programmer."
+SLOTS = 200
 
 
 @dataclass
 class Setting:
     folder: Path
-    postgres_url: str
-    redis_url: str
-    service: SimulatedService = field(default_factory=lambda: SimulatedService(history=100))
-    trigger_items: int | None = None
+    postgres_url: str | None
+    service: CannedService
+    trigger_items: int | None
+    profiler: AbstractContextManager
+    """Entered for as long as the clock runs."""
 
 
 @dataclass
 class Side:
     session: Callable
     """From an id to a session."""
-    agent_session: Callable | None = None
-    """The same for the Runner, where that differs."""
-    ask_policy: Callable | None = None
-    """What a caller awaits after a turn, so that the session may compact."""
+    take_turn: Callable
+    """From a session and a question to the answer's text, through the real client."""
+    ask_policy: Callable
+    """What a caller awaits after its own append, so that the session may compact."""
+    applied: Callable
+    """How many compactions have been applied."""
+
+
+def _agent(client):
+    return Agent("assistant", instructions=INSTRUCTIONS, model=OpenAIResponsesModel(MODEL, client))
 
 
 @asynccontextmanager
-async def ours(setting, *, postgres=False, compacts=True, **limits):
-    target = f"{setting.postgres_url}?schema=b{uuid4().hex}" if postgres else setting.folder / "db"
+async def ours(setting, *, way="run", compacts=True, **limits):
+    url, client = setting.postgres_url, setting.service.client()
+    agent = _agent(client)
+
+    async def run(session, text):
+        return (await AgentSession(session.session_id, host).run(agent, text)).final_output
+
+    async def bare(session, text):
+        session = AgentSession(session.session_id, host)
+        return (await Runner.run(agent, text, session=session)).final_output
+
+    async def respond(session, text):
+        reply = await session.respond(client, text, model=MODEL, instructions=INSTRUCTIONS)
+        return reply.output_text
+
     async with Coordinator(
-        target,
-        compactor=OpenAICompactor(setting.service.client(), model=MODEL) if compacts else None,
+        f"{url}?schema=b{uuid4().hex}" if url else setting.folder / "db",
+        compactor=OpenAICompactor(client, model=MODEL) if compacts else None,
         policy=Policy(trigger_items=setting.trigger_items),
         limits=Limits(shutdown_seconds=0, **limits),
     ) as host:
         yield Side(
             host.session,
-            partial(AgentSession, host=host),
+            {"run": run, "bare": bare, "respond": respond}[way],
             lambda session: session.compact(force=False, wait=False),
+            lambda: host.stats().compactions_applied,
         )
 
 
 def _peer(setting, underlying):
     client = setting.service.client()
+    agent = _agent(client)
 
     def due(context):
         count = len(context["compaction_candidate_items"])
@@ -68,19 +97,19 @@ def _peer(setting, underlying):
             should_trigger_compaction=due,
         )
 
-    return Side(session, ask_policy=lambda session: session.run_compaction())
+    async def run(session, text):
+        return (await Runner.run(agent, text, session=session)).final_output
+
+    # It holds the session's lock throughout, so every call that returns is applied.
+    return Side(session, run, lambda s: s.run_compaction(), lambda: setting.service.compactions)
 
 
 @asynccontextmanager
 async def peer_sqlite(setting):
-    def underlying(session_id):
-        session = SQLiteSession(session_id, setting.folder / "db")
-        if session_id == "0":
-            [(level,)] = session._get_connection().execute("PRAGMA synchronous")
-            assert level == 2, "the peer must run with synchronous=FULL, as we do"
-        return session
-
-    yield _peer(setting, underlying)
+    make = partial(SQLiteSession, db_path=setting.folder / "db")
+    [(level,)] = make("setup")._get_connection().execute("PRAGMA synchronous")
+    assert level == 2, "the peer must run with synchronous=FULL, as we do"
+    yield _peer(setting, make)
 
 
 @asynccontextmanager
@@ -98,66 +127,22 @@ async def peer_postgres(setting):
     await engine.dispose()
 
 
-@asynccontextmanager
-async def peer_redis(setting):
-    from agents.extensions.memory import RedisSession
-    from redis.asyncio import BlockingConnectionPool, Redis
-
-    async with Redis.from_pool(BlockingConnectionPool.from_url(setting.redis_url)) as redis:
-        yield _peer(setting, partial(RedisSession, redis_client=redis, key_prefix=uuid4().hex))
-
-
-class ListSession:
-    """No durability and no compaction: the least that the Runner can be given."""
-
-    session_settings = None
-
-    def __init__(self, session_id):
-        self.session_id, self._items = session_id, []
-
-    async def get_items(self, limit=None):
-        return list(self._items)
-
-    async def add_items(self, items):
-        self._items += items
-
-
-@asynccontextmanager
-async def plain_list(setting):
-    yield Side(ListSession)
-
-
-class BareSession:
-    """Shares a transaction with the other sessions, and checks, copies and decodes nothing."""
-
-    def __init__(self, writer, session_id):
-        self._writer, self._session_id, self._items = writer, session_id, []
-
-    async def get_items(self):
-        return self._items
-
-    async def add_items(self, items):
-        await self._writer.write(self._session_id, items)
-        self._items += items
-
-
-@asynccontextmanager
-async def bare_group_commit(setting):
-    from benchmarks.bare import BareWriter
-
-    async with BareWriter.running(setting.folder / "db") as writer:
-        yield Side(partial(BareSession, writer))
-
+OURS = "coordinator"
+RESPOND = "coordinator, respond"
+BARE = "coordinator, Runner.run(session=)"
+TRIO = "coordinator, trio"
+OFF = "coordinator, compaction off"
+WIDE = f"coordinator, Limits(compactions={SLOTS})"
+SQLITE_PEER = "SDK SQLiteSession"
+POSTGRES_PEER = "SDK SQLAlchemySession"
 
 SIDES = {
-    "coordinator": ours,
-    "coordinator, trio": ours,
-    "coordinator, PostgreSQL": partial(ours, postgres=True),
-    "coordinator, compaction off": partial(ours, compacts=False),
-    "coordinator, 1,000 slots": partial(ours, compactions=1_000),
-    "SDK SQLiteSession": peer_sqlite,
-    "SDK SQLAlchemySession": peer_postgres,
-    "SDK RedisSession": peer_redis,
-    "ceiling: bare group commit": bare_group_commit,
-    "ceiling: in-memory list": plain_list,
+    OURS: ours,
+    RESPOND: partial(ours, way="respond"),
+    BARE: partial(ours, way="bare"),
+    TRIO: ours,
+    OFF: partial(ours, compacts=False),
+    WIDE: partial(ours, compactions=SLOTS),
+    SQLITE_PEER: peer_sqlite,
+    POSTGRES_PEER: peer_postgres,
 }

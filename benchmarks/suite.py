@@ -4,16 +4,22 @@ import logging
 import resource
 import tempfile
 from collections.abc import Callable
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import agents
 import anyio
 
-from benchmarks import workloads
-from benchmarks.sides import SIDES, Setting
+from benchmarks import sides
+from benchmarks.canned import CannedService
+from benchmarks.proxy import delaying_proxy
+from benchmarks.sides import OURS, POSTGRES_PEER, SIDES, SQLITE_PEER, Setting
+from benchmarks.workloads import interleave, read_and_append, whole_turns
+from tests.postgres import Server
 
-OURS, OFF, PEER = "coordinator", "coordinator, compaction off", "SDK SQLiteSession"
+ROUND_TRIP_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -24,90 +30,139 @@ class Row:
     quick: dict
     sides: tuple[str, ...]
     """The first is ours and the second the peer."""
-    by_latency: bool = False
+    by: str = "turns_per_second"
+    """The figure that the lead is taken from."""
+    postgres: str | None = None
+    """Near or far. None means SQLite."""
     trigger_items: int | None = None
+    equal_compactions: bool = False
 
 
 ROWS = {
+    "run": Row(
+        "AgentSession.run on 60,000 tokens",
+        whole_turns,
+        {"sessions": 1, "turns": 40, "tokens": 60_000},
+        {"turns": 2, "tokens": 2_000},
+        (OURS, SQLITE_PEER, sides.BARE),
+        by="processor_ms",
+    ),
+    "respond": Row(
+        "respond on 60,000 tokens",
+        whole_turns,
+        {"sessions": 1, "turns": 40, "tokens": 60_000},
+        {"turns": 2, "tokens": 2_000},
+        (sides.RESPOND, SQLITE_PEER),
+        by="processor_ms",
+    ),
     "many": Row(
         "1,000 sessions, SQLite",
-        workloads.read_and_append,
+        read_and_append,
         {"sessions": 1_000, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
-        (OURS, PEER, "coordinator, trio", "SDK RedisSession", "ceiling: bare group commit"),
-    ),
-    "shared": Row(
-        "32 writers on one session",
-        workloads.read_and_append,
-        {"sessions": 1, "writers": 32, "turns": 10},
-        {"turns": 2},
-        (OURS, PEER),
-    ),
-    "single": Row(
-        "One session, one caller",
-        workloads.read_and_append,
-        {"sessions": 1, "writers": 1, "turns": 100},
-        {"turns": 5},
-        (OURS, PEER),
+        (OURS, SQLITE_PEER, sides.TRIO),
     ),
     "postgres": Row(
         "400 sessions, PostgreSQL",
-        workloads.read_and_append,
+        read_and_append,
         {"sessions": 400, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
-        ("coordinator, PostgreSQL", "SDK SQLAlchemySession"),
-    ),
-    "runner": Row(
-        "50 sessions through Runner.run",
-        workloads.through_runner,
-        {"sessions": 50, "turns": 20},
-        {"sessions": 3, "turns": 2},
-        (OURS, PEER, "ceiling: in-memory list"),
+        (OURS, POSTGRES_PEER),
+        postgres="near",
     ),
     "heavy": Row(
         "Heavy interleaving",
-        workloads.interleave,
-        {"sessions": 1_000, "writers": 4, "seconds": 8},
-        {"sessions": 5, "seconds": 0.2},
-        (OURS, PEER, OFF, "coordinator, 1,000 slots"),
+        interleave,
+        {"sessions": 500, "writers": 4, "seconds": 12, "compact_seconds": 1},
+        {"sessions": 5, "seconds": 0.2, "compact_seconds": 0.02},
+        (sides.WIDE, SQLITE_PEER),
         trigger_items=10,
+        equal_compactions=True,
     ),
-    "write": Row(
-        "A write during a 2 s compaction",
-        workloads.write_during_compaction,
-        {"seconds": 2},
-        {"seconds": 0.1},
-        (OURS, PEER, OFF),
-        by_latency=True,
-        trigger_items=10,
+    "shared": Row(
+        "32 writers on one session",
+        read_and_append,
+        {"sessions": 1, "writers": 32, "turns": 3},
+        {"turns": 1},
+        (OURS, SQLITE_PEER),
+    ),
+    "single": Row(
+        "One caller, SQLite",
+        read_and_append,
+        {"sessions": 1, "writers": 1, "turns": 40},
+        {"turns": 5},
+        (OURS, SQLITE_PEER),
+    ),
+    "far-single": Row(
+        "One caller, PostgreSQL 2 ms away",
+        read_and_append,
+        {"sessions": 1, "writers": 1, "turns": 40},
+        {"turns": 3},
+        (OURS, POSTGRES_PEER),
+        postgres="far",
+    ),
+    "far-many": Row(
+        "200 sessions, PostgreSQL 2 ms away",
+        read_and_append,
+        {"sessions": 200, "writers": 1, "turns": 10},
+        {"sessions": 3, "turns": 2},
+        (OURS, POSTGRES_PEER),
+        postgres="far",
     ),
     "stall": Row(
-        "Runner.run, 50 ms model, 2 s compactor",
-        workloads.through_runner,
-        {"sessions": 10, "turns": 30, "model_seconds": 0.05, "compact_seconds": 2},
-        {"sessions": 2, "turns": 11, "model_seconds": 0, "compact_seconds": 0.05},
-        (OURS, PEER, OFF),
-        by_latency=True,
+        "Whole runs, 50 ms model, 2 s compactor",
+        whole_turns,
+        {"sessions": 4, "turns": 40, "model_seconds": 0.05, "compact_seconds": 2},
+        {"sessions": 1, "turns": 12, "model_seconds": 0, "compact_seconds": 0.01},
+        (OURS, SQLITE_PEER, sides.OFF),
+        by="p99_ms",
         trigger_items=10,
     ),
 }
 
 
-def measure(row_name, side_name, quick, postgres_url="", redis_url=""):
-    """Run in a process of its own, so that no side inherits another's heap."""
+@contextmanager
+def postgres_urls(names):
+    """By each row's `postgres`. The server starts only if one of these rows needs it."""
+    if not any(ROWS[name].postgres for name in names):
+        yield {}
+        return
+    with Server.throwaway() as server, delaying_proxy(server.port, ROUND_TRIP_SECONDS) as port:
+        yield {"near": server.url, "far": server.url.replace(f":{server.port}/", f":{port}/")}
+
+
+def quieten():
     agents.set_tracing_disabled(True)
     logging.getLogger("coordinator").setLevel(logging.ERROR)  # some rows never ask the policy
+
+
+def measure(row_name, side_name, quick, urls, profiler=None):
+    quieten()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the peer needs them
     row = ROWS[row_name]
 
     async def run(folder):
-        setting = Setting(Path(folder), postgres_url, redis_url, trigger_items=row.trigger_items)
+        service = CannedService(remembers=row.trigger_items is not None)
+        url = urls.get(row.postgres)
+        setting = Setting(Path(folder), url, service, row.trigger_items, profiler or nullcontext())
         async with SIDES[side_name](setting) as side:
             return await row.workload(side, setting, **row.size | (row.quick if quick else {}))
 
     with tempfile.TemporaryDirectory() as folder:
-        figures = anyio.run(run, folder, backend="trio" if "trio" in side_name else "asyncio")
-    if row.trigger_items and side_name != OFF and not quick:
-        assert figures["compactions"], f"{side_name} never compacted, so the row shows nothing"
-    return figures
+        return anyio.run(run, folder, backend="trio" if side_name == sides.TRIO else "asyncio")
+
+
+def faults(name, runs, quick):
+    """What makes a row's figures worthless, given the runs of each side."""
+    row = ROWS[name]
+    for side in row.sides:
+        if side.startswith(OURS) and (lost := sum(run["lost"] for run in runs[side])):
+            yield f"{side} lost {lost} items"
+    if quick:
+        return
+    ours, peer = (median(run["compactions"] for run in runs[side]) for side in row.sides[:2])
+    if (bool(ours), bool(peer)) != (row.trigger_items is not None,) * 2 or (
+        row.equal_compactions and ours < peer
+    ):
+        yield f"the work is unequal: we applied {ours:g} compactions, and the peer {peer:g}"

@@ -7,16 +7,17 @@ from collections import Counter
 from functools import partial
 
 import anyio
-from agents import Agent, Model, ModelResponse, Runner, Usage
-from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 
-from coordinator.testing import folded_texts, texts
+from benchmarks import traffic
+from coordinator.testing import texts
 
 _FILLER = "The quick brown fox jumps over the lazy dog. " * 10
+_POOL = 2_000
+"""Turns that are made ahead of the clock. No session reaches this many, so none sees one twice."""
 
 
 def exchange(tag):
-    """Two items, 1 KB together."""
+    """Two plain items, 1 KB together."""
     return [
         {"role": "user", "content": f"q{tag} {_FILLER}"},
         {"role": "assistant", "content": f"a{tag} {_FILLER}"},
@@ -24,29 +25,28 @@ def exchange(tag):
 
 
 class Meter:
-    def __init__(self):
-        self.latencies = []
-        self.seconds = 0.0
+    def __init__(self, side, setting):
+        self._side, self._setting, self._latencies = side, setting, []
 
     async def run(self, callers):
-        began = time.perf_counter()
-        await together(callers)
-        self.seconds = time.perf_counter() - began
+        with self._setting.profiler:
+            began, processor = time.perf_counter(), time.process_time()
+            await together(callers)
+            seconds, processor = time.perf_counter() - began, time.process_time() - processor
+        ordered = sorted(self._latencies)
+        return {
+            "turns_per_second": len(ordered) / seconds,
+            "processor_ms": processor / len(ordered) * 1e3,
+            "p50_ms": ordered[len(ordered) // 2] * 1e3,
+            "p99_ms": ordered[len(ordered) * 99 // 100] * 1e3,
+            "compactions": self._side.applied(),
+        }
 
     async def timed(self, call):
         began = time.perf_counter()
-        await call
-        self.latencies.append(time.perf_counter() - began)
-
-    def figures(self, setting, lost):
-        ordered = sorted(self.latencies)
-        return {
-            "turns_per_second": len(ordered) / self.seconds,
-            "p50_ms": ordered[len(ordered) // 2] * 1e3,
-            "p99_ms": ordered[len(ordered) * 99 // 100] * 1e3,
-            "compactions": setting.service.calls["compact"],
-            "lost": lost,
-        }
+        result = await call
+        self._latencies.append(time.perf_counter() - began)
+        return result
 
 
 async def together(callers):
@@ -55,128 +55,115 @@ async def together(callers):
             tasks.start_soon(caller)
 
 
-async def count_lost(sessions, expected):
+def _said(items):
+    """Calls are left out, since one whose output was popped is rightly never sent again."""
+    return Counter(texts(item for item in items if not item.get("type", "").endswith("_call")))
+
+
+async def _count_lost(setting, sessions, written, popped=()):
     """How many of the texts that each session should hold are neither shown nor folded."""
     lost = 0
-    for session, wanted in zip(sessions, expected, strict=True):
-        window = await session.get_items()
-        lost += (Counter(wanted) - Counter([*texts(window), *folded_texts(window)])).total()
-    return lost
+    for session, items, gone in itertools.zip_longest(sessions, written, popped, fillvalue=()):
+        held = setting.service.unfolded(await session.get_items())
+        lost += (_said(items) - _said(gone) - _said(held)).total()
+    return {"lost": lost}
+
+
+def _scripts(sessions, count):
+    """For each session, its own endless run of turns."""
+    pool = traffic.turns(count)
+
+    def script(start):
+        return (pool[n % count] for n in itertools.count(start))
+
+    return [script(n * 7) for n in range(sessions)]
 
 
 async def read_and_append(side, setting, *, sessions, writers, turns):
-    """The latency is that of `add_items`."""
-    handles = [side.session(str(n)) for n in range(sessions)]
-    meter = Meter()
+    """The clock starts before any session exists."""
+    scripts = _scripts(sessions, max(writers * turns, 400))
+    handles, written = [None] * sessions, [[] for _ in scripts]
+    meter = Meter(side, setting)
 
-    async def converse(session, writer, turns, meter):
-        for turn in turns:
-            await session.get_items()
-            await meter.timed(session.add_items(exchange(f"{writer}.{turn}")))
+    async def turn(n):
+        session = handles[n] = handles[n] or side.session(str(n))
+        await session.get_items()
+        await session.add_items(items := next(scripts[n]))
+        written[n] += items
 
-    callers = list(itertools.product(handles, range(writers)))
-    await together(partial(converse, *caller, [0], Meter()) for caller in callers)
-    await meter.run(partial(converse, *caller, range(1, turns + 1), meter) for caller in callers)
-    tags = itertools.product(range(writers), range(turns + 1))
-    wanted = [text for writer, turn in tags for text in texts(exchange(f"{writer}.{turn}"))]
-    return meter.figures(setting, await count_lost(handles, [wanted] * sessions))
+    async def converse(n):
+        for _ in range(turns):
+            await meter.timed(turn(n))
+
+    figures = await meter.run(partial(converse, n) for n in range(sessions) for _ in range(writers))
+    return figures | await _count_lost(setting, handles, written)
 
 
-async def interleave(side, setting, *, sessions, writers, seconds):
+async def interleave(side, setting, *, sessions, writers, seconds, compact_seconds):
     """After 3% of turns the writer pops, and after 1% it clears.
 
     It runs for a time, not a number of turns, so that the faster side sees compactions land too.
     """
-    setting.service.compact_latency = 1.0
+    setting.service.compact_latency = compact_seconds
+    scripts = _scripts(sessions, _POOL)
     handles = [side.session(str(n)) for n in range(sessions)]
-    acknowledged = [[] for _ in handles]
-    popped = [set() for _ in handles]
+    written, popped = [[] for _ in handles], [[] for _ in handles]
     clearing, clears = Counter(), Counter()
-    meter = Meter()
+    meter = Meter(side, setting)
+
+    async def turn(n):
+        await handles[n].get_items()
+        items, before = next(scripts[n]), (clearing[n], clears[n])
+        await handles[n].add_items(items)
+        if before == (0, clears[n]):  # otherwise a clear may rightly have taken them
+            written[n] += items
+        await side.ask_policy(handles[n])
 
     async def converse(n, writer):
         session, dice = handles[n], random.Random(n * writers + writer)
-        for turn in itertools.takewhile(lambda _: time.perf_counter() < end, itertools.count()):
-            await session.get_items()
-            items, before = exchange(f"{writer}.{turn}"), (clearing[n], clears[n])
-            await meter.timed(session.add_items(items))
-            if before == (0, clears[n]):  # otherwise a clear may rightly have taken them
-                acknowledged[n] += (item["content"] for item in items)
-            await side.ask_policy(session)
+        while time.perf_counter() < end:
+            await meter.timed(turn(n))
             roll = dice.random()
             if roll < 0.01:
                 clears[n] += 1
                 clearing[n] += 1
-                acknowledged[n].clear()
+                written[n].clear()
                 await session.clear_session()
                 clearing[n] -= 1
             elif roll < 0.04 and (item := await session.pop_item()):
-                popped[n].update(texts([item]))
+                popped[n].append(item)
 
     async def prepare(n):
-        """Sessions start between one and six turns short of the trigger."""
-        items = [item for turn in range(4 + n % 6) for item in exchange(f"old.{turn}")]
-        await handles[n].add_items(items)
-        acknowledged[n] += texts(items)
+        """Sessions start at different distances from the trigger."""
+        written[n] += itertools.chain(*itertools.islice(scripts[n], 1 + n % 3))
+        await handles[n].add_items(written[n])
 
     await together(partial(prepare, n) for n in range(sessions))
     end = time.perf_counter() + seconds
-    await meter.run(partial(converse, n, w) for n in range(sessions) for w in range(writers))
-    wanted = [set(texts) - gone for texts, gone in zip(acknowledged, popped, strict=True)]
-    return meter.figures(setting, await count_lost(handles, wanted))
+    callers = itertools.product(range(sessions), range(writers))
+    figures = await meter.run(partial(converse, *caller) for caller in callers)
+    return figures | await _count_lost(setting, handles, written, popped)
 
 
-async def write_during_compaction(side, setting, *, seconds):
-    """One write, made while a compaction of its session is in flight, if the side compacts."""
-    setting.service.compact_latency = seconds
-    session, meter = side.session("0"), Meter()
-    items = [item for turn in range(11) for item in exchange(turn)]
-    await session.add_items(items[:-2])
-
-    async def write():
-        await anyio.sleep(seconds / 20)
-        await meter.run([lambda: meter.timed(session.add_items(items[-2:]))])
-
-    await together([partial(side.ask_policy, session), write])
-    return meter.figures(setting, await count_lost([session], [texts(items)]))
-
-
-class CannedModel(Model):
-    """Costs no HTTP, so that the session's share of a run shows."""
-
-    def __init__(self, seconds):
-        self._seconds, self._ids = seconds, itertools.count()
-
-    async def get_response(self, *args, **kwargs):
-        await anyio.sleep(self._seconds)
-        n = next(self._ids)
-        text = ResponseOutputText(type="output_text", text=f"a{n} {_FILLER}", annotations=[])
-        message = ResponseOutputMessage(
-            id=f"msg_{n}", type="message", role="assistant", status="completed", content=[text]
-        )
-        return ModelResponse(output=[message], usage=Usage(), response_id=f"resp_{n}")
-
-    def stream_response(self, *args, **kwargs):
-        raise NotImplementedError
-
-
-async def through_runner(side, setting, *, sessions, turns, model_seconds=0, compact_seconds=None):
-    """The latency is that of a whole `Runner.run`."""
-    if compact_seconds is not None:
-        setting.service.compact_latency = compact_seconds
-    agent = Agent(name="assistant", model=CannedModel(model_seconds))
-    handles = [(side.agent_session or side.session)(str(n)) for n in range(sessions)]
-    said = [[] for _ in handles]
-    meter = Meter()
-
-    async def turn(n, text):
-        said[n] += (text, (await Runner.run(agent, text, session=handles[n])).final_output)
+async def whole_turns(
+    side, setting, *, sessions, turns, tokens=0, model_seconds=0, compact_seconds=0
+):
+    """Each turn reads a window that starts at `tokens`, calls the model and stores its reply."""
+    setting.service.latency, setting.service.compact_latency = model_seconds, compact_seconds
+    window = traffic.window(tokens) if tokens else []
+    questions = [item["content"] for item in traffic.coding() if item.get("role") == "user"]
+    handles = [side.session(str(n)) for n in range(sessions)]
+    spare, written = side.session("spare"), [list(window) for _ in handles]
+    for session in (*handles, spare):
+        await session.add_items(window)
+    await side.take_turn(spare, "The libraries import and build much on their first request.")
+    meter = Meter(side, setting)
 
     async def converse(n):
         await anyio.sleep(model_seconds * n / sessions)  # users do not arrive in step
-        for number in range(turns):
-            await meter.timed(turn(n, f"q{number} {_FILLER}"))
+        for question in questions[-turns:]:
+            answer = await meter.timed(side.take_turn(handles[n], question))
+            written[n] += ({"role": "user", "content": text} for text in (question, answer))
 
-    await together(partial(turn, n, "warm up") for n in range(sessions))
-    await meter.run(partial(converse, n) for n in range(sessions))
-    return meter.figures(setting, await count_lost(handles, said))
+    figures = await meter.run(partial(converse, n) for n in range(sessions))
+    return figures | await _count_lost(setting, handles, written)
