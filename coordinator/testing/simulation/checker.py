@@ -1,86 +1,101 @@
 """Hold a history against the guarantees. Nothing here, or in what it calls, uses the core."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from coordinator import errors
 from coordinator.testing.simulation.folds import Folds
 from coordinator.testing.simulation.history import (
     NEVER,
-    Commit,
+    Fate,
+    Finding,
     History,
     Operation,
-    Stored,
     Violation,
 )
 from coordinator.testing.simulation.linearizability import check_linearizable
-from coordinator.testing.simulation.names import item
+from coordinator.testing.simulation.model import DELETES
+from coordinator.testing.simulation.names import items, tokens_of
 from coordinator.testing.simulation.scenario import Scenario
 
 COMPACTS = frozenset({"compact", "compact-all", "rebuild"})
 ROUNDING = 1e-6
 
-_EXPECTED = (errors.StoreError, errors.HostClosed, errors.SessionCleared, errors.OriginalsDropped)
+_EXPECTED = (
+    errors.StoreError,
+    errors.HostClosed,
+    errors.SessionCleared,
+    errors.OriginalsDropped,
+    errors.InvalidInput,
+)
+
+
+class TooLong(Exception):
+    """The simulated model's refusal."""
+
+    status_code = 400
 
 
 def check(history: History, scenario: Scenario) -> list[Violation]:
     """Every violation, the earliest first."""
     found = list(history.alarms)
-    for session in scenario.sessions:
+    for session in sorted({operation.session for operation in history.operations}):
         operations = [o for o in history.operations if o.session == session]
         commits = [c for c in history.commits if c.session == session]
-        calls = [c for c in history.calls.values() if c.session == session]
-        if violation := check_linearizable(operations, commits):
+        # A turn that needs room is handed a shorter window, or one made from two reads.
+        exact = [o for o in operations if o.verb != "open" or not _may_wait(o, history, scenario)]
+        if violation := check_linearizable(history, exact, commits):
             found.append(violation)
-        found += Folds(history, scenario, operations, commits).check(calls)
-        for operation in operations:
-            for guarantee, what in _check_call(operation, operations, commits, scenario):
-                found.append(
-                    Violation(guarantee, f"`{operation}` {what}", session, operation.ended)
-                )
+        found += Folds(history, scenario, session, commits).check()
+        for call in operations:
+            for guarantee, what in _check_call(call, history, scenario):
+                found.append(Violation(guarantee, f"`{call}` {what}", session, call.ended))
     return sorted(found, key=lambda violation: violation.tick)
 
 
-def _check_call(
-    call: Operation, calls: Sequence[Operation], commits: Sequence[Commit], scenario: Scenario
-) -> Iterator[tuple[str, str]]:
+def _check_call(call: Operation, history: History, scenario: Scenario) -> Iterator[Finding]:
     if call.ended == NEVER:
         yield "progress", "was never answered"
         return
     if isinstance(call.error, errors.CompactionError):
         if call.verb not in COMPACTS:
             yield "5 failures", "failed because a compaction did"
-    elif call.error is not None and not isinstance(call.error, _EXPECTED):
+    elif isinstance(call.error, errors.SessionDamaged):
+        yield "1 durable", "found the session damaged"
+    elif call.error is not None and not isinstance(call.error, (*_EXPECTED, TooLong)):
         yield "10 reasons", f"raised {call.error!r}, caused by {call.error.__cause__!r}"
 
     if call.verb in COMPACTS:
-        folds = (c for c in commits if c.folds and call.began < c.tick < call.ended)
-        if isinstance(call.result, int) and all(
-            fold.after.checkpoint.covers != call.result for fold in folds
-        ):
+        if isinstance(call.result, int) and not _may_have_folded(call, history):
             yield "1 durable", f"reported a checkpoint over {call.result} items that was not stored"
     elif call.waited > ROUNDING and not call.queued:
-        wait_tokens = scenario.wait_tokens
-        if (
-            call.verb != "open"
-            or not wait_tokens
-            or _most_tokens(call, calls, commits) <= wait_tokens
-        ):
+        if not _may_wait(call, history, scenario):
             yield "4 no waiting", f"waited {call.waited:.3f} s for something other than the store"
-        elif call.waited > scenario.wait_seconds + ROUNDING:
+        elif call.waited > scenario.wait_seconds * (1 + call.refusals) + ROUNDING:
             yield "4 no waiting", f"waited {call.waited:.3f} s, which is past wait_seconds"
 
 
-def _most_tokens(call: Operation, calls: Sequence[Operation], commits: Sequence[Commit]) -> int:
-    """An upper bound on the window during the call, at four bytes a token."""
-    states = [Stored()]
-    for commit in commits:
-        if commit.tick < call.began:
-            states = [commit.after]
-        elif commit.tick < call.ended:
-            states.append(commit.after)
-    names = {name for state in states for name in state.window}
+def _may_have_folded(call: Operation, history: History) -> bool:
+    """The checkpoint reached the disk, or another call may have removed it in the same commit."""
+    return any(
+        commit.folds and commit.after.checkpoint.covers == call.result
+        for commit in history.commits
+        if commit.session == call.session and call.began < commit.tick < call.ended
+    ) or any(
+        other.verb in DELETES | {"undo"} and (other.ended > call.began or other.fate is Fate.UNSURE)
+        for other in history.operations
+        if (other.session, other.host) == (call.session, call.host) and other.began < call.ended
+    )
+
+
+def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
+    """A new turn may wait past `wait_tokens`, and any request for a model that it may not fit."""
+    if scenario.context_tokens is not None:
+        return call.verb in ("open", "write", "request")
+    if scenario.wait_tokens is None or call.verb not in ("open", "request"):
+        return False
+    states = history.states(call.session, call.began, call.ended)
+    names = {name for state in states for name in state.window}.union(call.shows or (), call.names)
     # Between two calls of one commit, the window can hold items that never reach the disk.
-    stored = {name for commit in commits for name in commit.after.transcript}
-    names.update(n for c in calls if c.began < call.ended for n in c.names if n not in stored)
-    return sum(len(json.dumps(item(name))) // 4 + 1 for name in names)
+    earlier = (o for o in history.operations if o.session == call.session and o.began < call.ended)
+    names.update(name for other in earlier for name in other.names if name not in history.ids)
+    return tokens_of(items(names)) > scenario.wait_tokens

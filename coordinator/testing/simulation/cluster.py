@@ -1,13 +1,18 @@
 """The course of one run: clients and faults together, then calm, in which all must recover."""
 
 from contextlib import suppress
+from unittest.mock import patch
 
 import trio
 
 from coordinator import Reason
-from coordinator.testing.simulation.client import Abandoned, Client, Visit
+from coordinator.runtime import replica
+from coordinator.testing.simulation.client import Client
 from coordinator.testing.simulation.disk import Disk
+from coordinator.testing.simulation.names import items, tokens_of
 from coordinator.testing.simulation.process import Process
+from coordinator.testing.simulation.turns import plain_turn
+from coordinator.testing.simulation.visit import Abandoned, Visit
 from coordinator.testing.simulation.world import World
 
 RECOVERY_SECONDS = 4.0
@@ -20,7 +25,7 @@ class Cluster:
     def __init__(self, world: World, tasks: trio.Nursery) -> None:
         self._world = world
         self._tasks = tasks
-        self._disk = Disk(world.history, world.scenario.sessions)
+        self._disk = Disk(world.history)
         self._processes: list[Process] = []
         self._boots = 0
 
@@ -28,16 +33,17 @@ class Cluster:
         world = self._world
         for _ in range(world.scenario.hosts):
             self._processes.append(await self._boot())
-        async with trio.open_nursery() as storm:
-            for _ in range(world.scenario.clients):
-                storm.start_soon(Client(world, self._processes).run)
-            storm.start_soon(self._upset)
-        await self._calm_down()
-        for session in world.scenario.sessions:
-            try:
-                await self._expect_progress(session)
-            except Abandoned:
-                world.history.alarm("progress", "a call failed after the faults stopped", session)
+        with patch.object(replica, "PART_ROWS", world.scenario.part_rows):
+            async with trio.open_nursery() as storm:
+                for _ in range(world.scenario.clients):
+                    storm.start_soon(Client(world, self._processes).run)
+                storm.start_soon(self._upset)
+        session = world.random.choice(world.sessions)
+        await self._calm_down(session)
+        try:
+            await self._expect_progress(session)
+        except Abandoned:
+            world.history.alarm("progress", "a call failed after the faults stopped", session)
         for process in self._processes:
             process.stop()
 
@@ -69,30 +75,29 @@ class Cluster:
                 case "clock skew":
                     victim.machine.skew = world.random.choice((-3600, -0.2, 0.2, 3600))
 
-    async def _calm_down(self) -> None:
+    async def _calm_down(self, session: str) -> None:
         """Stop the faults, and wait until every host answers again."""
         self._world.calm = True
         self._world.history.log("", "", "the faults stop")
         for process in self._processes:
-            for session in self._world.scenario.sessions:
-                while True:
-                    with suppress(Abandoned):
-                        await Visit(self._world, process, session).get()
-                        break
-                    await trio.sleep(self._world.scenario.store_seconds)
+            while True:
+                with suppress(Abandoned):
+                    await Visit(self._world, process, session).get()
+                    break
+                await trio.sleep(self._world.scenario.store_seconds)
 
     async def _expect_progress(self, session: str) -> None:
         """Make the session due. The next run result outside a backoff must get it compacted."""
         world, stored = self._world, self._disk.stored
         visit = Visit(world, world.random.choice(self._processes), session)
         # A refusal for good, or a large checkpoint, asks for growth in proportion.
-        turns = FRESH_TURNS + len(stored[session].window) // 2
+        turns = FRESH_TURNS + tokens_of(items(stored[session].window)) // 48
         fresh = tuple(letter + world.history.new_group(session) for letter in "ua" * turns)
         await visit.add(fresh)
         # After a filter has voided an attempt, the next one stops short of what the filter hid.
         results_left = 1 + world.scenario.filters
         while results_left:
-            await visit.plain_turn()
+            await plain_turn(visit)
             waited = 0.0
             while waited < RECOVERY_SECONDS:
                 await trio.sleep(pause := max(0.05, waited))

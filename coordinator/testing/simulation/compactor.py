@@ -22,11 +22,12 @@ _MALFORMED: tuple[Any, ...] = (
 
 
 class NamingCompactor:
-    def __init__(self, machine: Machine, world: World) -> None:
+    def __init__(self, machine: Machine, world: World, session: str | None = None) -> None:
+        """Without a `session` it serves them all, and tells which from the items."""
         self.mode = world.scenario.mode
+        self._session = session
         self._machine = machine
         self._world = world
-        self._running = 0
 
     async def compact(self, items: list[Item]) -> Summary:
         call = await self._receive(names_of(items))
@@ -45,7 +46,7 @@ class NamingCompactor:
         machine, history = self._machine, self._world.history
         if machine.dead:
             await trio.sleep_forever()
-        session = history.sessions[group(given[0])]
+        session = self._session or history.sessions[group(given[0])]
         summary = f"S{history.new_group(session)}"
         call = Call(machine.name, session, summary, given, history.now + 1, machine.informed)
         history.calls[summary] = call
@@ -58,14 +59,16 @@ class NamingCompactor:
         if not world.calm and len(call.given) > (scenario.compactor_items or len(call.given)):
             world.history.fault(call.host, "compactor overflows")
             raise ContextOverflow("too many items")
-        self._running += 1
+        machine = self._machine
+        machine.compactions += 1
         try:
-            if self._running > scenario.compactions:
-                world.history.alarm("10 bounded", f"{self._running} compactions ran at once")
+            if machine.compactions > scenario.compactions:
+                world.history.alarm("10 bounded", f"{machine.compactions} compactions ran at once")
             await self._think(call.host)
         finally:
-            self._running -= 1
-        if world.strikes(call.host, "compactor fails"):
+            machine.compactions -= 1
+        down = scenario.compactor_down and not world.calm
+        if down or world.strikes(call.host, "compactor fails"):
             raise world.random.choice(
                 (
                     CompactionError("overloaded for now", retry_after=world.delay(1, 100)),

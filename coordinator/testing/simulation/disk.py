@@ -1,105 +1,168 @@
 """The one store that all hosts share, in memory. It notes each commit in the history."""
 
+import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import attrs
-import msgspec
 
-from coordinator.core.records import decode_checkpoint, decode_head
-from coordinator.stores.protocol import ItemRow, Page, Read, SessionRow, Write
+from coordinator.core import records, spans
+from coordinator.core.entry import Entry
+from coordinator.grammars.payloads import item_of
+from coordinator.runtime.rows import decode_head, decode_row
+from coordinator.stores.protocol import Listing, Page, Read, Refusal, SessionRow, Write
 from coordinator.testing.simulation.history import Checkpoint, Commit, History, Stored
-from coordinator.testing.simulation.names import Name, name_of
+from coordinator.testing.simulation.names import Name, Names, group, is_summary, listed, name_of
 
 _RESPONSE_ID = re.compile(rb"resp_\d+_")
 
 
 @attrs.define
-class Rows:
-    version: int = 0
-    touched: float = 0.0
-    head: bytes | None = None
-    items: dict[int, ItemRow] = attrs.Factory(dict)
-    checkpoints: dict[int, bytes] = attrs.Factory(dict)
+class Tables:
+    """The store protocol, on dicts."""
+
+    heads: dict[str, Write] = attrs.Factory(dict)
+    """The latest write of each session that exists."""
+    logs: dict[int, dict[int, bytes]] = attrs.Factory(lambda: defaultdict(dict))
+    doomed: list[tuple[int, float, float]] = attrs.Factory(list)
+    """A log, and a range of its keys."""
+
+    def version(self, session: str) -> int:
+        return self.heads[session].version if session in self.heads else 0
 
     def apply(self, write: Write) -> None:
-        self.head = write.head
-        self.version, self.touched = (write.version, write.touched) if write.head else (0, 0.0)
-        if write.prune is not None:
-            start, stop, first, past = write.prune
-            self.items = {at: row for at, row in self.items.items() if start <= at < stop}
-            self.checkpoints = {n: row for n, row in self.checkpoints.items() if first <= n < past}
-        self.items.update((row[0], row) for row in write.items)
-        self.checkpoints.update(write.checkpoints)
+        old = self.heads.pop(write.session_id, None)
+        if old is not None and (write.head is None or write.log != old.log):
+            self.doomed.append((old.log, -math.inf, math.inf))
+        if write.head is not None:
+            self.heads[write.session_id] = write
+            self.logs[write.log].update(write.rows)
+            self.doomed += [(write.log, start, stop) for start, stop in write.doomed]
 
     def page(self, read: Read) -> Page:
-        items = [row for at, row in sorted(self.items.items()) if read.start <= at < read.stop]
-        checkpoint = self.checkpoints.get(read.checkpoint)
-        return Page(self.version, self.touched, self.head, items, checkpoint)
+        if (last := self.heads.get(read.session_id)) is None:
+            return Page()
+        log = self.logs[last.log]
+        keys = [key for start, stop in read.ranges for key in sorted(log) if start <= key < stop]
+        return Page(last.version, last.touched, last.log, last.head, [(k, log[k]) for k in keys])
+
+    def lasting(self, log: int) -> dict[int, bytes]:
+        """The rows that no sweep will delete."""
+        rows = self.logs[log]
+        for doomed_log, start, stop in self.doomed:
+            if doomed_log == log:
+                rows = {key: row for key, row in rows.items() if not start <= key < stop}
+        return rows
+
+    def sweep(self) -> bool:
+        if self.doomed:
+            log = self.doomed[0][0]
+            self.logs[log] = self.lasting(log)
+            self.doomed = [doom for doom in self.doomed if doom[0] != log]
+        return bool(self.doomed)
 
 
 class Disk:
-    def __init__(self, history: History, sessions: Sequence[str]) -> None:
+    def __init__(self, history: History) -> None:
+        self.tables = Tables()
+        self.stored: dict[str, Stored] = defaultdict(Stored)
         self._history = history
-        self._rows = {session: Rows() for session in sessions}
-        self._names: dict[bytes, Name] = {}
+        self._decoded: dict[bytes, Name | records.Checkpoint] = {}
+        self._covered: dict[Checkpoint, Names] = {}
+        self._used: set[tuple[int, int]] = set()
         self._attempts: dict[str, int | None] = {}
-        self.stored = dict.fromkeys(sessions, Stored())
 
-    def commit(self, writes: Sequence[Write], host: str, sent: int) -> set[str]:
+    def commit(self, writes: Sequence[Write], host: str, sent: int) -> dict[str, Refusal]:
         refused = self.stale({write.session_id: write.expected for write in writes})
         for write in writes:
             if write.session_id in refused:
                 self._history.counts["conflict"] += 1
-            else:
-                self._rows[write.session_id].apply(write)
-                self._note(write, host, sent)
-        return refused
+                continue
+            keys = {(write.log, key) for key, _ in write.rows}
+            if keys & self._used:
+                self._history.alarm("1 durable", "a row's key was used twice", write.session_id)
+            self._used |= keys
+            self.tables.apply(write)
+            self._note(write, host, sent)
+        return dict.fromkeys(sorted(refused), Refusal.CONFLICT)
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
-        return {session for session, v in versions.items() if self._rows[session].version != v}
+        return {session for session, v in versions.items() if self.tables.version(session) != v}
 
-    def read(self, reads: Sequence[Read]) -> list[Page]:
-        return [self._rows[read.session_id].page(read) for read in reads]
-
-    def sessions(self, after: str, limit: int) -> list[SessionRow]:
+    def sessions(self, listing: Listing) -> list[SessionRow]:
         return [
-            SessionRow(session, rows.version, rows.touched, rows.head)
-            for session, rows in sorted(self._rows.items())
-            if session > after and rows.head is not None
-        ][:limit]
+            SessionRow(session, last.version, last.touched, 0.0, last.head or b"", b"")
+            for session, last in sorted(self.tables.heads.items())
+            if session > listing.after and session.startswith(listing.prefix)
+        ][: listing.limit]
 
     def _note(self, write: Write, host: str, sent: int) -> None:
         session, history = write.session_id, self._history
-        before = after = self.stored[session]
-        if write.items or write.checkpoints or write.prune:
-            after = self.stored[session] = self._survey(self._rows[session], before)
-        response_ids = tuple(found.decode() for found in _RESPONSE_ID.findall(write.head or b""))
-        commit = Commit(host, session, sent, history.now + 1, before, after, response_ids)
+        head = decode_head(session, write.head).head if write.head else records.NO_HEAD
+        before, after, others = self.stored[session], Stored(), Names()
+        if write.head is not None:
+            after, others = self._survey(session, head, self.tables.lasting(write.log))
+        self.stored[session] = after
+        first = () if before.transcript else after.transcript[:1]
+        commit = Commit(
+            *(host, session, sent, history.now + 1, before, after),
+            response_ids=tuple(found.decode() for found in _RESPONSE_ID.findall(write.head or b"")),
+            other_rows=others,
+            partial=bool(head.staged),
+            copied=any(history.sessions[group(name)] != session for name in first),
+        )
         history.commits.append(commit)
         history.log(host, session, commit if after != before else "commit")
 
-        folded = before.transcript[: before.checkpoint.covers]
-        if after.transcript and after.transcript == folded[:-1]:
-            history.counts["pop into a checkpoint"] += 1
-        attempt = decode_head(write.head).attempt if write.head else None
-        ousted = self._attempts.get(session)
-        self._attempts[session] = attempt.id if attempt else None
-        if attempt and ousted and attempt.id != ousted and after == before:
+        history.counts["commit of a part"] += commit.partial
+        history.counts["fork with a checkpoint"] += commit.copied and bool(after.checkpoints)
+        if after.transcript and not set(before.covered).issubset(after.transcript):
+            history.counts["deletion behind a checkpoint"] += 1
+        phase = head.compaction.phase
+        attempt = phase.attempt if isinstance(phase, records.Compacting) else None
+        ousted, self._attempts[session] = self._attempts.get(session), attempt
+        if attempt and ousted and attempt != ousted and after == before:
             history.counts["takeover of an expired lease"] += 1
 
-    def _survey(self, rows: Rows, before: Stored) -> Stored:
-        """From the rows alone, not the head, so that a row which should be gone still shows."""
-        records = [decode_checkpoint(body) for _, body in sorted(rows.checkpoints.items())]
+    def _survey(
+        self, session: str, head: records.Head, rows: dict[int, bytes]
+    ) -> tuple[Stored, Names]:
+        """From the rows, not the head's lists of them, so that one which should be gone shows."""
+        names: dict[int, Name] = {}
+        chain: list[records.Checkpoint] = []
+        for key in sorted(rows):
+            if not spans.holds(head.staged, key):
+                row = self._decode(session, key, rows[key])
+                if isinstance(row, str):
+                    names[key] = row
+                else:
+                    chain.append(row)
         checkpoints = tuple(
-            Checkpoint(record.ref.covers, tuple(self._name(body) for _, body in record.items))
-            for record in records
+            Checkpoint(row.covers, tuple(names[key] for key in row.window())) for row in chain
         )
-        floor = min(rows.items, default=checkpoints[-1].covers if checkpoints else 0)
-        kept = tuple(self._name(body) for _, _, body in sorted(rows.items.values()))
-        return Stored(before.transcript[:floor] + kept, floor, checkpoints)
+        ids = [key for key in names if max(head.log.floor, 1) <= key < records.FORM_KEYS]
+        self._history.ids.update((names[id], id) for id in ids)
+        shown = {key for row in chain for key in row.window()}
+        if left := [names[key] for key in names.keys() - shown if 0 < key < head.log.floor]:
+            self._history.alarm("8 deleted", f"the store keeps the dropped {listed(left)}", session)
 
-    def _name(self, body: bytes) -> Name:
-        if body not in self._names:
-            self._names[body] = name_of(msgspec.json.decode(body))
-        return self._names[body]
+        floor = head.log.dropped
+        dropped = self._dropped(session, checkpoints[0], floor) if floor else ()
+        transcript = dropped + tuple(names.pop(id) for id in ids)
+        self._covered.update((each, transcript[: each.covers]) for each in checkpoints[-1:])
+        return Stored(transcript, floor, checkpoints, exists=True), tuple(names.values())
+
+    def _dropped(self, session: str, checkpoint: Checkpoint, count: int) -> Names:
+        known = self._covered.get(checkpoint) or self.stored[session].transcript[:count]
+        if len(known) >= count:
+            return known[:count]
+        # One commit stored a turn's input, summarised it within the response, and dropped it.
+        summary = next(filter(is_summary, checkpoint.names))
+        return known + self._history.calls[summary].given[len(known) - count :]
+
+    def _decode(self, session: str, key: int, value: bytes) -> Name | records.Checkpoint:
+        if value not in self._decoded:
+            row = decode_row(session, key, value)
+            self._decoded[value] = name_of(item_of(row)) if isinstance(row, Entry) else row
+        return self._decoded[value]

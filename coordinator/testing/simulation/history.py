@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from coordinator.testing.simulation.names import Name, Names, is_summary
+from coordinator.testing.simulation.names import NOTICE, Name, Names, is_summary, original
 
 NEVER = 2**62
+
+Finding = tuple[str, str]
+"""A guarantee, and how it was broken."""
 
 
 class Checkpoint(NamedTuple):
@@ -26,10 +29,15 @@ class Stored(NamedTuple):
     transcript: Names = ()
     floor: int = 0
     checkpoints: tuple[Checkpoint, ...] = ()
+    exists: bool = False
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.checkpoints[-1] if self.checkpoints else Checkpoint(0, ())
+
+    @property
+    def covered(self) -> Names:
+        return self.transcript[: self.checkpoint.covers]
 
     @property
     def tail(self) -> Names:
@@ -54,14 +62,21 @@ class Commit:
     after: Stored
     response_ids: tuple[str, ...]
     """Those that the session's head names afterwards."""
+    other_rows: Names
+    """What the store then holds besides the transcript: summaries, copies and changed forms."""
+    partial: bool
+    """It is a part of a larger write, and not the last."""
+    copied: bool
+    """It fills the session from another."""
 
     @property
     def folds(self) -> bool:
         """It stores a checkpoint that was not there before."""
-        return bool(self.after.checkpoints) and self.after.checkpoint not in self.before.checkpoints
+        is_new = self.after.checkpoint not in self.before.checkpoints
+        return bool(self.after.checkpoints) and is_new and not self.copied
 
     def __str__(self) -> str:
-        return f"commit: {str(self.after) or 'empty'}"
+        return f"commit: {str(self.after) or ('empty' if self.after.exists else 'deleted')}"
 
 
 class Fate(Enum):
@@ -80,6 +95,8 @@ class TurnView:
     began: int
     last_answer: int
     had_items: bool
+    resumes: Name | None = None
+    """The call that a resumed run answers with its first write."""
 
 
 @attrs.define(eq=False)
@@ -94,8 +111,20 @@ class Operation:
     queued: bool = False
     """A turn that waits for the host's earlier turns."""
     view: TurnView | None = None
-    hides: Names | None = None
-    """For a run result, what its filter kept from the model."""
+    id: int | None = None
+    """Of the item that it erases, or truncates or forks at."""
+    source: str = ""
+    """The session that it forks."""
+    shows: Names | None = None
+    """If it makes or records a request: what passed the filter, and the model's own reply."""
+    hides: Names = ()
+    changes: Names = ()
+    """The forms that the filter made."""
+    paused_run: int | None = None
+    """If its run was resumed, the tick at which that first began."""
+    unfiltered: bool = False
+    """The library sends the request itself, and may shorten it first."""
+    refusals: int = 0
     began: int = 0
     ended: int = NEVER
     fate: Fate = Fate.UNSURE
@@ -107,7 +136,9 @@ class Operation:
     def __str__(self) -> str:
         words = [self.verb, *self.names]
         words += [f"limit={self.limit}"] * (self.limit is not None) + ["keyed"] * self.keyed
-        return " ".join([*words, "hiding", *self.hides] if self.hides else words)
+        words += [f"of {self.source}"] * bool(self.source) + [f"id={self.id}"] * bool(self.id)
+        words += ["hiding", *self.hides] * bool(self.hides)
+        return " ".join(words + ["showing", *self.changes] * bool(self.changes))
 
     @property
     def ending(self) -> str:
@@ -139,6 +170,19 @@ class Call:
 
 
 @attrs.frozen
+class Request:
+    """What the library made ready for the model."""
+
+    session: str
+    names: Names
+    tick: int
+    question: Name | None
+    """The run's own input, unless its filter has touched that."""
+    informed: int
+    """The run knew of every commit before this tick."""
+
+
+@attrs.frozen
 class Violation:
     guarantee: str
     what: str
@@ -161,6 +205,9 @@ class History:
     operations: list[Operation] = attrs.Factory(list)
     commits: list[Commit] = attrs.Factory(list)
     calls: dict[Name, Call] = attrs.Factory(dict)
+    requests: list[Request] = attrs.Factory(list)
+    ids: dict[Name, int] = attrs.Factory(dict)
+    """Of each item that reached the disk."""
     responses: dict[str, Names] = attrs.Factory(dict)
     """What the service holds under each response id."""
     alarms: list[Violation] = attrs.Factory(list)
@@ -186,17 +233,25 @@ class History:
     def alarm(self, guarantee: str, what: str, session: str = "") -> None:
         self.alarms.append(Violation(guarantee, what, session, self.now))
 
-    def new_group(self, session: str) -> str:
-        number = str(len(self.sessions) + 1)
+    def new_group(self, session: str, long: bool = False) -> str:
+        number = "0" * long + str(len(self.sessions) + 1)
         self.sessions[number] = session
         return number
+
+    def states(self, session: str, start: int, stop: int) -> list[Stored]:
+        """All that the session's rows were between two ticks."""
+        states = [Stored()]
+        for commit in self.commits:
+            if commit.session == session and commit.tick < stop:
+                states = [commit.after] if commit.tick < start else [*states, commit.after]
+        return states
 
     def originals(self, window: Iterable[Name]) -> set[Name]:
         """The items of a window, with each summary opened up into what went into it."""
         found: set[Name] = set()
-        for name in window:
+        for name in map(original, window):
             found |= self.originals(self.calls[name].given) if is_summary(name) else {name}
-        return found
+        return found - {NOTICE}
 
     def trace(self, session: str = "", until: int = NEVER) -> list[str]:
         return [

@@ -10,20 +10,30 @@ Here a commit may also bring a new checkpoint. `folds` judges whether it should 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from coordinator.testing.simulation.history import NEVER, Commit, Fate, Operation, Violation
-from coordinator.testing.simulation.model import READS, WRITES, Model, after
+from coordinator.testing.simulation.history import (
+    NEVER,
+    Commit,
+    Fate,
+    History,
+    Operation,
+    Stored,
+    Violation,
+)
+from coordinator.testing.simulation.model import DELETES, READS, WRITES, Model, after
 
 
 class Explanation(NamedTuple):
     model: Model
     done: frozenset[Operation]
     """The open calls that have had their effect."""
+    spare: frozenset[Operation] = frozenset()
+    """Those of them that found no session to empty, and may instead find one later."""
 
 
 def check_linearizable(
-    operations: Sequence[Operation], commits: Sequence[Commit]
+    history: History, operations: Sequence[Operation], commits: Sequence[Commit]
 ) -> Violation | None:
-    """Both are of one session."""
+    """The operations and the commits are of one session."""
     calls = [o for o in operations if o.verb in WRITES or o.verb in READS]
     timeline: list[tuple[int, Operation | Commit]] = [(commit.tick, commit) for commit in commits]
     horizons: dict[Operation, int] = {}
@@ -33,81 +43,111 @@ def check_linearizable(
         elif call.fate is Fate.UNSURE and call.verb in WRITES:
             horizon = horizons[call] = _horizon(call, calls)
             landings = [c.tick for c in commits if c.host == call.host and c.sent < horizon]
-            timeline += [(call.began, call), (max([call.began, *landings]), call)]
+            last = horizon if call.verb == "delete" else call.began
+            timeline += [(call.began, call), (max([last, *landings]), call)]
     timeline.sort(key=lambda moment: moment[0])  # stable, so a commit precedes the calls it ends
 
-    open_calls: list[Operation] = []
-    explanations = {Explanation(Model(), frozenset())}
+    search = _Search(history, horizons)
     for tick, event in timeline:
         if isinstance(event, Commit):
-            writes = [
-                call
-                for call in open_calls
-                if call.verb in WRITES
-                and call.host == event.host
-                and event.sent < horizons.get(call, NEVER)
-            ]
-            explanations = _through(event, explanations, writes, open_calls)
-            if not explanations:
+            search.commit(event)
+            if not search.explanations:
                 return _unexplained_commit(event)
-        elif event not in open_calls:
-            open_calls.append(event)
-            explanations = {_settled(each, [event], tick) for each in explanations}
+        elif event not in search.open_calls:
+            search.begin(event, tick)
         else:
-            open_calls.remove(event)
-            explanations = {
-                Explanation(model, done - {event})
-                for model, done in explanations
-                if event in done or event.fate is Fate.UNSURE
-            }
-            if not explanations:
+            search.end(event)
+            if not search.explanations:
                 return _unexplained_answer(event)
     return None
 
 
 def _horizon(unsure: Operation, calls: Sequence[Operation]) -> int:
     """Once its host has answered a later call, it may no longer send this one to the store."""
-    later = (c for c in calls if c.host == unsure.host and c.began > unsure.ended)
+    later = (c for c in calls if c.host == unsure.host and c.began > unsure.ended and not c.source)
     return min((call.ended for call in later if call.fate is Fate.ANSWERED), default=NEVER)
 
 
-def _settled(explanation: Explanation, calls: Iterable[Operation], tick: int) -> Explanation:
-    """Take now every answer that is right now and changes nothing. Waiting could not help it."""
-    model, done = explanation
-    right = [
-        call
-        for call in calls
-        if call.fate is Fate.ANSWERED and call not in done and after(model, call, tick) == model
-    ]
-    return Explanation(model, done.union(right))
+class _Search:
+    def __init__(self, history: History, horizons: dict[Operation, int]) -> None:
+        self.open_calls: list[Operation] = []
+        self.explanations = {Explanation(Model(), frozenset())}
+        self._history = history
+        self._horizons = horizons
+        self._stored = Stored()
 
+    def begin(self, call: Operation, tick: int) -> None:
+        self.open_calls.append(call)
+        self.explanations = {self._settled(each, [call], tick) for each in self.explanations}
+        self._without_a_trace(tick)
 
-def _through(
-    commit: Commit,
-    explanations: set[Explanation],
-    writes: Sequence[Operation],
-    open_calls: Sequence[Operation],
-) -> set[Explanation]:
-    """Every way to get from the explanations to what the commit stored."""
-    reached, frontier = set(explanations), list(explanations)
-    while frontier:
-        model, done = frontier.pop()
-        steps = [
-            Explanation(successor, done | {write})
-            for write in writes
-            if write not in done
-            and (successor := after(model, write, commit.tick)) is not None
-            and successor != model
+    def end(self, call: Operation) -> None:
+        self.open_calls.remove(call)
+        self.explanations = {
+            Explanation(model, done - {call}, spare - {call})
+            for model, done, spare in self.explanations
+            if call in done or call.fate is Fate.UNSURE
+        }
+
+    def commit(self, commit: Commit) -> None:
+        self._stored = commit.after
+        self._advance(commit)
+        self._without_a_trace(commit.tick)
+
+    def _without_a_trace(self, tick: int) -> None:
+        """A host that makes a session and deletes it in one batch has nothing to commit."""
+        if not self._stored.exists:
+            for call in self.open_calls:
+                if call.verb == "delete":
+                    nothing = (Stored(), Stored(), (), (), False, False)
+                    self._advance(Commit(call.host, call.session, tick, tick, *nothing))
+
+    def _settled(self, start: Explanation, calls: Iterable[Operation], tick: int) -> Explanation:
+        """Take now every answer that is right now and changes nothing."""
+        model, done, spare = start
+        right = [
+            call
+            for call in calls
+            if call.fate is Fate.ANSWERED
+            and call not in done
+            and model in after(model, call, tick, self._history)
         ]
-        if commit.folds:
-            folded = model.stored._replace(checkpoints=commit.after.checkpoints)
-            steps.append(Explanation(model._replace(stored=folded), done))
-        for step in steps:
-            step = _settled(step, open_calls, commit.tick)
-            if step not in reached:
-                reached.add(step)
-                frontier.append(step)
-    return {each for each in reached if each.model.stored == commit.after}
+        optional = frozenset(call for call in right if call.verb in ("clear", "delete"))
+        return Explanation(model, done.union(right), spare | optional)
+
+    def _advance(self, commit: Commit) -> None:
+        """Find every way to get from the explanations to what the commit stored."""
+        writes = [
+            call
+            for call in self.open_calls
+            if call.verb in WRITES
+            and call.host == commit.host
+            and commit.sent < self._horizons.get(call, NEVER)
+        ]
+        reached, frontier = set(self.explanations), list(self.explanations)
+        while frontier:
+            model, done, spare = frontier.pop()
+            steps = [
+                Explanation(successor, done | {write}, spare - {write})
+                for write in writes
+                if write not in done or write in spare
+                for successor in after(model, write, commit.tick, self._history)
+                if successor != model
+            ]
+            if commit.folds:
+                folded = model.stored._replace(checkpoints=commit.after.checkpoints)
+                steps.append(Explanation(model._replace(stored=folded), done, spare))
+            if commit.partial and not model.stored.transcript:
+                # The first part of a write makes the session, or for a fork starts it anew.
+                begun = model._replace(stored=Stored(exists=True), cleared=commit.tick)
+                steps.append(Explanation(begun, done, spare))
+                steps.append(Explanation(begun._replace(cleared=model.cleared), done, spare))
+            for step in steps:
+                step = self._settled(step, self.open_calls, commit.tick)
+                if step not in reached:
+                    reached.add(step)
+                    frontier.append(step)
+        self.explanations = {each for each in reached if each.model.stored == commit.after}
 
 
 def _unexplained_commit(commit: Commit) -> Violation:
@@ -122,7 +162,7 @@ def _unexplained_commit(commit: Commit) -> Violation:
 def _unexplained_answer(call: Operation) -> Violation:
     if call.verb in WRITES:
         what = f"`{call}` was answered `{call.ending}`, but the disk does not bear that out"
-        guarantee = "8 deleted" if call.verb in ("pop", "clear", "drop") else "1 durable"
+        guarantee = "8 deleted" if call.verb in DELETES else "1 durable"
         return Violation(guarantee, what, call.session, call.ended)
     what = f"`{call}` gave `{call.ending}`, which was not so at any time during the call"
     return Violation("9 fresh reads", what, call.session, call.ended)

@@ -7,8 +7,8 @@ import anyio
 import trio
 
 from coordinator.errors import StoreError, StoreUnavailable
-from coordinator.runtime import Runtime
-from coordinator.stores.protocol import Page, Read, SessionRow, Write
+from coordinator.runtime.environment import Runtime
+from coordinator.stores.protocol import Listing, Page, Read, Refusal, SessionRow, Write
 from coordinator.testing.simulation.disk import Disk
 from coordinator.testing.simulation.world import World
 
@@ -25,7 +25,7 @@ class Machine(Runtime):
         self.name = name
         self.dead = False
         self.skew = self.paused_until = 0.0
-        self.trip_began = 0
+        self.trip_began = self.compactions = 0
         self.informed = 0
         """The tick at which the last answered trip began."""
         self._world = world
@@ -89,8 +89,8 @@ class Connection:
         self._world = world
         self._tasks = tasks
         self.down_until = 0.0
-        self.troubled = False
-        """Some request has failed, or was given up."""
+        self.troubles = 0
+        """Requests that failed, or were given up."""
 
     def open(self) -> None:
         pass
@@ -99,10 +99,10 @@ class Connection:
         pass
 
     def interrupt(self) -> None:
-        self.troubled = True
+        self.troubles += 1
         self._machine.end_trip()
 
-    def commit(self, writes: Sequence[Write]) -> set[str]:
+    def commit(self, writes: Sequence[Write]) -> dict[str, Refusal]:
         self._connect()
         host, sent = self._machine.name, self._machine.trip_began
         if self._strikes("commit lands late"):
@@ -121,14 +121,19 @@ class Connection:
 
     def read(self, reads: Sequence[Read]) -> list[Page]:
         self._connect()
-        pages = self._disk.read(reads)
+        most = self._world.scenario.page_rows
+        pages = [self._disk.tables.page(read) for read in reads[: most and 1]]
         for page in pages:
-            page.items = page.items[: self._world.scenario.page_items]
+            page.rows = page.rows[:most]
         return pages
 
-    def sessions(self, after: str, limit: int) -> list[SessionRow]:
+    def sessions(self, listing: Listing) -> list[SessionRow]:
         self._connect()
-        return self._disk.sessions(after, limit)
+        return self._disk.sessions(listing)
+
+    def sweep(self) -> bool:
+        self._connect()
+        return self._disk.tables.sweep()
 
     def _connect(self) -> None:
         if self._machine.dead or self._strikes("store refuses"):
@@ -138,7 +143,7 @@ class Connection:
 
     def _strikes(self, fault: str) -> bool:
         struck = self._world.strikes(self._machine.name, fault)
-        self.troubled |= struck
+        self.troubles += struck
         return struck
 
     async def _land_late(self, writes: Sequence[Write], sent: int) -> None:

@@ -1,44 +1,53 @@
 """A session as one caller at a time would find it: the specification of each call."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from coordinator.errors import OriginalsDropped, SessionCleared
-from coordinator.testing.simulation.history import Fate, Operation, Stored
-from coordinator.testing.simulation.names import Name, Names, sendable
+from coordinator.errors import InvalidInput, OriginalsDropped, SessionCleared
+from coordinator.testing.simulation.history import Fate, History, Operation, Stored
+from coordinator.testing.simulation.names import Name, Names, erased_with, sendable
 
-READS = frozenset({"get", "open", "transcript", "status"})
-WRITES = frozenset({"add", "write", "pop", "clear", "expire", "undo", "drop"})
+READS = frozenset({"get", "open", "read", "transcript", "status"})
+DELETES = frozenset({"pop", "truncate", "erase", "clear", "delete", "expire", "drop"})
+WRITES = DELETES | {"add", "write", "undo", "fork"}
 
 
 class Model(NamedTuple):
     stored: Stored = Stored()
     keys: frozenset[Name] = frozenset()
     cleared: int = 0
-    """The tick of the latest clear."""
+    """The tick at which it last started anew."""
     cleared_by: Operation | None = None
     """So that a clear is always a change, and must have a commit of its own host."""
 
+    def storing(self, **changes: Any) -> "Model":
+        return self._replace(stored=self.stored._replace(exists=True, **changes))
 
-def after(model: Model, operation: Operation, tick: int) -> Model | None:
-    """The session once `operation` is done, or None if its caller was told something else."""
+
+Outcome = tuple[Any, Model]
+"""An answer, and the session afterwards."""
+
+
+def after(model: Model, operation: Operation, tick: int, history: History) -> list[Model]:
+    """What the session may be once `operation` is done, given what its caller was told."""
     told = operation.result if operation.error is None else type(operation.error)
-    for answer, successor in _outcomes(model, operation, tick):
-        if operation.fate is Fate.UNSURE or answer == told:
-            return successor
-    return None
+    return [
+        successor
+        for answer, successor in _outcomes(model, operation, tick, history)
+        if operation.fate is Fate.UNSURE or answer == told
+    ]
 
 
-def _outcomes(model: Model, operation: Operation, tick: int) -> list[tuple[Any, Model]]:
+def _outcomes(model: Model, operation: Operation, tick: int, history: History) -> list[Outcome]:
     stored = model.stored
-    transcript, floor, checkpoints = stored
+    transcript, floor, checkpoints, exists = stored
     covers = stored.checkpoint.covers
-
-    def storing(**changes: Any) -> Model:
-        return model._replace(stored=stored._replace(**changes))
 
     match operation.verb:
         case "get":
             return [(_last(stored.window, operation.limit), model)]
+        case "read":
+            return [(sendable(_last(stored.window, operation.limit)), model)]
         case "open":
             handed = stored.checkpoint.names + _last(stored.tail, operation.limit)
             return [(sendable(handed), model)]
@@ -50,34 +59,104 @@ def _outcomes(model: Model, operation: Operation, tick: int) -> list[tuple[Any, 
             key = {operation.names[0]} if operation.keyed else set()
             if key & model.keys:
                 return [(None, model)]
-            added = storing(transcript=transcript + operation.names)
+            added = model.storing(transcript=transcript + operation.names)
             return [(None, added._replace(keys=model.keys | key))]
         case "write":
-            view = operation.view
-            assert view is not None
-            # A clear that overlaps the turn's read may come before it or after it.
-            may_accept = not (view.had_items and model.cleared > view.last_answer)
-            may_refuse = model.cleared > view.began
-            accepted = (None, storing(transcript=transcript + operation.names))
-            return [accepted] * may_accept + [(SessionCleared, model)] * may_refuse
+            return list(_write(model, operation))
         case "pop" if not transcript:
             return [(None, model)]
         case "pop" if len(transcript) == floor:
             return [(OriginalsDropped, model)]
         case "pop":
-            standing = tuple(c for c in checkpoints if c.covers < len(transcript))
-            return [(transcript[-1], storing(transcript=transcript[:-1], checkpoints=standing))]
-        case "clear" | "expire":
-            return [(None, Model(keys=model.keys, cleared=tick, cleared_by=operation))]
+            return [(transcript[-1], model._replace(stored=_without(stored, transcript[-1:])))]
+        case "truncate" | "erase":
+            return [
+                (found, model) if isinstance(found, type) else _remove(model, operation.verb, found)
+                for found in _find(stored, operation.id, history)
+            ]
+        case "fork":
+            anew = Model(Stored(), model.keys, tick, operation)
+            return [(InvalidInput, model)] * bool(transcript) + [
+                (copy, model) if isinstance(copy, type) else (None, anew._replace(stored=copy))
+                for copy in _copies(operation, history)
+                if isinstance(copy, type) or not transcript
+            ]
+        case "clear" | "expire" if not exists:
+            return [(None, model)]
+        case "clear":
+            return [(None, Model(Stored(exists=True), model.keys, tick, operation))]
+        case "delete" if not exists:
+            # A host that was in doubt about its own commit may take another's deletion for it.
+            return [(False, model), (True, model)]
+        case "delete" | "expire":
+            return [(True, Model(cleared=tick, cleared_by=operation))]
         case "undo" if not checkpoints:
             return [(False, model)]
         case "undo" if covers == floor:
             return [(OriginalsDropped, model)]
         case "undo":
-            return [(True, storing(checkpoints=checkpoints[:-1]))]
+            return [(True, model.storing(checkpoints=checkpoints[:-1]))]
+        case "drop" if not checkpoints:
+            return [(0, model)]
         case "drop":
-            return [(covers - floor, storing(floor=covers, checkpoints=checkpoints[-1:]))]
+            return [(covers - floor, model.storing(floor=covers, checkpoints=checkpoints[-1:]))]
     raise ValueError(f"{operation.verb} has no specification")
+
+
+def _write(model: Model, operation: Operation) -> Iterator[Outcome]:
+    view, stored = operation.view, model.stored
+    assert view is not None
+    # A clear that overlaps the turn's read may come before it or after it.
+    if not (view.had_items and model.cleared > view.last_answer):
+        yield None, model.storing(transcript=stored.transcript + operation.names)
+    if model.cleared > view.began:
+        yield SessionCleared, model
+    if view.resumes is not None and view.resumes not in stored.window:
+        yield from ((SessionCleared, model), (InvalidInput, model))
+
+
+def _find(stored: Stored, id: int | None, history: History) -> Iterator[Name | type[Exception]]:
+    """The item with this id, or the error for it."""
+    ids = history.ids
+    for index, name in enumerate(stored.transcript):
+        if ids.get(name) == id:
+            yield name if index >= stored.floor else OriginalsDropped
+            return
+    # We never learn the id of an item that is deleted in the commit that would have stored it.
+    yield from (name for name in stored.transcript[stored.floor :] if name not in ids)
+    yield from [InvalidInput] + [OriginalsDropped] * bool(stored.floor)
+
+
+def _remove(model: Model, verb: str, target: Name) -> Outcome:
+    transcript, floor = model.stored.transcript, model.stored.floor
+    gone = transcript[transcript.index(target) :]
+    if verb == "erase":
+        gone = erased_with(target, transcript[floor:])
+    answer = gone if verb == "erase" else len(gone)
+    return answer, model._replace(stored=_without(model.stored, gone))
+
+
+def _without(stored: Stored, gone: Names) -> Stored:
+    first = stored.transcript.index(gone[0])
+    return stored._replace(
+        transcript=tuple(name for name in stored.transcript if name not in gone),
+        checkpoints=tuple(each for each in stored.checkpoints if each.covers <= first),
+    )
+
+
+def _copies(fork: Operation, history: History) -> Iterator[Stored | type[Exception]]:
+    """A fork copies its source as that was at some moment of the call."""
+    for source in history.states(fork.source, fork.began, fork.ended):
+        if not source.exists:
+            yield InvalidInput
+        elif fork.id is None:
+            yield source
+        else:
+            for found in _find(source, fork.id, history):
+                if isinstance(found, type):
+                    yield found
+                else:
+                    yield _without(source, source.transcript[source.transcript.index(found) :])
 
 
 def _last(names: Names, limit: int | None) -> Names:

@@ -2,11 +2,16 @@
 
     u1  user message        a2  assistant message     c3  tool call
     p4  private message     r2  reasoning before a2   o3  the output of c3
-    d5  developer message   S6  summary
+    d5  developer message   S6  summary               t7  user message that says only "yes"
+
+    o08   a number that starts with zero makes a long text
+    u1'2  a form that a filter gave to u1
+    o08~  o08 cut short
 
 Items that share a number cannot be sent without each other.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,21 +19,29 @@ Item = dict[str, Any]
 Name = str
 Names = tuple[Name, ...]
 
+NOTICE = "n0"
+"""Either half of the library's notice that a request leaves items out."""
+MODEL_MADE = "acr"
+
 _ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer"}
+_PADDING = " and so on" * 100
 
 
 def item(name: Name) -> Item:
+    text = name + _PADDING if name[1] == "0" else name
     match name[0]:
         case "r":
             return {"type": "reasoning", "id": f"rs_{name}", "encrypted_content": name}
         case "c":
             return {"type": "function_call", "call_id": group(name), "arguments": name}
         case "o":
-            return {"type": "function_call_output", "call_id": group(name), "output": name}
+            return {"type": "function_call_output", "call_id": group(name), "output": text}
         case "S":
             return {"type": "compaction", "encrypted_content": name}
+        case "t":  # the library compares what items say, and not their ids
+            return {"role": "user", "content": "yes", "id": f"msg_{name}"}
         case letter:
-            return {"role": _ROLES[letter], "content": name}
+            return {"role": _ROLES[letter], "content": text}
 
 
 def items(names: Iterable[Name]) -> list[Item]:
@@ -36,21 +49,38 @@ def items(names: Iterable[Name]) -> list[Item]:
 
 
 def name_of(item: Item) -> Name:
-    name: Name = (
+    text: str = (
         item.get("content")
         or item.get("encrypted_content")
         or item.get("arguments")
         or item["output"]
     )
-    return name
+    if text == "yes":
+        return str(item["id"]).removeprefix("msg_")
+    if text[0] in "[N":
+        return NOTICE
+    return text.partition(" ")[0] + "~" * ("[truncated" in text)
 
 
 def names_of(items: Iterable[Item]) -> Names:
     return tuple(map(name_of, items))
 
 
+def tokens_of(items: Iterable[Item]) -> int:
+    """At four bytes a token, which is a little more than the library's estimate."""
+    return sum(len(json.dumps(item)) // 4 + 1 for item in items)
+
+
+def original(name: Name) -> Name:
+    return name.partition("'")[0].removesuffix("~")
+
+
 def group(name: Name) -> str:
-    return name[1:]
+    return original(name)[1:]
+
+
+def listed(names: Iterable[Name]) -> str:
+    return " ".join(sorted(names, key=lambda name: (int(group(name)), name)))
 
 
 def is_summary(name: Name) -> bool:
@@ -63,19 +93,20 @@ def is_private(name: Name) -> bool:
 
 def sendable(window: Sequence[Name]) -> Names:
     """The window less its unpaired calls and outputs, and reasoning that leads to nothing."""
+    present = set(map(original, window))
     kept: list[Name] = []
     leads = False
     for name in reversed(window):
         match name[0]:
             case "c":
-                stays = f"o{group(name)}" in window
+                stays = f"o{group(name)}" in present
             case "o":
-                stays = f"c{group(name)}" in window
+                stays = f"c{group(name)}" in present
             case "r":
                 stays = leads
             case _:
                 stays = True
-        leads = stays and name[0] in "acr"
+        leads = stays and name[0] in MODEL_MADE
         if stays:
             kept.append(name)
     return tuple(reversed(kept))
@@ -90,3 +121,25 @@ def debris(transcript: Sequence[Name]) -> set[Name]:
         for name in transcript
         if name[0] in needs and not any(k + group(name) in present for k in needs[name[0]])
     }
+
+
+def erased_with(target: Name, transcript: Sequence[Name]) -> Names:
+    """A call and its output go together, as do reasoning and the item after it. Reasoning also
+    takes the rest of its response along."""
+    takes: dict[Name, list[Name]] = {name: [] for name in transcript}
+    reasoning = None
+    for before, name in zip((None, *transcript), transcript, strict=False):
+        if name[0] == "o" and (call := f"c{group(name)}") in takes:
+            takes[call].append(name)
+            takes[name].append(call)
+        if name[0] not in MODEL_MADE:
+            reasoning = None
+        elif reasoning is not None:
+            takes[reasoning] += [name] * (name[0] != "r" or before == reasoning)
+            takes[name] += [reasoning] * (before == reasoning)
+        if name[0] == "r":
+            reasoning = name
+    gone = [target]
+    for name in gone:
+        gone += [other for other in takes[name] if other not in gone]
+    return tuple(name for name in transcript if name in gone)

@@ -1,5 +1,7 @@
 """One life of one host: the production `Coordinator`, on a simulated machine."""
 
+from functools import partial
+
 import trio
 
 import coordinator
@@ -16,10 +18,13 @@ class Process:
         self.name = name
         self.machine = Machine(name, world)
         self.connection = Connection(self.machine, disk, world, tasks)
+        compactor = partial(NamingCompactor, self.machine, world)
+        told = scenario.context_known == "from the policy"
         self.host = coordinator.Coordinator(
             self.connection,
-            compactor=NamingCompactor(self.machine, world),
+            compactor=compactor if "fork" in scenario.actions else compactor(),
             policy=coordinator.Policy(
+                context_tokens=scenario.context_tokens if told else None,
                 trigger_items=scenario.trigger_items,
                 trigger_tokens=scenario.trigger_tokens,
                 wait_tokens=scenario.wait_tokens,
@@ -50,10 +55,15 @@ class Process:
         async with self.host:
             task_status.started()
             await self._stopping.wait()
-        if not (self.machine.dead or self.connection.troubled):
+        if not (self.machine.dead or self.connection.troubles):
             for session in self._attempts.values():
                 what = f"an attempt of {self.name} ended without an event to say how"
                 self._world.history.alarm("10 reasons", what, session)
+
+    @property
+    def mishaps(self) -> int:
+        """While this stays the same, all that the host asks of its sessions is answered."""
+        return self.connection.troubles + self._stopping.is_set()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -95,6 +105,8 @@ class Process:
                 what = f"skipped: {event.reason}"
             case coordinator.TurnWaited():
                 what = "turn waited"
+            case coordinator.RequestShortened():
+                what = "request shortened"
             case _:
                 return
         history.counts[what] += 1

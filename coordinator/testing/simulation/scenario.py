@@ -16,12 +16,17 @@ MILLISECOND = 1 / 1024
 """All delays are multiples of this, so that timers often tie and the scheduler picks the order."""
 
 ACTIONS = {
-    "turn": 12,
+    "turn": 7,
+    "run": 6,
+    "respond": 2,
     "add": 3,
     "get": 3,
     "transcript": 1,
     "status": 1,
     "pop": 2,
+    "erase": 1.5,
+    "truncate": 1,
+    "fork": 1,
     "clear": 0.7,
     "undo": 1.5,
     "drop": 0.7,
@@ -47,6 +52,9 @@ CHANCES = {
 }
 """Faults that strike a single request, with their odds."""
 
+FORKS = ("f", "g")
+"""The sessions that forks may fill, each once."""
+
 UPSETS = ("host crash", "host restart", "host pause", "store outage", "clock skew")
 """Faults that strike a host."""
 
@@ -64,6 +72,15 @@ class Scenario:
     upsets: tuple[str, ...]
     keys: bool
     filters: bool
+    twins: bool
+    """Many user messages have the same text."""
+
+    context_tokens: int | None
+    """The model refuses a longer request."""
+    context_known: Literal["from the policy", "from a refusal", "by trial"]
+    token_rate: float
+    """The model's count, for each token of ours."""
+    compactor_down: bool
 
     mode: Literal["auto", "input"]
     input_filter: bool
@@ -76,8 +93,10 @@ class Scenario:
     retains: bool
     """Summaries come with the last user message."""
 
-    page_items: int | None
+    page_rows: int | None
     """The store ends a read early, after this many."""
+    part_rows: int
+    """A larger write goes in parts."""
     mailbox: int
     live_sessions: int
     idle_seconds: float
@@ -92,13 +111,13 @@ class Scenario:
     def draw(cls, random: Random) -> Self:
         actions = {"turn": ACTIONS["turn"], **_some(random, ACTIONS)}
         chances = _some(random, CHANCES)
-        expires = random.random() < 0.15
-        if expires:
-            # Expiry deletes the record of which commits landed and which keys were used. That is
-            # safe for sessions that were idle; ours are expired while in use.
-            actions["expire"] = 1
+        deletes = random.random() < 0.2
+        if deletes:
+            # The record of which commits landed and which keys were used goes with the session.
+            actions |= random.choice(({"expire": 1}, {"delete": 1.5}, {"delete": 1.5}))
             chances = {k: odds for k, odds in chances.items() if k not in _DOUBTFUL_COMMITS}
         by_tokens = random.random() < 0.4
+        small = random.random() < 0.25
         return cls(
             hosts=random.choice((1, 2, 2, 3)),
             sessions=random.choice((("x",), ("x",), ("x", "y"))),
@@ -107,8 +126,13 @@ class Scenario:
             actions=actions,
             chances=chances,
             upsets=tuple(random.choices(UPSETS, k=random.randint(0, 3))),
-            keys=not expires,
+            keys=not deletes,
             filters=random.random() < 0.6,
+            twins=random.random() < 0.3,
+            context_tokens=random.choice((200, 450, 700)) if small else None,
+            context_known=random.choice(("from the policy", "from a refusal", "by trial")),
+            token_rate=random.choice((0.8, 1, 1.3)),
+            compactor_down=small and random.random() < 0.4,
             mode="input" if random.random() < 0.15 else "auto",
             input_filter=random.random() < 0.15,
             trigger_items=None if by_tokens else random.randint(2, 5),
@@ -117,7 +141,8 @@ class Scenario:
             keep_turns=random.choice((0, 1, 1)),
             compactor_items=random.choice((None, None, 5, 8)),
             retains=random.random() < 0.5,
-            page_items=random.choice((None, None, None, 4)),
+            page_rows=random.choice((None, None, None, 4)),
+            part_rows=random.choice((2_000, 2_000, 2_000, 1, 2)),
             mailbox=random.choice((1, 256)),
             live_sessions=random.choice((1, 100)),
             idle_seconds=random.choice((0.125, 300, 300, 300)),

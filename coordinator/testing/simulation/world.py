@@ -16,6 +16,8 @@ class World:
     random: Random
     scenario: Scenario
     history: History = attrs.Factory(History)
+    sessions: list[str] = attrs.Factory(lambda self: [*self.scenario.sessions], takes_self=True)
+    """The scenario's, and those that forks have added."""
     calm: bool = False
     """The faults have stopped."""
     summary_requests: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
@@ -38,6 +40,11 @@ class World:
 
     async def sleep(self, least: int, most: int) -> None:
         await trio.sleep(self.delay(least, most))
+
+    def new_group(self, session: str) -> str:
+        """For an item that may be long, if the model's context is small enough for it to matter."""
+        long = bool(self.scenario.context_tokens) and not self.calm and self.chance(0.25)
+        return self.history.new_group(session, long)
 
     def validate(self, session: str, request: list[Item]) -> None:
         """Apply the simulated service's rules to a request for a response or a summary."""

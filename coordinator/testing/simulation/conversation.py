@@ -1,0 +1,149 @@
+"""What surrounds the library in any run: the user's question, a filter and the model."""
+
+from typing import Any, NamedTuple
+
+from coordinator.testing.simulation.checker import TooLong
+from coordinator.testing.simulation.history import Call, Operation, Request, TurnView
+from coordinator.testing.simulation.names import (
+    NOTICE,
+    Item,
+    Name,
+    Names,
+    group,
+    item,
+    items,
+    names_of,
+    original,
+    tokens_of,
+)
+from coordinator.testing.simulation.visit import Visit
+
+MODEL = "simulated"
+NOTICE_TOKENS = 100
+"""A request may need this much to say what it leaves out."""
+
+
+class Filtered(NamedTuple):
+    sent: list[Item]
+    hides: Names = ()
+    changes: Names = ()
+
+    def details(self, reply: Names) -> dict[str, Any]:
+        """For the operation that tells the library of this request."""
+        return {"shows": names_of(self.sent) + reply, "hides": self.hides, "changes": self.changes}
+
+
+class Conversation:
+    """One run."""
+
+    def __init__(self, visit: Visit) -> None:
+        world = self._world = visit.world
+        self.visit = visit
+        if world.scenario.twins and world.chance(0.5):
+            self.question = "t" + world.history.new_group(visit.name)
+        else:
+            self.question = ("p" if world.chance(0.1) else "u") + world.new_group(visit.name)
+        self.view = TurnView(0, 0, had_items=False)
+        self.resumed = False
+        self._informed = self._last_write = self._mishaps = 0
+        self._question_stands = True
+        self._last_request: list[Item] = []
+
+    def read(self, call: Operation) -> None:
+        self.view = TurnView(call.began, call.ended, had_items=bool(call.result))
+        self._informed = call.began
+
+    def writing(self) -> None:
+        self._mishaps = self.visit.process.mishaps
+
+    def wrote(self, call: Operation) -> None:
+        self.view = TurnView(self.view.began, call.ended, had_items=True)
+        self._last_write = call.began
+
+    def reply(self, letter: str) -> Names:
+        world = self._world
+        number = world.new_group(self.visit.name)
+        return (f"r{number}",) * world.chance(0.3) + (letter + number,)
+
+    def filter(self, given: list[Item]) -> Filtered:
+        """Hide a few items, or all the older ones, or change one."""
+        world, random = self._world, self._world.random
+        if not (world.scenario.filters and not world.calm and world.chance(0.3)):
+            return Filtered(given)
+        names = names_of(given)
+        real = [name for name in names if name != NOTICE]
+        if not real:
+            return Filtered(given)
+        victim = random.choice(real)
+        form = f"{original(victim)}'{random.randint(1, 2)}"
+        if victim[0] in "upaoS" and victim != form and world.chance(0.5):
+            world.history.counts["item changed"] += 1
+            self._question_stands &= original(victim) != self.question
+            sent = [item(form) if n == victim else i for n, i in zip(names, given, strict=True)]
+            return Filtered(sent, changes=(form,))
+        chosen = real[: real.index(victim) + 1] if world.chance(0.2) else random.choices(real, k=2)
+        groups = set(map(group, chosen))
+        # Of items that say the same, the library takes the earliest for the hidden ones.
+        twins = [name for name in real if name[0] == "t"]
+        while twins and group(twins[-1]) not in groups:
+            twins.pop()
+        groups.update(map(group, twins))
+        # Reasoning that a pop has left behind goes with whatever follows it now.
+        for name, follower in zip(reversed(names[:-1]), reversed(names), strict=False):
+            if name[0] == "r" and group(follower) in groups:
+                groups.add(group(name))
+        hides = tuple(name for name in real if group(name) in groups)
+        world.history.counts["item withheld"] += len(hides)
+        self._question_stands &= self.question not in map(original, hides)
+        return Filtered([i for n, i in zip(names, given, strict=True) if n not in hides], hides)
+
+    def prepared(self, request: list[Item]) -> None:
+        """Note a request as the library made it."""
+        history, visit = self._world.history, self.visit
+        # After a write the run drops what was deleted, if it can read the session again.
+        if visit.process.mishaps == self._mishaps:
+            self._informed = max(self._informed, self._last_write)
+        names = names_of(request)
+        tick = history.log(visit.process.name, visit.name, "request:", *names)
+        question = self.question if self._question_stands else None
+        informed = 0 if self.resumed else self._informed  # it sends a history of its own
+        history.requests.append(Request(visit.name, names, tick, question, informed))
+        self._world.validate(visit.name, request)
+
+    def answer(self, request: list[Item], reply: Names, summarise: bool = False) -> dict[str, Any]:
+        """Play the model. Raises `TooLong`."""
+        world, scenario = self._world, self._world.scenario
+        self._last_request, limit = request, scenario.context_tokens
+        if limit is not None and (tokens := self._count(request)) > limit:
+            world.history.fault(self.visit.process.name, "request refused")
+            if scenario.context_known == "by trial":
+                raise TooLong("The prompt is too long.")
+            raise TooLong(f"The prompt is too long: {tokens} tokens > {limit} maximum")
+        given, id = names_of(request), f"resp_{group(reply[-1])}_"
+        world.history.responses[id] = given + reply
+        output = items(self._summarise(given) + reply if summarise else reply)
+        used = self._count(request + output) if limit else 0
+        return {"id": id, "model": MODEL, "output": output, "usage": {"total_tokens": used}}
+
+    def gave_up(self) -> None:
+        """The library saw the request, and let the refusal through: guarantee 11."""
+        history, names = self._world.history, names_of(self._last_request)
+        live = [name for name in names if name[0] in "upt"][-1:]
+        needed = self._count(items(name for name in names if name in live or name[0] == "d"))
+        if needed + NOTICE_TOKENS > (self._world.scenario.context_tokens or 0):
+            history.counts["live request too long"] += 1
+        else:
+            what = f"a turn failed for length with the request {' '.join(names)}"
+            history.alarm("11 fits", what, self.visit.name)
+
+    def _count(self, request: list[Item]) -> int:
+        return int(tokens_of(request) * self._world.scenario.token_rate)
+
+    def _summarise(self, given: Names) -> tuple[Name]:
+        """Server-side compaction."""
+        history, host, session = self._world.history, self.visit.process.name, self.visit.name
+        name = f"S{history.new_group(session)}"
+        call = Call(host, session, name, given, history.now + 1, 0, True, succeeded=True)
+        history.calls[name] = call
+        history.log(host, session, call, "within a response")
+        return (name,)

@@ -1,0 +1,114 @@
+"""Native turns: with the caller's own requests and filter, or through `respond`."""
+
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from coordinator.testing.simulation.checker import TooLong
+from coordinator.testing.simulation.conversation import MODEL, Conversation
+from coordinator.testing.simulation.history import Operation
+from coordinator.testing.simulation.names import Name, Names, group, items, names_of
+from coordinator.testing.simulation.visit import Visit
+
+
+async def converse(visit: Visit, limit: int | None, unanswered: list[Name], respond: bool) -> None:
+    """A turn of up to three responses. It may leave its last call without an output."""
+    world, turn = visit.world, _Turn(visit, limit, queued=visit.world.chance(0.2))
+    ask = turn.respond if respond else turn.record
+    with suppress(TooLong):  # the turn sees it on the way out, and learns from it
+        async with AsyncExitStack() as stack:
+            await turn.open(stack)
+            if world.chance(0.1):
+                await turn.write(())
+            for _ in range(world.random.choice((0, 0, 0, 1, 2))):
+                call = await ask("c")
+                await world.sleep(0, 10)
+                if world.chance(0.2):
+                    unanswered.append(call)
+                    return
+                await turn.write((f"o{group(call)}",))
+                if world.chance(0.1):
+                    return
+            await ask("a")
+
+
+async def plain_turn(visit: Visit) -> None:
+    turn = _Turn(visit, None, queued=False)
+    async with AsyncExitStack() as stack:
+        await turn.open(stack)
+        await (turn.respond if visit.world.scenario.context_tokens else turn.record)("a")
+
+
+class _Turn:
+    def __init__(self, visit: Visit, limit: int | None, queued: bool) -> None:
+        self._visit, self._limit, self._queued = visit, limit, queued
+        self._run = Conversation(visit)
+        self._unsaved: Names = (self._run.question,)
+        self._turn = visit.session.turn(items(self._unsaved), limit=limit, overlap=not queued)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        details = {"names": self._unsaved, "limit": self._limit, "queued": self._queued}
+        with self._visit.call("open", **details) as call:
+            await stack.enter_async_context(self._turn)
+            call.result = names_of(self._turn.input)[:-1]
+        self._run.read(call)
+
+    async def write(self, names: Names) -> None:
+        self._run.writing()
+        with self._visit.call("write", names=self._unsaved + names, view=self._run.view) as call:
+            await self._turn.add_items(items(names))
+        self._wrote(call)
+
+    async def record(self, letter: str) -> Name:
+        run, world, given = self._run, self._visit.world, self._turn.input
+        run.prepared(given)
+        filtered, reply = run.filter(given), run.reply(letter)
+        summarise = not world.calm and world.chance(0.04)
+        response = run.answer(filtered.sent, reply, summarise)
+        await world.sleep(0, 20)
+        run.writing()
+        names, details = self._unsaved + reply, filtered.details(reply)
+        with self._visit.call("write", names=names, view=run.view, **details) as call:
+            await self._turn.record(response, sent=filtered.sent)
+        self._wrote(call)
+        return reply[-1]
+
+    async def respond(self, letter: str) -> Name:
+        run, reply = self._run, self._run.reply(letter)
+        details = {
+            "shows": names_of(self._turn.input) + reply,
+            "unfiltered": self._visit.world.scenario.context_tokens is not None,
+        }
+        with self._visit.call(
+            "write", names=self._unsaved + reply, view=run.view, **details
+        ) as call:
+            try:
+                await self._turn.respond(_Client(run, call, reply), model=MODEL)
+            except TooLong:
+                run.gave_up()
+                raise
+        self._wrote(call)
+        return reply[-1]
+
+    def _wrote(self, call: Operation) -> None:
+        self._unsaved = ()
+        self._run.wrote(call)
+
+
+class _Client:
+    """As much of `AsyncOpenAI` as `respond` uses."""
+
+    def __init__(self, run: Conversation, call: Operation, reply: Names) -> None:
+        self.responses = self
+        self._run, self._call, self._reply = run, call, reply
+
+    async def create(self, model: str, extra_body: dict[str, Any]) -> dict[str, Any]:
+        request = extra_body["input"]
+        self._run.prepared(request)
+        self._call.shows = (*(self._call.shows or ()), *names_of(request))
+        try:
+            response = self._run.answer(request, self._reply)
+        except TooLong:
+            self._call.refusals += 1
+            raise
+        self._run.writing()
+        return response
