@@ -24,8 +24,12 @@ def bind_bare_run(session: "AgentSession", context: RunContextWrapper[Any]) -> N
     if key not in _by_usage:
         _by_usage[key] = session
         weakref.finalize(context.usage, _by_usage.pop, key).atexit = False
-    elif (known := _by_usage[key]) is not None and known.session_id != session.session_id:
+    elif (known := _by_usage[key]) is not None and not _same(known, session):
         _by_usage[key] = None
+
+
+def _same(one: "AgentSession", other: "AgentSession") -> bool:
+    return one.session_id == other.session_id and one._host is other._host
 
 
 def session_of(context: RunContextWrapper[Any]) -> "AgentSession | None":

@@ -4,7 +4,8 @@ import copy
 from functools import partial
 from typing import Any
 
-from agents import FunctionTool, RunContextWrapper
+from agents import FunctionTool
+from agents.tool_context import ToolContext
 
 from coordinator.agents.binding import session_of
 from coordinator.errors import InvalidInput
@@ -25,7 +26,8 @@ def recall_tools() -> list[FunctionTool]:
     ]
 
 
-async def _invoke(name: str, context: RunContextWrapper[Any], arguments: str) -> str:
+async def _invoke(name: str, context: ToolContext[Any], arguments: str) -> str:
+    # The SDK reads the annotation. For any other it passes a copy, which names no session.
     if (session := session_of(context)) is None:
         raise InvalidInput(
             f"{name} cannot tell which session this run belongs to; run the agent with an "

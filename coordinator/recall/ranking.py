@@ -2,75 +2,75 @@
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
-NEIGHBOURS = {-3: 0.3, -2: 0.45, -1: 0.6, 1: 0.6, 2: 0.45, 3: 0.3}
-"""What a term is worth to an item that lacks it, at each distance from one that has it. An answer
-seldom repeats the words of its question, nor an output those of its call."""
-LENGTH_WEIGHT = 0.15
+SHARES = {0: 1.0, 1: 0.8, 2: 0.6, -1: 0.5, 3: 0.4, -2: 0.4, -3: 0.3}
+"""What a term is worth to an item at each distance after one that holds it, largest first. An
+answer seldom repeats the words of its question, nor an output those of its call."""
+LENGTH_WEIGHT = 0.05
 LONGEST = 4
 """Times the mean length. A fact in a huge output counts for no less than in one of this size."""
 CANDIDATES = 1_000
-"""How many items are scored, which bounds the cost of common words."""
+"""About how many items are scored, which bounds the cost of common words."""
 
 
 @attrs.define
 class Matches:
-    holders: list[list[int]]
-    """For each term, the ids of the items that hold it."""
-    lengths: dict[int, int] = attrs.Factory(dict)
+    holders: list[set[int]]
+    """For each term, the ids of items that hold it. Those of a common term may be a selection."""
+    counts: list[int]
+    """For each term, how many hold it."""
+    lengths: dict[int, int]
     """Of every item that was searched."""
 
     def absorb(self, other: "Matches") -> None:
-        for ours, theirs in zip(self.holders, other.holders, strict=True):
-            ours += theirs
+        for term, ids in enumerate(other.holders):
+            self.holders[term] |= ids
+            self.counts[term] += other.counts[term]
         self.lengths |= other.lengths
 
 
 def best(matches: Matches, limit: int) -> list[int]:
     """Only items that hold some term themselves. Of two that score the same, the newer is first."""
-    holders, lengths = sorted(filter(None, matches.holders), key=len), matches.lengths
-    if not holders:
+    found = [term for term in zip(matches.counts, matches.holders, strict=True) if term[0]]
+    if not found:
         return []
-    scores = dict.fromkeys(_candidates(holders, max(limit, CANDIDATES)), 0.0)
-    near = {id + step for id in scores for step in (0, *NEIGHBOURS)}
+    found.sort(key=lambda term: term[0])
+    lengths = matches.lengths
     mean = sum(lengths.values()) / len(lengths)
-    for ids in holders:
-        rarity = math.log(1 + (len(lengths) - len(ids) + 0.5) / (len(ids) + 0.5))
-        own = {
-            id: rarity / (1 + LENGTH_WEIGHT * min(lengths[id] / mean, LONGEST))
-            for id in near.intersection(ids)
-        }
-        for id, worth in (_lent(own, scores) | own).items():
-            if id in scores:
-                scores[id] += worth
+    candidates = _candidates([ids for _, ids in found], max(limit, CANDIDATES))
+    scores = dict.fromkeys(candidates, 0.0)
+    for count, ids in found:
+        rarity = math.log(1 + (len(lengths) - count + 0.5) / (count + 0.5))
+        for id, share, holder in _credits(candidates, ids):
+            length = min(lengths[holder] / mean, LONGEST)
+            scores[id] += share * rarity / (1 + LENGTH_WEIGHT * length)
     return heapq.nlargest(limit, scores, key=lambda id: (scores[id], id))
 
 
-def _lent(own: Mapping[int, float], candidates: Mapping[int, float]) -> dict[int, float]:
-    lacking = candidates.keys() - own.keys()
-    lent: dict[int, float] = {}
-    for step, share in NEIGHBOURS.items():
-        for id in lacking.intersection([id + step for id in own]):
-            lent[id] = max(lent.get(id, 0), own[id - step] * share)
-    return lent
+def _credits(candidates: set[int], holders: set[int]) -> Iterator[tuple[int, float, int]]:
+    """Each candidate that is near a holder, its best share, and the holder that gives it that."""
+    for id in candidates:
+        for distance, share in SHARES.items():
+            if id - distance in holders:
+                yield id, share, id - distance
+                break
 
 
-def _candidates(holders: Sequence[list[int]], most: int) -> set[int]:
+def _candidates(holders: Sequence[set[int]], most: int) -> set[int]:
     """Every holder of the rarest terms. Of the other terms, the newest that hold most of them."""
     chosen: set[int] = set()
     rare = 0
-    while rare < len(holders) and len(chosen) + len(holders[rare]) <= most:
-        chosen.update(holders[rare])
-        rare += 1
+    while rare < len(holders) and len(wider := chosen | holders[rare]) <= most:
+        chosen, rare = wider, rare + 1
     common = holders[rare:]
     narrowed: set[int] = set()
     for ids in common:
-        narrowed = narrowed.intersection(ids) or narrowed or set(ids)
+        narrowed = narrowed & ids or narrowed or ids
         chosen.update(sorted(narrowed)[-(most // len(common)) :])
     for ids in common:
-        if len(chosen) < most:
-            chosen.update(sorted(ids)[-most:])
+        if (room := most - len(chosen)) > 0:
+            chosen.update(sorted(ids - chosen)[-room:])
     return chosen

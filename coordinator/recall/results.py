@@ -25,7 +25,7 @@ def hits(page: Page, ids: Sequence[int], terms: Sequence[str], size: int) -> str
     lines: list[bytes] = []
     room = size - FRAME_BYTES
     for id in ids:
-        offset = best_passage(page.texts[id], terms, PASSAGE) or 0
+        offset = best_passage(page.texts[id], terms, PASSAGE)
         line, _ = _line(page, id, offset, PASSAGE, size - FRAME_BYTES)
         if (room := room - len(line) - 1) < 0:
             break

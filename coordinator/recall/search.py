@@ -5,7 +5,7 @@ from functools import partial
 
 from coordinator.core import spans
 from coordinator.recall.index import Index
-from coordinator.recall.ranking import Matches, best
+from coordinator.recall.ranking import CANDIDATES, Matches, best
 from coordinator.recall.sources import Source
 from coordinator.recall.views import Page
 from coordinator.runtime.replica import PAGE_ROWS
@@ -29,7 +29,7 @@ async def _rank(source: Source, terms: Sequence[str], limit: int) -> dict[int, i
     shelf = source.shelf
     slot = shelf.take((source.session_id, source.for_model))
     await source.engine.registry.flush(source.session_id)
-    earlier = Matches([[] for _ in terms])
+    earlier = Matches([set() for _ in terms], [0] * len(terms), {})
     hashes: dict[int, int] = {}
 
     def collect(index: Index) -> None:
@@ -40,7 +40,8 @@ async def _rank(source: Source, terms: Sequence[str], limit: int) -> dict[int, i
     def finish(index: Index) -> dict[int, int]:
         if earlier.lengths:
             collect(index)
-        matches, known = (earlier, hashes) if earlier.lengths else index.matches(terms)
+            return {id: hashes[id] for id in best(earlier, limit)}
+        matches, known = index.matches(terms, max(limit, 2 * CANDIDATES))
         return {id: known[id] for id in best(matches, limit)}
 
     async with slot.lock:
@@ -48,12 +49,15 @@ async def _rank(source: Source, terms: Sequence[str], limit: int) -> dict[int, i
         lacking = await shelf.run(partial(index.update, page))
         shelf.weigh(slot)
         while lacking:
+            wanted = spans.part(lacking, 0, PAGE_ROWS)
+            page = await source.read(wanted)
+            if not page.view.continues(index.view, index.ids) and shelf.holds(slot):
+                shelf.drop(slot.key)  # starting again at each deletion might never end
             if not shelf.holds(slot):
-                # There is no room. Keep only what matches, and go on a page at a time.
+                # Keep only what matches, and go on a page at a time.
                 await shelf.run(partial(collect, index))
                 index = Index()
-            wanted = spans.part(lacking, 0, PAGE_ROWS)
-            await shelf.run(partial(index.update, await source.read(wanted)))
+            await shelf.run(partial(index.update, page))
             shelf.weigh(slot)
             lacking = spans.minus(lacking, wanted)
         return await shelf.run(partial(finish, index))

@@ -46,7 +46,8 @@ class Shelf:
         return await self._runtime.run_blocking(call, self._threads)
 
     def take(self, key: Key) -> Slot:
-        slot = self._slots[key] = self._slots.pop(key, None) or Slot(key)
+        slot = self._slots[key] = self._slots.get(key) or Slot(key)
+        self._slots.move_to_end(key)
         slot.used = anyio.current_time()
         return slot
 

@@ -7,6 +7,8 @@ from itertools import groupby, pairwise
 
 import msgspec
 
+from coordinator.recall.english import FORMS, STOP_WORDS
+
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M* Co'"
 QUERY_CHARACTERS = 2_000
 MOST_TERMS = 64
@@ -20,15 +22,6 @@ _EMOJI = re.compile("[\ufe0e\ufe0f\U0001f000-\U0001faff]")  # SQLite takes new o
 _ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[nrt]")
 _BACKSLASHES = re.compile(r"\\{2,}")
 _CONTRACTION = re.compile(r"(?<=\w)(?:['\u2019](?:s|d|m|ll|re|ve)|n['\u2019]t)\b")
-
-_STOP_WORDS = """
-    a about after all also am an and any are as at be because been before being between both but by
-    can could did do does doing during each for from had has have having he her here hers him his
-    how i if in into is it its just me might more most must my of on or other our ours shall she
-    should so some such than that the their theirs them then there these they this those through to
-    too us very was we were what when where which while who whom whose why will with would you your
-"""
-STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 
 def indexable(text: str) -> str:
@@ -67,6 +60,11 @@ def terms_of(query: str) -> list[str]:
                 terms += [" ".join(words), *words]
     telling = [term for term in terms if term not in STOP_WORDS]
     return list(dict.fromkeys(telling or terms))[:MOST_TERMS]
+
+
+def expression_of(term: str) -> str:
+    """In FTS5's syntax."""
+    return " OR ".join(f'"{form}"' for form in FORMS.get(term, [term]))
 
 
 def _in_word(character: str) -> bool:
