@@ -10,6 +10,7 @@ from coordinator import Coordinator, OpenAICompactor, Policy
 from coordinator.runtime import Runtime
 from coordinator.testing import SimulatedService
 from tests.postgres import Server
+from tests.sdk import runner
 
 agents.set_tracing_disabled(True)
 
@@ -89,3 +90,9 @@ def recordings():
     if not folder:
         pytest.skip("set COORDINATOR_RECORDINGS to a folder of recorded Responses API traffic")
     return Path(folder)
+
+
+@pytest.fixture
+def run(request):
+    """One of the ways in `tests.sdk`."""
+    return runner(request.param)

@@ -1,4 +1,4 @@
-"""`AgentSession` under the real Runner, plain and streamed."""
+"""`AgentSession` under the bare Runner, plain and streamed."""
 
 import json
 import logging
@@ -141,8 +141,7 @@ async def test_a_hidden_item_is_never_folded(open_host, service, run, filtered_r
         for n in range(2):
             await filtered_run(host, f"filtered {n}")
             await host.idle()
-        assert service.calls["compact"] == 0
-        assert (await host.session("s").status()).last_skip is Reason.TRANSFORMED
+        assert "q0" in sent_to_compactor(service)
         await AgentSession("s", host).run_compaction(FORCE)
         await assert_kept_secret(host, service)
     async with open_host(trigger_items=2) as host:

@@ -169,7 +169,7 @@ async def test_a_crashed_actor_reloads_and_touches_no_other():
             pages = super().read(reads)
             for read, page in zip(reads, pages, strict=True):
                 if self.garble and read.session_id == "a":
-                    page.head = b"garbage"
+                    page.head = 7
             return pages
 
     store = Garbling(":memory:")

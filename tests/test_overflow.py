@@ -139,7 +139,8 @@ async def test_respond_compacts_and_tries_once_more(open_host, service, client):
         assert texts(await session.transcript()).count("fits after all") == 1
         with pytest.raises(openai.BadRequestError):
             await session.respond(client, "never fits " * 9_000, model="m")
-        assert service.calls["create"] == 4
+        assert service.calls["create"] == 3
+        await session.respond(client, "and only that turn failed", model="m")
 
 
 async def test_a_turn_survives_a_tool_output_that_overflows_it(open_host, service, client):

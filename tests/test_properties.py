@@ -34,10 +34,11 @@ class Historian:
             "program": ("program", "program_output"),
             "search": ("tool_search_call", "tool_search_output"),
         }.get(family, (family, f"{family}_output"))
-        call = {"type": asks, "call_id": name, "created_by": "model"}
+        call = {"type": asks, "id": f"a_{name}", "call_id": name, "created_by": "model"}
         if family == "function_call" and self.dice.random() < 0.3:
             call["async"] = True
-        return call, {"type": answers, "call_id": name, "output": self.text()}
+        answer_id = name if family == "local_shell_call" else f"b_{name}"
+        return call, {"type": answers, "id": answer_id, "call_id": name, "output": self.text()}
 
     def response(self):
         dice, items = self.dice, []
@@ -50,7 +51,8 @@ class Historian:
             items += [{"type": "tool_search_call"}, {"type": "tool_search_output", "tools": []}]
         elif extra == "clock":
             name = f"id{next(self.numbers)}"
-            items += [{"type": t, "call_id": name} for t in ("clock_call", "clock_call_output")]
+            types = ("clock_call", "clock_call_output")
+            items += [{"type": t, "id": f"{t}_{name}", "call_id": name} for t in types]
         elif extra:
             items.append({"type": extra, "id": f"x_{next(self.numbers)}"})
         pairs = [self.pair() for _ in range(dice.choice([0, 0, 1, 3]))]

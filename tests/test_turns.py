@@ -10,7 +10,6 @@ from coordinator import (
     Reason,
     ReasoningDropped,
     SessionCleared,
-    Skipped,
     TurnError,
 )
 from coordinator.testing import Fault, function_call, message, reasoning, texts
@@ -182,17 +181,18 @@ async def test_a_limit_keeps_the_checkpoint_and_stays_valid(open_host, service, 
         await assert_nothing_lost(session)
 
 
-async def test_a_filter_marks_what_it_hid_for_good(open_host, service, client):
+@pytest.mark.parametrize("redacts", [False, True])
+async def test_a_filter_marks_what_it_hid_for_good(open_host, service, client, redacts):
     secret = [user("q"), call("c"), output("c", "SECRET"), assistant("a")]
     async with open_host(trigger_items=2) as host:
         session = host.session("s")
         await session.add_items(secret)
         async with session.turn("filtered") as turn:
             sent = turn.input
-            sent[2]["output"] = "[redacted]"
+            sent[1:3] = [call("c"), output("c", "[redacted]")] if redacts else []
             await exchange(turn, client, sent)
         await host.idle()
-        assert (await session.status()).last_skip is Reason.TRANSFORMED
+        assert "a" in sent_to_compactor(service)
     async with open_host(trigger_items=2) as host:
         session = host.session("s")
         for n in range(4):
@@ -201,10 +201,22 @@ async def test_a_filter_marks_what_it_hid_for_good(open_host, service, client):
         await session.compact(mode="input")
         await session.rebuild()
         assert "SECRET" not in sent_to_compactor(service)
-        assert (await session.get_items())[-2:] == secret[1:3]
+        assert ("[redacted]" in sent_to_compactor(service)) == redacts
+        assert ((await session.get_items())[-2:] == secret[1:3]) != redacts
+        assert await session.undo_compaction()
         await session.compact(include_withheld=True)
         assert "SECRET" in sent_to_compactor(service)
         assert "function_call" not in kinds(await session.get_items())
+
+
+async def test_a_filter_that_hides_all_that_could_be_folded_says_so(open_host, client):
+    async with open_host(trigger_items=3) as host:
+        session = host.session("s")
+        await session.add_items([assistant("hidden"), user("q"), call("c"), output("c")])
+        async with session.turn() as turn:
+            await exchange(turn, client, turn.input[1:])
+        await host.idle()
+        assert (await session.status()).last_skip is Reason.TRANSFORMED
 
 
 async def test_a_retained_message_that_is_hidden_later_is_not_sent_again(
@@ -222,12 +234,11 @@ async def test_a_retained_message_that_is_hidden_later_is_not_sent_again(
         assert sent_to_compactor(service).count("SECRET") == 1
 
 
-async def test_reordering_confirms_nothing_and_adding_context_is_fine(open_host, service, client):
+async def test_reordering_and_adding_context_hide_nothing(open_host, service, client):
     async with open_host() as host:
         session = host.session("s")
         async with session.turn([user("a"), user("b")]) as turn:
             await exchange(turn, client, turn.input[::-1])
-        assert await session.compact() == Skipped(Reason.UNCONFIRMED)
         async with session.turn("c") as turn:
             await exchange(turn, client, [user("retrieved"), *turn.input])
         assert (await session.compact()).covers == 5

@@ -11,7 +11,7 @@ from agents import RunContextWrapper
 from agents.memory import OpenAIResponsesCompactionArgs
 from msgspec.structs import replace
 
-from coordinator.agents import exchange, writes
+from coordinator.agents import exchange
 from coordinator.agents.exchange import ModelExchange, digest
 from coordinator.core import messages as m
 from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, tokens_of
@@ -19,6 +19,7 @@ from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef, Style
 from coordinator.errors import CoordinatorError, SessionCleared
 from coordinator.grammars.payloads import item_of, items_of
+from coordinator.requests import sdk
 from coordinator.requests.coverage import CANNOT_TELL, judge_digests
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
 from coordinator.requests.sizing import suspected_ceiling
@@ -55,7 +56,7 @@ class LimitedRead:
         # A model may report no requests, so the shape of a check counts too.
         has_output = any(entry.kind is Kind.OUTPUT for entry in written)
         like_a_check = has_output and self.limit == len(written) + 1
-        return written[0].kind in writes.INPUT or (self.first_use and not like_a_check)
+        return written[0].kind in sdk.INPUT or (self.first_use and not like_a_check)
 
 
 @attrs.frozen
@@ -106,7 +107,7 @@ class BareRun:
         return await engine.runtime.compute(handed, partial(items_of, handed))
 
     async def write(self, engine: Engine, items: Sequence[Any]) -> None:
-        entries = writes.as_sdk_items(await encode(items, engine.limits))
+        entries = sdk.as_sdk_items(await encode(items, engine.limits))
         progress = self._progress.before_write(entries)
         read = progress.read or await self._resumed(engine, entries)
         cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
@@ -119,7 +120,7 @@ class BareRun:
         if _is_from_model(entries, shown, progress.opening):
             message = await self._answered(cycle, read.request, entries, latest, shown)
         else:
-            pause = writes.pause(cycle.cursor, writes.open_links(cycle.cursor, entries))
+            pause = sdk.pause(cycle.cursor, sdk.open_links(cycle.cursor, entries))
             message = m.Added(cycle.cursor.run, entries, pause)
             if progress.opening:
                 message = m.Opened(cycle.cursor.run, entries, pause, self._opens_alone())
@@ -128,14 +129,14 @@ class BareRun:
         except SessionCleared:
             # The run counts as having ended before the clear. But a resumed write is checked
             # against the tail, and its outputs would have no calls.
-            if writes.has_orphans(entries):
+            if sdk.has_orphans(entries):
                 raise
             response = None
         self._keep(Progress(attrs.evolve(read, cursor=cycle.cursor), response=response))
 
     async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
         cycle = await Cycle.start(engine, self.session_id, m.Resume(entries))
-        return _as_read(cycle, cycle.cursor.valid(Draft(Way.SDK, cycle.cursor.had)))
+        return _as_read(cycle, sdk.history(cycle.cursor))
 
     async def _answered(
         self,
@@ -151,8 +152,8 @@ class BareRun:
         if latest is not None and judged:
             judge = partial(_judge, cursor, entries[:judged], latest.digests, shown)
             verdict = await cycle.engine.runtime.compute(cursor.had, judge)
-        links = writes.open_links(cursor, entries)
-        final = not writes.may_go_on(entries, judged, links)
+        links = sdk.open_links(cursor, entries)
+        final = not sdk.may_go_on(entries, judged, links)
         if latest is None and final:
             exchange.warn_once()
 
@@ -166,7 +167,7 @@ class BareRun:
         cycle.answered(request, reply)
         _openers.pop(self.session_id, None)
         message = cycle.cursor.answered(request, verdict, (), reply, entries[len(reply.entries) :])
-        return replace(message, final=final, pause=None if final else writes.pause(cursor, links))
+        return replace(message, final=final, pause=None if final else sdk.pause(cursor, links))
 
     def _opens_alone(self) -> bool:
         other = _openers.get(self.session_id)
@@ -202,12 +203,13 @@ async def _fitted(cycle: Cycle) -> Read:
     tokens = cursor.gauge.tokens(tokens_of(cursor.had) + cursor.fixed)
     if (suspected := suspected_ceiling(cursor.reading, tokens)) is not None:
         cycle.suspect(suspected)
-    request = await cycle.prepare(Draft(Way.SDK, cursor.had))
+    request = await cycle.prepare(Draft(Way.SDK, cursor.had, has_request=False))
     cursor = cycle.cursor
     run = (cursor.newer or cursor.reading).run
     # What the Runner is handed is all that the run has, as under a read limit.
     run = replace(cursor.run, revision=run.revision, whole=run.whole and not request.is_partial)
-    return Read(cycle.setup, replace(cursor, run=run, had=request.entries), request)
+    had = sdk.with_spare_call_ids(request.entries)
+    return Read(cycle.setup, replace(cursor, run=run, had=had), request)
 
 
 def _as_read(cycle: Cycle, had: list[Entry]) -> Read:
@@ -216,7 +218,7 @@ def _as_read(cycle: Cycle, had: list[Entry]) -> Read:
 
 
 def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:
-    return any(entry.digest in shown and entry.kind not in writes.INPUT for entry in entries) or (
+    return any(entry.digest in shown and entry.kind not in sdk.INPUT for entry in entries) or (
         not opening and any(entry.kind in (Kind.ASSISTANT, Kind.CALL) for entry in entries)
     )
 
@@ -231,7 +233,7 @@ def _judge(
         if entry.digest not in shown:
             entry.digest = _digest_as_shown(item_of(entry), shown)
     expected = tuple([entry.digest for entry in had])
-    return cursor.trusted(judge_digests(had, expected, digests, partial(writes.cleaned_up, had)))
+    return cursor.trusted(judge_digests(had, expected, digests, partial(sdk.cleaned_up, had)))
 
 
 def _digest_as_shown(item: Any, shown: set[str]) -> str | None:

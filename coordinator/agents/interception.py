@@ -17,8 +17,8 @@ from typing import Any
 from agents import Agent, Model, ModelProvider, MultiProvider, RunHooks
 from agents.lifecycle import RunHooksBase
 
-from coordinator.agents.managed import Call, ManagedRun
 from coordinator.apis.sending import fixed_tokens
+from coordinator.runtime.managed import Call, ManagedRun
 
 _OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
 _FAILURE_EVENTS = ("response.failed", "response.error", "error")

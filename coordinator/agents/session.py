@@ -24,7 +24,6 @@ from agents.memory import OpenAIResponsesCompactionArgs
 from coordinator.agents import binding, exchange
 from coordinator.agents.bare import BareRun, Wrapper
 from coordinator.agents.interception import Interception
-from coordinator.agents.managed import ManagedRun
 from coordinator.arguments import check_count
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.core import messages as m
@@ -32,6 +31,7 @@ from coordinator.errors import InvalidInput
 from coordinator.host import Coordinator
 from coordinator.policy import check_mode
 from coordinator.runtime.engine import Engine
+from coordinator.runtime.managed import ManagedRun
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from coordinator.core import checkpoints, log, marks, phases, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.cuts import carried, marked
-from coordinator.core.entry import ANY_GRAMMAR, MODEL_MADE, UNSAVED, Entry
+from coordinator.core.entry import ANY_GRAMMAR, HOSTED, MODEL_MADE, UNSAVED, Entry
 from coordinator.core.pairing import leaders, open_calls, pair_calls
 from coordinator.core.records import Head, Pause, ResponseRef, Run, Style
 from coordinator.core.spans import LOWEST, Spans
@@ -28,7 +28,7 @@ def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
     tail = window.tail
     start = lead = 0 if limit is None else max(0, len(tail) - limit)
     entries = [*window.base, *tail[start:]] if message.keep_checkpoint else window.entries(limit)
-    while lead and tail[lead - 1].kind in MODEL_MADE:
+    while lead and (tail[lead - 1].kind in MODEL_MADE or tail[lead - 1].traits & HOSTED):
         lead -= 1
     whole = len(entries) == len(window.base) + len(tail)
     run = Run(head.incarnation, head.log.revision, head.end, whole)

@@ -5,7 +5,16 @@ from collections.abc import Callable, Container, Sequence
 
 from msgspec.structs import replace
 
-from coordinator.core.entry import ANY_GRAMMAR, CHAT, NO_ID, PINNED, RESPONSES, Entry, Kind
+from coordinator.core.entry import (
+    ANTHROPIC,
+    ANY_GRAMMAR,
+    CHAT,
+    NO_ID,
+    PINNED,
+    RESPONSES,
+    Entry,
+    Kind,
+)
 from coordinator.core.pairing import leaders
 from coordinator.core.records import Style
 from coordinator.grammars import anthropic, chat
@@ -58,10 +67,9 @@ def assemble(
     ]
     instructions, tools, configuration = (replay(entries, grammars) for entries in pinned)
     others = replay(prefix, grammars, without=left_out, keep_open=lambda call: True)
-    # Anthropic wants its summary first, and no system message there.
-    opening = (
-        [*instructions, *adopted] if grammars & (RESPONSES | CHAT) else [*adopted, *instructions]
-    )
+    # Anthropic takes no system message first, unless that is where the caller had it.
+    late = grammars & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
+    opening = [*adopted, *instructions] if late else [*instructions, *adopted]
     return _sharing_rows([*opening, *tools, *others, *configuration], prefix)
 
 

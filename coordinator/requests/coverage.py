@@ -41,6 +41,12 @@ def judge(
     places = _match(list(map(fingerprint, had)), list(map(fingerprint, request)))
     missing = _missing(had, places, excused)
     changes = _changes(had, request, places, missing)
+    quoted: list[int] = []
+    if len(changes) < len(missing):
+        taken = set(places.values())
+        quoted = _quoted(had, missing, [e for at, e in enumerate(request) if at not in taken])
+        missing = sorted(set(missing).difference(quoted))
+        changes = {} if quoted else changes
     named = [NO_ID] * len(request)
     for index, place in (places | changes).items():
         named[place] = had[index].id
@@ -48,13 +54,11 @@ def judge(
         e if e.id == id else replace(e, id=id) for e, id in zip(request, named, strict=True)
     ]
 
-    gone = [had[index] for index in missing if index not in changes]
-    quoted = _quoted(gone, [entry for entry in numbered if entry.id == NO_ID])
     verdict = _verdict(
-        shown=[*(had[index] for index in places), *quoted.values()],
-        hidden=[entry for at, entry in enumerate(gone) if at not in quoted],
+        shown=[had[index] for index in (*places, *quoted)],
+        hidden=[had[index] for index in missing if index not in changes],
         forms=[numbered[place] for place in changes.values()],
-        faithful=not missing,
+        faithful=not (missing or quoted),
         exact=len(had) == len(request) and all(i == place for i, place in places.items()),
     )
     return verdict, numbered
@@ -131,23 +135,17 @@ def _gaps(
     return gaps
 
 
-def _quoted(gone: Sequence[Entry], additions: Sequence[Entry]) -> dict[int, Entry]:
-    """Those whose every text is inside an addition, as when a handoff nests the history."""
-    if not (gone and additions):
-        return {}
+def _quoted(had: Sequence[Entry], missing: list[int], additions: Sequence[Entry]) -> list[int]:
+    """The missing entries, if additions hold all their text, as when a handoff nests history."""
     added = "\n".join(text for entry in additions for text in texts_in(item_of(entry)))
-    said = [texts_in(item_of(entry)) for entry in gone]
-    quoted, start = {}, 0
-    for at, texts in enumerate(said):
-        found = [_find(text, added, start) for text in texts]
-        if texts and min(found) >= 0:
-            quoted[at], start = gone[at], min(found)
-    if len(quoted) == sum(map(bool, said)):
-        quoted |= {at: gone[at] for at in range(len(gone)) if quoted and gone[at].kind in _SEALED}
-    return quoted
-
-
-_SEALED = (Kind.REASONING, Kind.COMPACTION)
+    start, said = 0, False
+    for index in missing:
+        if had[index].kind is not Kind.REASONING:
+            found = [_find(text, added, start) for text in texts_in(item_of(had[index]))]
+            if min(found, default=0) < 0:
+                return []
+            start, said = min(found, default=start), said or bool(found)
+    return missing if said else []
 
 
 def _find(text: str, added: str, start: int) -> int:

@@ -49,6 +49,8 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
     entries: Sequence[Entry]
     verdict: m.Verdict | None = None
     """If no filter is still to come."""
+    has_request: bool = True
+    """False if it is only the history, to which the caller will add the user's message."""
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -139,7 +141,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         lead, entries = self.reading.lead, draft.entries
         if self.newer is not None:
             entries = swapped(entries, self.had, self.reading, self.newer)
-        return self._replay([*lead, *entries], range(len(lead)), draft)
+        if not lead:
+            return self._replay(entries, (), draft)
+        # Replay must see what the limit cut off, to know which items have lost their reasoning.
+        at = next((i for i, entry in enumerate(entries) if entry.id > lead[-1].id), len(entries))
+        return self._replay([*entries[:at], *lead, *entries[at:]], range(at, at + len(lead)), draft)
 
     def prepare(self, draft: Draft) -> Request:
         """A request that fits."""
@@ -150,7 +156,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if not (too_large or policy.preview_tokens):
             return Request(valid, self.revision, estimate, tokens)
 
-        shorter = Shortened(valid)
+        shorter = Shortened(valid, draft.has_request)
         if policy.preview_tokens:
             shorter.preview_outputs(policy.preview_tokens)
         wanted = crowded = shorter.tokens

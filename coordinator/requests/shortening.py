@@ -21,13 +21,14 @@ STEPS = 4
 class Shortened:
     """A request on its way to fitting."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], has_request: bool) -> None:
         self._entries = list(entries)
         self.tokens = tokens_of(entries)
         self.omitted: set[int] = set()
         users = [i for i, e in enumerate(entries) if e.kind is Kind.USER and e.id >= 0]
         self._live = users[-1] if users else len(entries)
-        self._kept = {i for i, e in enumerate(entries) if e.kind in PINNED} | {self._live}
+        self._kept = {i for i, e in enumerate(entries) if e.kind in PINNED}
+        self._kept.update(users[-1:] * has_request)
         bounds = [0, *seams(entries), len(entries)]
         self._latest = range(max(bounds[-2], self._live + 1 if users else 0), len(entries))
         # Whole turns before the live one, and whole rounds within it.
@@ -54,9 +55,7 @@ class Shortened:
 
     def fit_latest(self, room: int) -> None:
         """Preview what would not fit even if all the history were folded."""
-        needed = (
-            self._entries[i] for i in self._kept.union(self._latest) if i < len(self._entries)
-        )
+        needed = (self._entries[index] for index in self._kept.union(self._latest))
         spare = self.tokens - tokens_of(needed) - NOTICE_TOKENS
         self._preview(self._latest, min(PREVIEW_TOKENS, room // 8), room + spare)
 

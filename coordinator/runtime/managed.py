@@ -5,10 +5,8 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import attrs
-from agents import SessionSettings
 from msgspec.structs import replace
 
-from coordinator.agents import writes
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind
@@ -18,14 +16,22 @@ from coordinator.core.records import Style
 from coordinator.errors import SessionCleared
 from coordinator.grammars.encoding import encode_like
 from coordinator.grammars.payloads import fingerprint, item_of, items_of
+from coordinator.requests import sdk
 from coordinator.requests.coverage import judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.session import Session
 
 T = TypeVar("T")
+
+
+class PlainSession(Protocol):
+    session_id: str
+
+    async def get_items(self, limit: int | None) -> list[Any]: ...
+    async def pop_item(self) -> Any: ...
+    async def clear_session(self) -> None: ...
 
 
 class OnHost(Protocol):
@@ -62,7 +68,7 @@ class ManagedRun:
     """
 
     def __init__(
-        self, session: Session, settings: SessionSettings | None, on_host: OnHost, resumes: bool
+        self, session: PlainSession, settings: Any, on_host: OnHost, resumes: bool
     ) -> None:
         self.session_id, self.session_settings = session.session_id, settings
         self.on_host = on_host
@@ -98,25 +104,25 @@ class ManagedRun:
         cycle = await Cycle.start(engine, self.session_id, message)
         cursor = cycle.cursor
         refuse_if_followed(cursor.head)
-        valid = partial(cursor.valid, Draft(Way.SDK, cursor.had))
-        cycle.cursor = replace(cursor, had=await engine.runtime.compute(cursor.had, valid))
+        had = await engine.runtime.compute(cursor.had, partial(sdk.history, cursor))
+        cycle.cursor = replace(cursor, had=had)
         self._cycle = cycle
         return cycle
 
     async def _write(self, items: list[Any], engine: Engine) -> None:
-        entries = writes.as_sdk_items(await encode(items, engine.limits))
+        entries = sdk.as_sdk_items(await encode(items, engine.limits))
         cycle = self._cycle or await self._start(engine, m.Resume(entries))
         cursor, exchange = cycle.cursor, self._exchange
-        links = writes.open_links(cursor, entries)
+        links = sdk.open_links(cursor, entries)
         message: m.Added | m.Answered
-        if exchange is None or all(entry.kind in writes.INPUT for entry in entries):
-            message = m.Added(cursor.run, entries, writes.pause(cursor, links))
+        if exchange is None or all(entry.kind in sdk.INPUT for entry in entries):
+            message = m.Added(cursor.run, entries, sdk.pause(cursor, links))
         else:
             message, self._exchange = self._answered(cycle, exchange, entries, links), None
         try:
             await cycle.write(message)
         except SessionCleared:  # the run counts as having ended before the clear
-            if writes.has_orphans(entries):
+            if sdk.has_orphans(entries):
                 raise
 
     def _answered(
@@ -133,7 +139,7 @@ class ManagedRun:
         verdict = replace(
             message.verdict, shown=spans.minus(message.verdict.shown, spans.of(unseen))
         )
-        pause = writes.pause(cursor, links) if writes.may_go_on(entries, judged, links) else None
+        pause = sdk.pause(cursor, links) if sdk.may_go_on(entries, judged, links) else None
         measure = (
             exchange.measure if verdict.faithful else replace(exchange.measure, correction=None)
         )
@@ -147,9 +153,7 @@ class ManagedRun:
         had = cycle.cursor.had
         verdict, shown = await engine.runtime.compute(
             had,
-            lambda: judge(
-                had, encode_like(input, had, engine.limits), lambda: writes.cleaned_up(had)
-            ),
+            lambda: judge(had, encode_like(input, had, engine.limits), lambda: sdk.cleaned_up(had)),
         )
         verdict = cycle.cursor.trusted(verdict)
         draft = Draft(Way.SDK, shown, verdict)

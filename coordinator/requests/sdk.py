@@ -1,5 +1,6 @@
-"""What a run's write means, whether or not we see its requests. Pure."""
+"""What the Agents SDK's reads and writes mean, whether or not we see its requests."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,15 +9,38 @@ from coordinator.core import spans
 from coordinator.core.entry import RESPONSES, SHORTENED, Entry, Kind
 from coordinator.core.pairing import pair_calls
 from coordinator.core.records import Pause, Style
+from coordinator.grammars.envelopes import changed
+from coordinator.grammars.payloads import item_of
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID, survivors
-from coordinator.requests.cursor import Cursor
+from coordinator.requests.cursor import Cursor, Draft, Way
 
 INPUT = (Kind.USER, Kind.INSTRUCTION)
+
+_COUNTED_ID = re.compile(r"[a-z_-]*\d{1,2}")
 
 
 def as_sdk_items(entries: Sequence[Entry]) -> list[Entry]:
     """The SDK lets a message have the parts of another API, and converts them for its model."""
     return [e if e.grammars & RESPONSES else replace(e, grammars=RESPONSES) for e in entries]
+
+
+def history(cursor: Cursor) -> list[Entry]:
+    """What the Runner is handed at a read, or was handed before it paused."""
+    return with_spare_call_ids(cursor.valid(Draft(Way.SDK, cursor.had)), cursor.run.own)
+
+
+def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list[Entry]:
+    """Some chat models call every tool `call_0`. The Runner would take the next such call for a
+    repeat of one in the history, and part both from their outputs."""
+    handed = list(entries)
+    if any(entry.name == PLACEHOLDER_ID and entry.opens for entry in entries):
+        for call, output, link in pair_calls(entries).answered:
+            call_id, id = link.partition(":")[2], entries[call].id
+            if _COUNTED_ID.fullmatch(call_id) and not spans.holds(own, id):
+                for index in (call, output):
+                    item = item_of(entries[index]) | {"call_id": f"{call_id}_item{id}"}
+                    handed[index] = changed(entries[index], item)
+    return handed
 
 
 def cleaned_up(had: Sequence[Entry]) -> set[int]:
