@@ -51,7 +51,11 @@ _COMMIT = _call(
 )
 _READ = _call("read", "bytea[] bool[] int4[] int8[] int8[]")
 _LIST = _call("list", "bytea bytea int8 bool float8")
-_SWEEP = _call("sweep", "")
+# A sweep that a crash undoes is done again, so the writes behind it need not wait for its flush.
+_SWEEP: Statement = (
+    "SELECT {schema}.coordinator_sweep(), set_config('synchronous_commit', 'off', true)",
+    (),
+)
 _REFUSALS = {tables.CONFLICT: Refusal.CONFLICT, tables.LOCKED: Refusal.LOCKED}
 
 
@@ -147,7 +151,7 @@ class PostgresStore:
         return [SessionRow(session.decode(), *rest) for session, *rest in rows]
 
     def sweep(self) -> bool:
-        [(remain,)] = self._run(_SWEEP)
+        [(remain, _)] = self._run(_SWEEP)
         return bool(remain)
 
     def _run(

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate
+from typing import Any
 
 import apsw
 
@@ -85,10 +86,9 @@ def _drop_old_tables(db: apsw.Connection) -> None:
         db.execute(f"DROP TRIGGER IF EXISTS {trigger}")
     for table, key in _KEYS.items():
         size = "length(body)" if table == "slots" else "0"
-        first = f"FROM {table} ORDER BY {key} LIMIT ?"
-        while sizes := db.execute(f"SELECT {size} {first}", (_ROWS_PER_DELETE,)).fetchall():
-            fit = bisect_right(
-                list(accumulate(int(size or 0) for (size,) in sizes)), _BYTES_PER_DELETE
-            )
-            db.execute(f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} {first})", (fit or 1,))
+        first = f"SELECT {size}, {key} FROM {table} ORDER BY {key} LIMIT {_ROWS_PER_DELETE}"
+        while rows := list[Any](db.execute(first)):
+            fit = bisect_right(list(accumulate(row[0] for row in rows)), _BYTES_PER_DELETE)
+            _, *last = rows[max(fit - 1, 0)]
+            db.execute(f"DELETE FROM {table} WHERE ({key}) <= ({','.join('?' * len(last))})", last)
         db.execute(f"DROP TABLE {table}")
