@@ -4,17 +4,14 @@ import os
 import random
 import re
 import shutil
-import signal
 import sqlite3
-import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import anyio
 import apsw
-import psycopg
 import pytest
 
 from coordinator import HostClosed, IncompatibleStore, StoreError, StoreUnavailable
@@ -22,32 +19,16 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.stores import Listing, Read, Refusal, Write, store_for
+from tests.databases import Watched, on_disk, on_small_disk, outsider, python, until
 from tests.formats.make import FOLDER
 from tests.support import gather, user
 
 pytestmark = pytest.mark.anyio
 
 
-@contextmanager
-def python(script, *arguments):
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
 def count_items(path):
     with BlockingCoordinator(path) as host:
         return len(host.session("s").get_items())
-
-
-def on_disk(path, text):
-    """Asked of another process, as closing the file here would drop this one's locks on it."""
-    return subprocess.run(["grep", "-rqF", text, Path(path).parent]).returncode == 0
 
 
 CHILD_OUTLIVES_PARENT = """
@@ -211,19 +192,6 @@ def sweep(store):
         pass
 
 
-class Watched:
-    """Stands before a real store. Each of `faults` takes the place of one commit."""
-
-    def __init__(self, db):
-        self.real, self.batches, self.faults = store_for(db), [], []
-        for name in ("open", "close", "interrupt", "stale", "read", "sessions", "sweep"):
-            setattr(self, name, getattr(self.real, name))
-
-    def commit(self, writes):
-        self.batches.append(writes)
-        return (self.faults.pop(0) if self.faults else self.real.commit)(writes)
-
-
 @asynccontextmanager
 async def group_commit(store, patience=10):
     runtime = Runtime()
@@ -243,11 +211,6 @@ async def group_commit(store, patience=10):
     finally:
         await group.close()
         runtime.close()
-
-
-async def until(condition):
-    while not condition():
-        await anyio.sleep(0.02)
 
 
 async def test_batches_are_bounded_and_small_writes_pass_large_ones(any_db):
@@ -296,13 +259,6 @@ async def test_closing_answers_a_write_that_waits_for_a_lock():
         await until(lambda: len(store.batches) > 3)
     with pytest.raises(HostClosed):
         await reply.wait()
-
-
-@contextmanager
-def outsider(url):
-    address, _, schema = url.partition("?schema=")
-    with psycopg.connect(address, options=f"-c search_path={schema}") as connection:
-        yield connection
 
 
 @pytest.mark.parametrize(
@@ -463,14 +419,10 @@ assert fill(count, 1_000) > 0.7 * count
 
 @pytest.mark.parametrize("size", [1_000, 20_000])
 def test_deleting_makes_room_on_a_full_disk(tmp_path, size):
-    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"']
-    if not shutil.which("unshare") or subprocess.run([*mount, tmp_path, "true"]).returncode:
-        pytest.skip("cannot mount a small file system of the test's own")
-    script = [sys.executable, "-c", FILL_THE_DISK, tmp_path, str(size)]
-    assert subprocess.run([*mount, tmp_path, *script]).returncode == 0
+    on_small_disk(FILL_THE_DISK, tmp_path, size)
 
 
-def test_format_1_is_refused(sqlite_path):
+def test_a_store_by_itself_refuses_format_1(sqlite_path):
     shutil.copy(FOLDER / "v1-sqlite.db", sqlite_path)
     with pytest.raises(IncompatibleStore, match="version 1"):
         opened(sqlite_path)

@@ -10,7 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import apsw
-import psycopg
 import pytest
 
 from coordinator import (
@@ -28,6 +27,7 @@ from coordinator.runtime import Runtime
 from coordinator.stores import SQLiteStore, store_for
 from coordinator.testing import folded_texts, texts
 from coordinator.testing.conformance import StoreConformance
+from tests.databases import everything_stored
 from tests.support import assistant, chat, during_compaction, gather, user
 
 pytestmark = pytest.mark.anyio
@@ -64,10 +64,13 @@ async def test_a_worker_fetches_only_what_it_needs(open_host, any_db):
     async with open_host(any_db) as writer, open_host(spy) as reader:
         await writer.session("s").add_items(chat(300))
         await writer.session("s").compact()
+        window = await reader.session("s").get_items()
+        assert spy.fetched == 1 + len(window) < 600  # the checkpoint, and the rows that it names
+        spy.fetched = 0
         for n in range(5):
             await writer.session("s").add_items(chat(1, n))
             assert await reader.session("s").get_items() == await writer.session("s").get_items()
-    assert spy.fetched == 5 * 3  # each time, the last known item again
+    assert spy.fetched == 5 * 2
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -220,18 +223,6 @@ async def test_kill_9_while_a_result_is_stored(open_host, sqlite_path, at):
         assert await host.session("s").transcript() == chat(3)
 
 
-def everything_stored(db):
-    if "://" not in db:
-        return b"".join(path.read_bytes() for path in Path(db).parent.iterdir())
-    url, _, schema = db.partition("?schema=")
-    with psycopg.connect(url) as connection:
-        queries = [
-            f"SELECT body FROM {schema}.coordinator_rows",
-            f"SELECT head FROM {schema}.coordinator_heads",
-        ]
-        return b"".join(row[0] for row in connection.execute(" UNION ALL ".join(queries)))
-
-
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_deleted_text_is_gone_from_the_store(open_host, any_db):
     dice, live = random.Random(0), {}
@@ -262,6 +253,7 @@ async def test_a_file_reuses_the_room_of_deleted_text(open_host, sqlite_path):
     for _ in range(3):
         async with open_host() as host:
             await host.session("s").clear_session()
+        async with open_host() as host:  # closing finished the sweep, which frees the room
             await host.session("s").add_items(chat(200, padding=2_000))
         sizes.append(Path(sqlite_path).stat().st_size)
     assert sizes[2] < sizes[0] * 1.1

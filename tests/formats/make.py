@@ -50,6 +50,15 @@ async def fill(host, service):
     agent = agents.Agent(name="a", model=agents.OpenAIResponsesModel("m", client), tools=[risky])
     await agents.Runner.run(agent, "do it", session=AgentSession("paused", host))
 
+    edited = host.session("edited")
+    await edited.set_metadata({"title": "é"})
+    await edited.add_items([user("card 1234"), call("c"), output("c"), *chat(2)])
+    await edited.erase((await edited.originals())[1].id)
+    async with edited.turn("redacted") as turn:
+        await turn.record({"output": [assistant("a")]}, sent=[user("card ****"), *turn.input[1:]])
+    await edited.compact()
+    await host.session("followed").follow(chat(2))
+
 
 async def contents(host):
     found = {}
@@ -59,6 +68,7 @@ async def contents(host):
             "window": await session.get_items(),
             "export": await session.export(),
             "status": await session.status(),
+            "info": info,
         }
     return msgspec.json.decode(msgspec.json.encode(found))
 
