@@ -29,6 +29,11 @@ class OpenTelemetryListener:
         self._tokens = meter.create_counter("coordinator.compaction.tokens", unit="{token}")
         self._waits = meter.create_histogram("coordinator.turn.wait", unit="s")
         self._dropped = meter.create_counter("coordinator.reasoning.dropped")
+        self._cached = meter.create_counter("coordinator.compaction.cached_tokens", unit="{token}")
+        self._stalls = meter.create_counter("coordinator.compaction.stalls")
+        self._shortened = meter.create_counter("coordinator.requests.shortened")
+        self._shortened_items = meter.create_counter("coordinator.requests.shortened_items")
+        self._dying = meter.create_counter("coordinator.sessions.dying")
         self._spans: OrderedDict[int | None, trace.Span] = OrderedDict()
 
     def __call__(self, event: events.Event) -> None:
@@ -49,6 +54,14 @@ class OpenTelemetryListener:
                     span.set_status(trace.StatusCode.ERROR, event.error)
             case events.CompactionSkipped():
                 self._compactions.add(1, {"outcome": "skipped", "reason": event.reason.value})
+            case events.CompactionStalled():
+                self._stalls.add(1, {"reason": event.reason.value})
+            case events.RequestShortened():
+                self._shortened.add(1)
+                self._shortened_items.add(event.previewed, {"how": "previewed"})
+                self._shortened_items.add(event.omitted, {"how": "omitted"})
+            case events.RunsDying():
+                self._dying.add(1)
             case events.TurnWaited():
                 self._waits.record(event.seconds, {"timed_out": event.timed_out})
             case events.ReasoningDropped():
@@ -64,9 +77,19 @@ class OpenTelemetryListener:
         event: events.CompactionApplied | events.CompactionDiscarded | events.CompactionFailed,
         outcome: str,
     ) -> trace.Span:
-        self._compactions.add(1, {"outcome": outcome})
-        self._tokens.add(event.usage.input_tokens, {"type": "input", "outcome": outcome})
-        self._tokens.add(event.usage.output_tokens, {"type": "output", "outcome": outcome})
+        usage = event.usage
+        labels = {"outcome": outcome} | ({"model": usage.model} if usage.model else {})
+        self._compactions.add(1, labels)
+        self._tokens.add(usage.input_tokens, {"type": "input", **labels})
+        self._tokens.add(usage.output_tokens, {"type": "output", **labels})
+        # A counter of their own: they are part of the input, so a sum over types would double them.
+        self._cached.add(usage.cached_tokens, labels)
         span = self._spans.pop(event.attempt, None) or self._start(event)
-        span.set_attribute("coordinator.outcome", outcome)
+        figures = {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cached_tokens": usage.cached_tokens,
+        }
+        for name, value in (labels | figures).items():
+            span.set_attribute(f"coordinator.{name}", value)
         return span

@@ -14,7 +14,7 @@ from coordinator.testing import Fault, folded_texts
 from tests.postgres import PASSWORD
 from tests.support import assistant, call, chat, output, user
 from tests.test_cli_support import cli as cli
-from tests.test_cli_support import contents, fill, fill_compacted, on_host, transcripts
+from tests.test_cli_support import contents, damage, fill, fill_compacted, on_host, transcripts
 
 HOSTILE = "[/bold][red]x :smile: \x1b]0;title\x07\x9b31m\u202e"
 SPELLED_OUT = r"[/bold][red]x :smile: \x1b]0;title\x07\x9b31m\u202e"
@@ -23,12 +23,19 @@ SPELLED_OUT = r"[/bold][red]x :smile: \x1b]0;title\x07\x9b31m\u202e"
 @pytest.fixture
 def compact(cli, service, monkeypatch, sqlite_path):
     monkeypatch.setenv("OPENAI_API_KEY", "simulated")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "simulated")
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(service.serve()) as url,
     ):
         yield lambda *more: cli(
-            "compact", "--db", sqlite_path, "--model=m", "--base-url", url, *more
+            "compact",
+            "--db",
+            sqlite_path,
+            "--model=m",
+            "--base-url",
+            url.removesuffix("/v1") if "anthropic" in more else url,
+            *more,
         )
 
 
@@ -76,7 +83,7 @@ def test_show_draws_turns_checkpoints_and_the_last_skip(cli, sqlite_path):
     fill(sqlite_path, a=[user("Weather?"), call("c"), output("c"), assistant("Sunny")])
     on_host(sqlite_path, compact_twice)
     shown = cli("show", "a", "--db", sqlite_path).out
-    expected = ["Weather?", "tool", "Sunny", "checkpoint of 1-4", "→", "1 compactor call"]
+    expected = ["Weather?", "tool", "Sunny", "checkpoint of 4 items", "→", "1 compactor call"]
     places = [shown.index(text) for text in [*expected, "nothing_to_fold: all of the window"]]
     assert places == sorted(places)
 
@@ -90,21 +97,44 @@ def test_show_places_checkpoints_and_marks_after_originals_are_dropped(cli, sqli
 
 
 def test_show_takes_items_of_any_shape(cli, sqlite_path):
-    fill(sqlite_path, a=[{}, {"role": ["x"]}, {"role": "user", "content": [7, {"text": None}]}])
+    odd = [{}, {"role": ["x"]}, {"role": "user", "content": [7, {"text": None}, {"type": []}]}]
+    fill(sqlite_path, a=[*odd, {"role": "assistant", "tool_calls": [7, {"function": None}]}])
     assert cli("show", "a", "--db", sqlite_path).status == 0
 
 
-@pytest.mark.parametrize("command", [["sessions"], ["show", HOSTILE], ["show", HOSTILE, "--json"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sessions"],
+        ["show", HOSTILE],
+        ["show", HOSTILE, "--json"],
+        ["search", HOSTILE, "smile"],
+        ["fork", HOSTILE, f"{HOSTILE}2"],
+    ],
+)
 def test_stored_text_cannot_drive_the_terminal(cli, sqlite_path, monkeypatch, command):
     monkeypatch.setattr("coordinator.cli.terminal.out.width", 200)
     fill(sqlite_path, **{HOSTILE: [user(HOSTILE), call("c") | {"name": HOSTILE}]})
+    on_host(sqlite_path, lambda host, _: host.session(HOSTILE).set_metadata({HOSTILE: HOSTILE}))
     shown = cli(*command, "--db", sqlite_path).out
     assert shown.replace("\n", "").isprintable()
     assert (json.dumps(HOSTILE) if "--json" in command else SPELLED_OUT) in shown
 
 
 @pytest.mark.parametrize(
-    "command", ["sessions", "show a", "undo a", "export out", "expire --idle-for 1d", "import none"]
+    "command",
+    [
+        "sessions",
+        "show a",
+        "undo a",
+        "export out",
+        "expire --idle-for 1d",
+        "import none",
+        "delete a",
+        "erase a 1",
+        "fork a b",
+        "search a q",
+    ],
 )
 def test_a_missing_file_is_not_created(cli, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
@@ -127,8 +157,16 @@ def test_reading_beside_a_live_host_changes_nothing(cli, sqlite_path, tmp_path):
 
 def test_an_unknown_session_is_an_error_and_stays_unknown(cli, sqlite_path):
     fill(sqlite_path, a=chat(1))
-    for command in ("show", "undo", "drop-originals"):
-        assert "there is no session 'b'" in cli(command, "b", "--db", sqlite_path).error
+    for command in (
+        "show b",
+        "undo b",
+        "drop-originals b",
+        "delete a b -y",
+        "erase b 1",
+        "fork b c",
+        "search b q",
+    ):
+        assert "there is no session 'b'" in cli(*command.split(), "--db", sqlite_path).error
     assert list(contents(sqlite_path)) == ["a"]
 
 
@@ -149,7 +187,9 @@ def test_a_bug_is_one_line_too(cli, sqlite_path, monkeypatch):
     assert cli("sessions", "--db", sqlite_path) == (1, "", expected)
 
 
-@pytest.mark.parametrize(("kind", "endpoint"), [("responses", "compact"), ("summary", "chat")])
+@pytest.mark.parametrize(
+    ("kind", "endpoint"), [("responses", "compact"), ("summary", "chat"), ("anthropic", "compact")]
+)
 def test_compact_then_undo(cli, compact, service, sqlite_path, kind, endpoint):
     fill(sqlite_path, a=chat(2))
     outcome = compact("a", "--compactor", kind, "--json").json
@@ -172,10 +212,15 @@ def test_a_failed_compaction_is_reported_and_remembered(cli, compact, service, s
 def test_compact_names_the_missing_key(compact, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY")
     assert "set OPENAI_API_KEY" in compact("a").error
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    assert "set ANTHROPIC_API_KEY" in compact("a", "--compactor", "anthropic").error
 
 
 @pytest.mark.parametrize("answer", ["n\n", "\n", ""])
-@pytest.mark.parametrize("command", ["drop-originals --all", "expire --idle-for 0s"])
+@pytest.mark.parametrize(
+    "command",
+    ["drop-originals --all", "expire --idle-for 0s", "delete a", "delete --prefix a", "erase a 1"],
+)
 def test_nothing_is_deleted_without_a_yes(cli, sqlite_path, typed, command, answer):
     fill_compacted(sqlite_path)
     before = contents(sqlite_path)
@@ -205,3 +250,103 @@ def test_expire_deletes_only_idle_sessions(cli, any_db, typed, monkeypatch):
     typed("y\n")
     assert "Delete 1 session for good?" in cli("expire", "--idle-for", "1d", "--db", any_db).err
     assert transcripts(any_db) == {"new": chat(1)}
+
+
+def test_sessions_by_prefix_and_latest_item(cli, any_db, monkeypatch):
+    monkeypatch.setattr("coordinator.cli.database.PAGE", 2)
+    for session_id in ("u/b", "v/a", "u/c", "u/a"):
+        fill(any_db, **{session_id: chat(1)})
+
+    def listed(*options):
+        lines = cli("sessions", "--db", any_db, "--json", "--prefix=u/", *options).out.splitlines()
+        return [json.loads(line)["session_id"] for line in lines]
+
+    assert listed() == ["u/a", "u/b", "u/c"]
+    assert listed("--recent") == ["u/a", "u/c", "u/b"]
+    assert listed("--recent", "--after", "u/c") == ["u/b"]
+    drawn = cli("sessions", "--db", any_db, "--prefix=u/", "--recent").out
+    assert drawn.index("u/c") < drawn.index("u/b") and "v/a" not in drawn
+
+
+CHAT_CALL = {"id": "c", "type": "function", "function": {"name": "sky", "arguments": "{}"}}
+TOOL_TURNS = {
+    "chat": [
+        {"role": "assistant", "content": None, "tool_calls": [CHAT_CALL]},
+        {"role": "tool", "tool_call_id": "c", "content": "blue"},
+    ],
+    "anthropic": [
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "c", "name": "sky", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c", "content": "blue"}],
+        },
+    ],
+}
+
+
+@pytest.mark.parametrize("api", TOOL_TURNS)
+def test_the_other_apis_tool_calls_stay_within_their_turn(cli, sqlite_path, api):
+    fill(sqlite_path, a=[user("Weather?"), *TOOL_TURNS[api], assistant("Sunny")])
+    [turn] = cli("show", "a", "--db", sqlite_path, "--json").json["timeline"]
+    assert (turn["user"], turn["others"], turn["assistant"]) == ("Weather?", {"sky": 1}, "Sunny")
+    best = cli("search", "a", "blue", "--db", sqlite_path).out.splitlines()[0].split()
+    assert (best[0], best[-2:]) == ("3", ["tool", "blue"])
+
+
+def test_show_gives_ids_times_and_metadata(cli, sqlite_path, monkeypatch):
+    noon = time.mktime((2030, 5, 6, 12, 30, 0, 0, 0, -1))
+    monkeypatch.setattr(Runtime, "now", lambda self: noon)
+    fill(sqlite_path, a=chat(2))
+    on_host(sqlite_path, lambda host, _: host.session("a").set_metadata({"title": "Trip"}))
+    cli("erase", "a", 1, "--yes", "--db", sqlite_path)
+    shown = cli("show", "a", "--db", sqlite_path).out
+    assert "3-4 ┬ 2030-05-06 12:30" in shown and '{"title": "Trip"}' in shown
+    turns = cli("show", "a", "--db", sqlite_path, "--json").json["timeline"]
+    assert [(t["start"], t["ids"], t["time"]) for t in turns] == [(0, [2], noon), (1, [3, 4], noon)]
+
+
+def test_delete_takes_ids_or_a_prefix(cli, any_db, typed):
+    fill(any_db, **dict.fromkeys(["u", "u/1", "u/2", "u%", "v"], chat(1)))
+    assert "either" in cli("delete", "--db", any_db).error
+    assert "either" in cli("delete", "v", "--prefix=u", "--db", any_db).error
+    assert "every session" in cli("delete", "--prefix=", "--yes", "--db", any_db).error
+    typed("y\n")
+    result = cli("delete", "--prefix=u/", "--db", any_db, "--json")
+    assert "Delete 2 sessions for good?" in result.err and result.json == {"deleted": 2}
+    assert cli("delete", "u", "v", "--yes", "--db", any_db, "--json").json == {"deleted": 2}
+    assert transcripts(any_db) == {"u%": chat(1)}
+
+
+def test_search_finds_the_item_that_erase_shows_and_removes(cli, any_db, typed):
+    fill(any_db, a=[user("q"), call("c"), output("c") | {"output": "hunter2 \x1b"}, assistant("a")])
+    on_host(any_db, lambda host, _: host.session("a").compact())
+    found = cli("search", "a", "hunter2", "--limit=1", "--db", any_db, "--json").json
+    typed("y\n")
+    result = cli("erase", "a", found["id"], "--db", any_db, "--json")
+    assert r"hunter2 \x1b" in result.err and result.json == {"erased": [2, 3]}
+    assert contents(any_db)["a"][:2] == ([user("q"), assistant("a")],) * 2
+    assert "Nothing matches" in cli("search", "a", "hunter2", "--db", any_db).out
+    assert "no item with the id 3" in cli("erase", "a", 3, "--db", any_db).error
+
+
+def test_fork_copies_all_or_a_start_and_overwrites_nothing(cli, any_db):
+    fill(any_db, a=chat(2))
+    assert "Copied 4 items to b" in cli("fork", "a", "b", "--db", any_db).out
+    assert cli("fork", "a", "c", "--before", 3, "--db", any_db, "--json").json["items"] == 2
+    assert "not empty" in cli("fork", "a", "c", "--db", any_db).error
+    assert transcripts(any_db) == {"a": chat(2), "b": chat(2), "c": chat(1)}
+
+
+def test_a_damaged_session_is_marked_spoils_no_other_and_can_be_deleted(cli, any_db):
+    fill(any_db, A=chat(1))
+    fill_compacted(any_db)
+    damage(any_db, "A")
+    assert cli("sessions", "--db", any_db).out.count("damaged") == 1
+    assert "'A' is damaged" in cli("show", "A", "--db", any_db).error
+    result = cli("drop-originals", "--all", "--yes", "--db", any_db, "--json")
+    assert "'A' is damaged" in result.error and result.json == {"dropped": 4}
+    assert cli("delete", "A", "--yes", "--db", any_db).status == 0
+    assert list(contents(any_db)) == ["a"]

@@ -1,6 +1,7 @@
 """Running the command in tests, and filling a database for it to work on."""
 
 import json
+from contextlib import closing
 from typing import NamedTuple
 
 import anyio
@@ -8,6 +9,7 @@ import pytest
 
 from coordinator import Coordinator, OpenAICompactor
 from coordinator.cli import main
+from coordinator.stores import Read, Write, store_for
 from coordinator.testing import SimulatedService
 from tests.support import chat
 
@@ -32,7 +34,14 @@ class Result(NamedTuple):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    for name in ("COORDINATOR_DB", "COORDINATOR_DEBUG", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+    for name in (
+        "COORDINATOR_DB",
+        "COORDINATOR_DEBUG",
+        "OPENAI_API_KEY",
+        "OPENAI_BASE_URL",
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_BASE_URL",
+    ):
         monkeypatch.delenv(name, raising=False)
 
     def run(*arguments):
@@ -73,6 +82,21 @@ def fill_compacted(db):
             await turn.record(await client.responses.create(model="m", input=sent), sent=sent)
 
     on_host(db, converse)
+
+
+def damage(db, session_id, *, head=True):
+    """Spoil the session's head, or else take away its first row."""
+    with closing(store_for(db)) as store:
+        store.open()
+        [page] = store.read([Read(session_id)])
+        write = Write(session_id, page.version, page.version + 1, page.touched, page.log, page.head)
+        if head:
+            write.head = b"torn"
+        else:
+            write.doomed = [(1, 2)]
+        assert not store.commit([write])
+        while store.sweep():
+            pass
 
 
 def contents(db):

@@ -2,15 +2,17 @@ import json
 import sqlite3
 import stat
 from contextlib import closing
+from pathlib import Path
 
 import anyio
 import pytest
 from agents import SQLiteSession
 
 from coordinator import Session
+from coordinator.testing import folded_texts
 from tests.support import chat, user
 from tests.test_cli_support import cli as cli
-from tests.test_cli_support import contents, fill, fill_compacted, transcripts
+from tests.test_cli_support import contents, damage, fill, fill_compacted, on_host, transcripts
 
 SESSIONS = {"a": [user("naïve \u2028 text")], "b": chat(2)}
 
@@ -51,7 +53,7 @@ def test_export_then_import_keeps_transcripts_windows_and_marks(
     if dropped:
         cli("drop-originals", "--all", "--yes", "--db", sqlite_path)
     file = tmp_path / "export.jsonl"
-    assert cli("export", file, "--db", sqlite_path, "--json").json == {"sessions": 2}
+    assert cli("export", file, "--db", sqlite_path, "--json").json == {"sessions": 2, "damaged": 0}
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "Imported 2 sessions" in cli("import", file, "--db", postgres_url).out
     assert "2 already there" in cli("import", file, "--db", postgres_url).out
@@ -153,3 +155,53 @@ def test_a_damaged_sdk_row_keeps_its_whole_session_out(cli, tmp_path, sqlite_pat
         db.execute("UPDATE agent_messages SET message_data = '{' WHERE id = 4")
     assert "session 'b': row 4: not JSON" in cli("import", source, "--db", sqlite_path).error
     assert transcripts(sqlite_path) == {"a": SESSIONS["a"]}
+
+
+def test_ids_times_and_metadata_survive_the_trip(cli, tmp_path, sqlite_path, postgres_url):
+    async def edit(host, client):
+        await host.session("b").set_metadata({"title": "Trip"})
+        await host.session("b").erase(2)
+
+    async def read(host, client):
+        [info] = await host.sessions()
+        return await host.session("b").originals(), info.metadata, info.last_item
+
+    fill(sqlite_path, b=chat(2))
+    on_host(sqlite_path, edit)
+    cli("export", tmp_path / "out", "--db", sqlite_path)
+    cli("import", tmp_path / "out", "--db", postgres_url)
+    originals, metadata, last_item = on_host(postgres_url, read)
+    assert (originals, metadata, last_item) == on_host(sqlite_path, read)
+    assert [original.id for original in originals] == [1, 3, 4] and originals[0].time
+    assert metadata == {"title": "Trip"}
+
+
+@pytest.mark.parametrize("head", [True, False])
+def test_export_reports_a_damaged_session_and_keeps_the_others(cli, tmp_path, any_db, head):
+    fill(any_db, **SESSIONS)
+    damage(any_db, "a", head=head)
+    result = cli("export", tmp_path / "out", "--db", any_db, "--json")
+    assert (result.status, result.json) == (1, {"sessions": 1, "damaged": 1})
+    assert "'a' is damaged" in result.error
+    assert json.loads((tmp_path / "out").read_text())["items"] == SESSIONS["b"]
+
+
+def test_import_goes_on_past_a_damaged_target(import_bytes, sqlite_path):
+    import_bytes(A)
+    damage(sqlite_path, "a")
+    result = import_bytes(A + b"\n" + B)
+    assert "line 1: the stored session 'a' is damaged" in result.error
+    assert result.json["sessions"] == 1
+
+
+def test_an_export_of_the_first_release(cli, any_db):
+    source = Path(__file__).with_name("test_cli_export_v1.jsonl")
+    assert "Imported 3 sessions" in cli("import", source, "--db", any_db).out
+    assert "3 already there" in cli("import", source, "--db", any_db).out
+    held = contents(any_db)
+    for archive in map(json.loads, source.read_text(encoding="utf-8").splitlines()):
+        assert held[archive["session_id"]][0] == archive["items"]
+    for session_id in ("a", "dropped"):
+        _, window, withheld = held[session_id]
+        assert (folded_texts(window), withheld) == (["q0", "a0", "q1", "a1"], 1)
+    assert "time unknown" in cli("show", "a", "--db", any_db).out

@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from coordinator.cli import compaction, listing, retention, show, simulate, stress, transfer
+from coordinator.cli import (
+    compaction,
+    editing,
+    listing,
+    retention,
+    search,
+    show,
+    simulate,
+    stress,
+    transfer,
+)
 from coordinator.cli.terminal import complain
 from coordinator.errors import CoordinatorError
 
@@ -26,10 +36,16 @@ def _panel(title: str, **commands: Callable[..., None]) -> None:
 
 
 _panel("Check the guarantees", stress=stress.stress, simulate=simulate.simulate)
-_panel("Look", sessions=listing.sessions, show=show.show)
+_panel("Look", sessions=listing.sessions, show=show.show, search=search.search)
 _panel("Compact", compact=compaction.compact, undo=compaction.undo)
-_panel("Move", import_=transfer.import_sessions, export=transfer.export)
-_panel("Delete", drop_originals=retention.drop_originals, expire=retention.expire)
+_panel("Move", import_=transfer.import_sessions, export=transfer.export, fork=editing.fork)
+_panel(
+    "Delete",
+    delete=retention.delete,
+    erase=editing.erase,
+    drop_originals=retention.drop_originals,
+    expire=retention.expire,
+)
 
 # The commands report these themselves, and an id in a log line would reach the terminal raw.
 _QUIET = logging.NullHandler()

@@ -44,17 +44,25 @@ def with_host(
 
 
 async def existing(host: Coordinator, session_id: str) -> Session:
+    """Without waking it, which a damaged session would refuse."""
     session = host.session(session_id)
-    if (await session.status()).last_write is None:
+    if [info.session_id for info in await host.sessions(prefix=session_id, limit=1)] != [
+        session_id
+    ]:
         raise InvalidInput(f"there is no session {session_id!r}")
     return session
 
 
-async def every_session(host: Coordinator, after: str = "") -> AsyncIterator[SessionInfo]:
-    while page := await host.sessions(after=after, limit=PAGE):
+async def every_session(
+    host: Coordinator, prefix: str = "", *, recent_first: bool = False, after: str = ""
+) -> AsyncIterator[SessionInfo]:
+    last: str | SessionInfo = after
+    while page := await host.sessions(
+        prefix=prefix, recent_first=recent_first, after=last, limit=PAGE
+    ):
         for info in page:
             yield info
-        after = page[-1].session_id
+        last = page[-1]
 
 
 async def chosen_sessions(host: Coordinator, ids: list[str] | None) -> AsyncIterator[Session]:

@@ -14,6 +14,10 @@ ROWS = 100
 
 def sessions(
     db: Db,
+    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Only ids that start so.")] = "",
+    recent: Annotated[
+        bool, typer.Option("--recent", help="By their latest item, newest first.")
+    ] = False,
     after: Annotated[str, typer.Option(metavar="ID", help="Start after this id.")] = "",
     limit: Annotated[
         int | None,
@@ -25,7 +29,7 @@ def sessions(
 
     async def print_lines(host: Coordinator) -> None:
         printed = 0
-        async for info in every_session(host, after):
+        async for info in every_session(host, prefix, recent_first=recent, after=after):
             print_json(info)
             if (printed := printed + 1) == limit:
                 return
@@ -34,20 +38,27 @@ def sessions(
         with_host(db, print_lines)
         return
     rows = limit or ROWS
-    found = with_host(db, lambda host: host.sessions(after=after, limit=rows + 1))
+    found = with_host(
+        db,
+        lambda host: host.sessions(prefix=prefix, recent_first=recent, after=after, limit=rows + 1),
+    )
     if not found:
         say("No sessions.")
         return
-    _draw(found[:rows])
+    _draw(found[:rows], recent)
     if len(found) > rows:
         say("There are more: pass the last id as --after, or raise --limit.", "dim")
 
 
-def _draw(found: list[SessionInfo]) -> None:
-    listing = table(
-        Column("Session", overflow="fold"), "Items", "Folded", "Checkpoints", "Last write"
-    )
+def _draw(found: list[SessionInfo], recent: bool) -> None:
+    when = "Last item" if recent else "Last write"
+    listing = table(Column("Session", overflow="fold"), "Items", "Folded", "Checkpoints", when)
     for info in found:
-        sizes = (f"{size:,}" for size in (info.items, info.covers, info.checkpoints))
-        listing.add_row(printable(info.session_id), *sizes, local_time(info.last_write))
+        sizes = [f"{size:,}" for size in (info.items, info.covers, info.checkpoints)]
+        listing.add_row(
+            printable(info.session_id),
+            *(["damaged", "", ""] if info.damaged else sizes),
+            local_time(info.last_item if recent else info.last_write),
+            style="red" if info.damaged else None,
+        )
     out.print(listing)

@@ -1,5 +1,6 @@
 """`coordinator show`."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -28,20 +29,30 @@ def show(
     status, archive = with_host(db, read)
     entries = timeline(archive)
     if as_json:
-        print_json({"session_id": session_id, "status": status, "timeline": entries})
+        about = {"session_id": session_id, "metadata": archive.metadata}
+        print_json({**about, "status": status, "timeline": entries})
         return
     if 0 < last < len(entries):
         say(f"{len(entries) - last:,} earlier entries are left out; --last 0 draws all.", "dim")
+    margin = max((len(_ids(e)) for e in entries[-last:] if isinstance(e, TurnEntry)), default=0)
     for entry in entries[-last:]:
         if isinstance(entry, TurnEntry):
-            _draw_turn(entry, status)
+            _draw_turn(entry, status, margin)
         else:
             _draw_checkpoint(entry)
     out.line()
-    out.print(facts({"Session": session_id, **_describe(status)}))
+    rows = {"Session": session_id, **_describe(status)}
+    if archive.metadata:
+        rows["Metadata"] = json.dumps(archive.metadata, ensure_ascii=False)
+    out.print(facts(rows))
 
 
-def _draw_turn(turn: TurnEntry, status: Status) -> None:
+def _ids(turn: TurnEntry) -> str:
+    first, last = turn.ids[0], turn.ids[-1]
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def _draw_turn(turn: TurnEntry, status: Status, margin: int) -> None:
     others = [name if count == 1 else f"{name} x{count}" for name, count in turn.others.items()]
     lines = [
         ("user", turn.user, "cyan"),
@@ -49,19 +60,18 @@ def _draw_turn(turn: TurnEntry, status: Status) -> None:
         ("assistant", turn.assistant, "green"),
         ("withheld", counted(turn.withheld, "item") if turn.withheld else "", "yellow"),
     ]
-    span = f"{turn.start + 1}-{turn.stop}" if turn.stop > turn.start + 1 else str(turn.stop)
-    margin = 2 * len(str(status.items)) + 1
     style = "dim" if turn.stop <= status.covers else ""
+    out.print(f"{_ids(turn):>{margin}} ┬ {local_time(turn.time)}", style=style)
     for label, text, colour in lines:
         if text:
-            line = Text.assemble(f"{span:>{margin}} │ ", (f"{label:<10}", colour), printable(text))
+            line = Text.assemble(f"{'':>{margin}} │ ", (f"{label:<10}", colour), printable(text))
             out.print(line, style=style, no_wrap=True, overflow="ellipsis")
-            span = ""
 
 
 def _draw_checkpoint(checkpoint: CheckpointEntry) -> None:
     say(
-        f"◆ {local_time(checkpoint.made_at)}  checkpoint of 1-{checkpoint.covers}: "
+        f"◆ {local_time(checkpoint.made_at)}  "
+        f"checkpoint of {counted(checkpoint.covers, 'item')}: "
         f"{checkpoint.tokens_before:,} → {checkpoint.tokens_after:,} tokens, "
         f"{checkpoint.usage.total_tokens:,} billed",
         "bold blue",
@@ -75,17 +85,22 @@ def _describe(status: Status) -> dict[str, str]:
         "Dropped": f"the first {counted(status.dropped, 'original')}" if status.dropped else "",
         "Window": f"{counted(status.window_items, 'item')}, about {status.tokens:,} tokens",
         "Withheld": f"{counted(status.withheld, 'item')} of it" if status.withheld else "",
+        "Context": f"{status.context_tokens:,} tokens" if status.context_tokens else "",
+        "Shortened": "the latest request did not fit, so a shorter copy was sent"
+        * status.shortened,
         "Billed": describe_usage(status.usage),
         "Compacting": "now" if status.compacting else "",
         "Last skip": f"{skip}: {skip.explanation}" if skip else "",
         "Last error": status.last_error or "",
-        "Last write": local_time(status.last_write or 0),
+        "Last write": local_time(status.last_write),
     }
     return {name: value for name, value in rows.items() if value}
 
 
 def describe_usage(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    model = f", the latest to {usage.model}" if usage.model else ""
     return (
-        f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out, "
-        f"in {counted(usage.calls, 'compactor call')}"
+        f"{usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out, "
+        f"in {counted(usage.calls, 'compactor call')}{model}"
     )

@@ -13,6 +13,8 @@ from rich.table import Column, Table
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
+_YEAR_9999 = 253_370_764_800
+
 # A URL that was taken for a path has lost one of its slashes.
 _PASSWORD = re.compile(r"(://?[^:/\s]*:).*(?=@)|(password\s*=\s*)('[^']*'|[^&\s]*)")
 
@@ -49,7 +51,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def local_time(seconds: float) -> str:
+def local_time(seconds: float | None) -> str:
+    """Imported items may have no time, or one that no calendar holds."""
+    if seconds is None or not 0 <= seconds < _YEAR_9999:
+        return "time unknown"
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
 

@@ -1,15 +1,14 @@
 """A session as a sequence of turns and checkpoints."""
 
 from collections import Counter
-from itertools import chain, pairwise
+from itertools import pairwise, repeat
 
 import msgspec
 
-from coordinator import Archive, Usage
+from coordinator import Archive, Original, Usage
+from coordinator.cli.items import extras, label, said
 from coordinator.core import spans
-from coordinator.grammars.payloads import Item
-
-EXCERPT_CHARACTERS = 200
+from coordinator.core.spans import Spans
 
 
 class TurnEntry(msgspec.Struct, tag="turn"):
@@ -18,6 +17,9 @@ class TurnEntry(msgspec.Struct, tag="turn"):
     start: int
     """Positions in the transcript, from zero. `stop` is exclusive."""
     stop: int
+    ids: list[int]
+    time: float | None
+    """Of its first item."""
     user: str
     assistant: str
     others: dict[str, int]
@@ -36,15 +38,15 @@ class CheckpointEntry(msgspec.Struct, tag="checkpoint"):
 def timeline(archive: Archive) -> list[TurnEntry | CheckpointEntry]:
     state, items = archive.state, archive.items
     assert state is not None
-    serials = chain.from_iterable(range(*bounds) for bounds in spans.ranges(state.serials))
-    withheld = [spans.holds(state.withheld, serial) for serial in serials]
-    cuts = {0, len(items)}
-    cuts.update(at for at, item in enumerate(items) if item.get("role") == "user")
-    cuts.update(saved.covers - state.dropped for saved in state.checkpoints)
-    turns = [
-        _turn(state.dropped + start, items[start:stop], sum(withheld[start:stop]))
-        for start, stop in pairwise(sorted(cuts))
+    rows = zip(spans.members(state.serials), state.times or repeat(None), items, strict=False)
+    originals = [
+        Original(id, position, time, item)
+        for position, (id, time, item) in enumerate(rows, state.dropped)
     ]
+    cuts = {0, len(items)}
+    cuts.update(at for at, item in enumerate(items) if label(item) == "user")
+    cuts.update(saved.covers - state.dropped for saved in state.checkpoints)
+    turns = [_turn(originals[start:stop], state.withheld) for start, stop in pairwise(sorted(cuts))]
     checkpoints = [
         CheckpointEntry(c.covers, c.made_at, c.tokens_before, c.tokens_after, c.usage)
         for c in state.checkpoints
@@ -53,25 +55,26 @@ def timeline(archive: Archive) -> list[TurnEntry | CheckpointEntry]:
     return sorted(entries, key=lambda e: e.start if isinstance(e, TurnEntry) else e.covers)
 
 
-def _turn(start: int, items: list[Item], withheld: int) -> TurnEntry:
-    said = {"user": "", "assistant": ""}
+def _turn(originals: list[Original], withheld: Spans) -> TurnEntry:
+    words = {"user": "", "assistant": ""}
     others: Counter[str] = Counter()
-    for item in items:
-        kind = str(item.get("role") or item.get("name") or item.get("type") or "item")
-        if kind in said:
-            said[kind] = " ".join(_text(item.get("content"))[:EXCERPT_CHARACTERS].split())
-        elif not kind.endswith("_output"):
+    for original in originals:
+        kind = label(original.item)
+        if kind in words:
+            words[kind] = said(original.item) or words[kind]
+        elif original.item.get("role") not in ("user", "tool") and not kind.endswith("_output"):
             others[kind] += 1
-    stop = start + len(items)
-    return TurnEntry(start, stop, said["user"], said["assistant"], dict(others), withheld)
-
-
-def _text(content: object) -> str:
-    match content:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"type": str(kind)}:
-            return f"<{kind}>"
-        case list(parts):
-            return " ".join(map(_text, parts))
-    return ""
+        others.update(extras(original.item))
+    ids, first = [original.id for original in originals], originals[0]
+    hidden = sum(spans.holds(withheld, id) for id in ids)
+    stop = first.position + len(ids)
+    return TurnEntry(
+        first.position,
+        stop,
+        ids,
+        first.time,
+        words["user"],
+        words["assistant"],
+        dict(others),
+        hidden,
+    )

@@ -10,7 +10,7 @@ import anyio
 import msgspec
 import typer
 
-from coordinator import Coordinator, InvalidInput
+from coordinator import Coordinator, InvalidInput, SessionDamaged
 from coordinator.cli.database import LIMITS, Db, Json, chosen_sessions, with_host
 from coordinator.cli.sources import SDK_TABLE, Record, open_source
 from coordinator.cli.terminal import complain, conclude, counted, progress
@@ -23,6 +23,11 @@ class Imported(msgspec.Struct):
     items: int = 0
     already_there: int = 0
     refused: int = 0
+
+
+class Exported(msgspec.Struct):
+    sessions: int = 0
+    damaged: int = 0
 
 
 def import_sessions(
@@ -59,7 +64,7 @@ async def _import(records: Iterator[Record], host: Coordinator) -> Imported:
         try:
             archive = record.decode()
             is_new = await host.session(archive.session_id).restore(archive)
-        except InvalidInput as error:
+        except (InvalidInput, SessionDamaged) as error:
             tally.refused += 1
             complain(f"{record.place}: {error}")
             return
@@ -102,27 +107,37 @@ def export(
 ) -> None:
     """Write sessions to a new file that only you can read.
 
-    It holds transcripts, checkpoints and withheld marks, and `import` restores all three.
+    It holds transcripts with their ids and times, checkpoints, withheld marks and metadata, and
+    `import` restores them all. A damaged session is reported and left out.
     """
     # Never an existing file: others may be able to read that, or it may be the database.
     with open(file, "xb", opener=partial(os.open, mode=0o600)) as output:
         try:
-            exported = with_host(db, partial(_export, ids, output))
+            tally = with_host(db, partial(_export, ids, output))
             output.flush()
             os.fsync(output.fileno())
         except BaseException:
             file.unlink()  # part of an export would pass for all of it
             raise
-    sentence = f"Exported {counted(exported, 'session')} to {file}."
-    conclude(sentence, {"sessions": exported}, as_json=as_json)
+    sentence = f"Exported {counted(tally.sessions, 'session')} to {file}"
+    if tally.damaged:
+        sentence += f"; {tally.damaged:,} damaged and left out"
+    conclude(f"{sentence}.", tally, as_json=as_json)
+    if tally.damaged:
+        raise typer.Exit(1)
 
 
-async def _export(ids: list[str] | None, output: BinaryIO, host: Coordinator) -> int:
-    exported = 0
+async def _export(ids: list[str] | None, output: BinaryIO, host: Coordinator) -> Exported:
+    tally = Exported()
     with progress() as bar:
         task = bar.add_task("Exporting", total=None)
         async for session in chosen_sessions(host, ids):
-            output.write(msgspec.json.encode(await session.export()) + b"\n")
-            exported += 1
-            bar.update(task, description=f"Exported {exported:,}")
-    return exported
+            try:
+                output.write(msgspec.json.encode(await session.export()) + b"\n")
+            except SessionDamaged as error:
+                tally.damaged += 1
+                complain(str(error))
+            else:
+                tally.sessions += 1
+                bar.update(task, description=f"Exported {tally.sessions:,}")
+    return tally
