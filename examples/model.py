@@ -27,6 +27,6 @@ def pretend(request: dict[str, Any]) -> list[dict[str, Any]]:
     [said] = texts([last])
     if request.get("tools") and last.get("role") == "user":
         tool = request["tools"][0]
-        [parameter] = tool["parameters"]["properties"]
+        [parameter, *_] = tool["parameters"]["properties"]
         return [function_call(tool["name"], {parameter: said.split()[-1].strip("?.")})]
     return [message(f"(simulated) {said}")]

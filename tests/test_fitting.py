@@ -187,6 +187,7 @@ def take_turn(request, agent, client):
                     return await turn.record(response, sent=sent)
             except openai.BadRequestError:
                 assert not last_try
+        return None
 
     return take_turn
 
@@ -322,8 +323,10 @@ async def test_a_filter_that_starts_at_the_compaction_item(open_host, service, a
             await run(host, agent, f"q{n}", run_config=config)
             await host.idle()
         window = await host.session("s").get_items()
-        assert (await host.session("s").status()).withheld == 0
-    assert [t for t in texts(window) if t.startswith("q")] == [f"q{n}" for n in range(12)]
+        assert (await host.session("s").status()).covers > 16
+    asked = [[t for t in texts(b["input"]) if t[0] == "q"] for b in service.requests("create")]
+    assert all(ts == sorted(ts, key=lambda t: int(t[1:])) for ts in asked)
+    assert sorted(t for t in texts(window) if t[0] == "q") == sorted(f"q{n}" for n in range(12))
     assert kinds(window).count("compaction") == 1
 
 

@@ -11,7 +11,7 @@ from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.pairing import with_partners
-from coordinator.core.records import NO_HEAD, Compaction, Followed, Head, Log
+from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, Head, Log
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
@@ -34,6 +34,8 @@ def rewrite(state: State, ids: Spans) -> bool:
     left = spans.minus(head.log.ids, ids)
     grammars = head.log.grammars if left or head.log.dropped else ANY_GRAMMAR
     state.amend("log", ids=left, rewritten=head.log.revision, grammars=grammars)
+    if isinstance(phase := head.compaction.phase, BackingOff):  # what was refused may be gone
+        state.amend("compaction", phase=replace(phase, refused_tokens=0))
     if head.followed is not None:
         state.amend("followed", digest=b"")
     return voided or head.checkpoints.keys != before.keys
@@ -135,7 +137,13 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
     if message.kept < head.log.dropped:
         clear(state, m.Clear(), context)
     elif edited := spans.part(head.log.ids, message.kept - head.log.dropped):
-        followed = Followed(losses=followed.losses + rewrite(state, edited), edited=edited[0])
+        lost, calmer = rewrite(state, edited), replace(followed, calm=followed.calm + 1)
+        # A reminder that moves along at the end must not hide an edit further back.
+        further_on = spans.within(head.log.ids, followed.edited, edited[0])
+        if further_on and not lost and not triggers.is_calm(calmer):
+            followed = calmer
+        else:
+            followed = Followed(losses=followed.losses + lost, edited=edited[0])
     elif message.entries:
         followed = replace(followed, calm=followed.calm + 1)
     if message.entries or head.incarnation:

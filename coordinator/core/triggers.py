@@ -9,7 +9,7 @@ from coordinator.core.context import Context, Due
 from coordinator.core.cuts import choose_cut, marked
 from coordinator.core.entry import Entry, Kind, tokens_of
 from coordinator.core.messages import AUTOMATIC, Order
-from coordinator.core.records import ResponseRef
+from coordinator.core.records import Followed, ResponseRef
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State, is_candidate
 from coordinator.events import CompactionSkipped, CompactionStalled
@@ -155,11 +155,15 @@ def _first_in_tail(state: State, ids: Spans) -> int:
     return state.window.index_of(later[0]) if later else len(state.window.tail)
 
 
+def is_calm(followed: Followed) -> bool:
+    return followed.calm >= min((1 << followed.losses) - 1, MOST_CALM_CALLS)
+
+
 def _settled(state: State) -> int:
     """How much of the tail is unlikely to be edited. Each summary that an edit throws away
     doubles the number of calls for which the edited part must stand before it is folded again."""
     followed = state.head.followed
-    if followed is None or followed.calm >= min(2**followed.losses - 1, MOST_CALM_CALLS):
+    if followed is None or is_calm(followed):
         return len(state.window.tail)
     return state.window.index_of(followed.edited)
 

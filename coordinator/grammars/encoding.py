@@ -75,7 +75,7 @@ def encode_like(items: Iterable[object], known: Sequence[Entry], limits: Limits)
 def _encode(value: object, index: int, limits: Limits) -> Entry:
     item, body = encode_object(value, index, limits)
     entry = entry_of(item, UNSAVED + index, body)
-    if entry.kind is Kind.OTHER and (cause := _foreign(item)):
+    if entry.kind is Kind.OTHER and (cause := _foreign(item, value)):
         raise InvalidItem(index, cause)
     return entry
 
@@ -97,17 +97,19 @@ def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, byte
     return item, body
 
 
-def _foreign(item: Item) -> str | None:
+def _foreign(item: Item, value: object) -> str | None:
     """These would be stored, but never understood well enough to compact."""
     match item:
         case {"__enc__": _}:
             return _ENCRYPTED
+        case _ if hasattr(value, "lc_id"):
+            return _LANGCHAIN
         case {"lc": int(), "kwargs": _} | {"type": "human" | "ai" | "system" | "tool"} if (
             item.keys() & {"kwargs", "data", "additional_kwargs"}
         ):
-            return _FRAMEWORK.format("LangChain", "langchain.CompactionMiddleware")
+            return _LANGCHAIN
         case {"kind": "request" | "response", "parts": list()}:
-            return _FRAMEWORK.format("pydantic-ai", "pydantic_ai.BackgroundCompaction")
+            return _PYDANTIC_AI
     return None
 
 
@@ -116,6 +118,8 @@ _ENCRYPTED = (
     "Runner itself, not inside EncryptedSession, and encrypt the database's disk instead"
 )
 _FRAMEWORK = "it is a {} message; give your agent coordinator.{} instead"
+_LANGCHAIN = _FRAMEWORK.format("LangChain", "langchain.CompactionMiddleware")
+_PYDANTIC_AI = _FRAMEWORK.format("pydantic-ai", "pydantic_ai.BackgroundCompaction")
 _TOO_LARGE = "it is larger than Limits.item_bytes"
 
 

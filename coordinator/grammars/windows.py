@@ -67,6 +67,8 @@ def assemble(
     ]
     instructions, tools, configuration = (replay(entries, grammars) for entries in pinned)
     others = replay(prefix, grammars, without=left_out, keep_open=lambda call: True)
+    if grammars & RESPONSES:  # what was carried before stands after what was retained since
+        others.sort(key=lambda entry: entry.id)
     # Anthropic takes no system message first, unless that is where the caller had it.
     late = grammars & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
     opening = [*adopted, *instructions] if late else [*instructions, *adopted]

@@ -94,9 +94,9 @@ def _match(expected: Sequence[Hashable], seen: Sequence[Hashable]) -> dict[int, 
 def _missing(had: Sequence[Entry], places: dict[int, int], excused: Excused) -> list[int]:
     if len(places) == len(had):
         return []
-    # A request may leave out whatever comes before a compaction item.
+    # A request may leave out whatever comes before the run's own server-side compaction.
     first = min(places, default=0)
-    start = first if had[first].kind is Kind.COMPACTION else 0
+    start = first if (had[first].kind, had[first].id) == (Kind.COMPACTION, NO_ID) else 0
     innocent = excused()
     return [i for i in range(start, len(had)) if i not in places and i not in innocent]
 

@@ -252,7 +252,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         measure = self.measure(request, reply)
         if not verdict.faithful:
             measure = replace(measure, correction=None)
-        run = replace(self.run, revision=request.revision)
+        # A run that was resumed after a change may hold deleted items, which we no longer know.
+        stale = self.reading.run.revision != self.reading.head.log.revision
+        foreign = stale and any(entry.id == NO_ID for entry in request.entries)
+        run = replace(self.run, revision=-1 if foreign else request.revision)
         entries += after
         return m.Answered(
             run, entries, verdict, measure, self.grammars, reply.style, reply.id, summary
