@@ -1,19 +1,22 @@
 """Follow a history that the caller owns, and give back the window to send in its place."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.records import Head
+from coordinator.errors import CoordinatorError
 from coordinator.grammars.encoding import check_list, plain
-from coordinator.grammars.payloads import Item, item_of, items_of, json_of
+from coordinator.grammars.payloads import Item, item_of, items_of
 from coordinator.requests.coverage import all_shown
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
@@ -34,6 +37,17 @@ class Slot(NamedTuple):
     """Of the history's item that it stands for. None for a summary or a notice."""
     item: Item | None
     """None if the history's own item is to be sent as it is."""
+
+
+class _OwnCycle(Cycle):
+    """Another call may follow another history meanwhile, and its summaries are not ours."""
+
+    async def _look(self) -> None:
+        before = self.cursor
+        await super()._look()
+        ours, now = before.reading.head.log, self.cursor.head
+        if now.log.rewritten != ours.rewritten or now.checkpoints.cut > ours.next_id:
+            self.cursor = replace(self.cursor, newer=before.newer)
 
 
 @attrs.define
@@ -65,7 +79,7 @@ class Mirror:
             head = head or await engine.registry.ask(session_id, m.GetHead())
             message = await _compared(engine, session_id, head, items, grammars)
             head, reading = None, await engine.registry.ask(session_id, message, setup)
-        cycle = Cycle(engine, session_id, setup, Cursor.at(reading))
+        cycle = _OwnCycle(engine, session_id, setup, Cursor.at(reading))
         cycle.aim(model or reading.head.size.model, fixed, grammars)
         draft = Draft(Way.FOLLOW, reading.entries, m.Verdict())
         return cls(cycle, draft, await cycle.prepare(draft))
@@ -98,40 +112,52 @@ class Mirror:
         near = cursor.policy.past_tokens(2 * max(input_tokens, request.crowded))
         if near or cursor.ceiling or request.forced != cursor.head.size.shortened:
             message = cursor.answered(request, all_shown(()), (), reply)
-            await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
+            with suppress(CoordinatorError):  # the reply is worth more than its measure
+                await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
 
 
 async def _compared(
     engine: Engine, session_id: str, head: Head, items: list[Any], grammars: int
 ) -> m.Follow:
     """What must change for the transcript under `head` to be `items`."""
-    length = head.log.length
+    kept = head.log.length
     try:
-        whole = _encode(items)
+        old, digest = _digests(items, kept)
     except (TypeError, ValueError, OverflowError, RecursionError, AttributeError):
         # Encoding one at a time mends a lone surrogate, and names any item that cannot be stored.
         items = items_of(await encode(items, engine.limits))
-        whole = _encode(items)
+        old, digest = _digests(items, kept)
 
-    kept = length
-    if head.followed is not None and not _is_followed(head, items, length, ()):
+    if head.followed is not None and old != head.followed.digest:
         recent = (await engine.registry.ask(session_id, m.GetWindow(RECENT_ITEMS))).entries
         end = [entry for entry in recent if entry.key >= max(head.checkpoints.cut, 1)]
-        kept = length - len(end)
-        if kept < 0 or not _is_followed(head, items, kept, end):
+        if not _ends_with(head, items, end):
             head, end = await read_originals(engine.store, session_id, lambda now: now.log.ids)
-            kept = 0
-        if kept or not head.log.dropped:  # dropped originals cannot be compared
-            kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end))
+            if head.log.dropped and not _ends_with(head, items, end):
+                # The change may be among the dropped originals, so nothing can be kept.
+                return m.Follow(head, 0, await encode(items, engine.limits), digest, grammars)
+        kept = head.log.length - len(end)
+        kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end))
     entries = await encode(items[kept:], engine.limits, first=kept)
-    return m.Follow(head, kept, entries, sha256(whole[1:-1]).digest(), grammars)
+    return m.Follow(head, kept, entries, digest, grammars)
 
 
-def _is_followed(head: Head, items: list[Any], count: int, end: Sequence[Entry]) -> bool:
-    """Whether the first `count` items and then `end` are the history that was last followed."""
-    assert head.followed is not None
-    known = [*items[:count], *[msgspec.Raw(json_of(end)[1:-1])] * bool(end)]
-    return count <= len(items) and sha256(_encode(known)[1:-1]).digest() == head.followed.digest
+def _digests(items: list[Any], count: int) -> tuple[bytes, bytes]:
+    """Of the first `count` items, and of them all."""
+    hasher = sha256(memoryview(_encode(items[:count]))[1:-1])
+    first = hasher.digest()
+    if rest := items[count:]:
+        hasher.update(b"," * bool(count) + _encode(rest)[1:-1])
+    return first, hasher.digest()
+
+
+def _ends_with(head: Head, items: list[Any], end: Sequence[Entry]) -> bool:
+    """Whether the history that was last followed is a start of `items`, and then `end`."""
+    count = head.log.length - len(end)
+    if head.followed is None or not 0 <= count <= len(items):
+        return False
+    known = [*items[:count], *[msgspec.Raw(entry.body) for entry in end]]
+    return _digests(known, len(known))[1] == head.followed.digest
 
 
 def _in_common(items: Sequence[Any], stored: Sequence[Entry]) -> int:

@@ -1,0 +1,1 @@
+"""What the adapters share for frameworks that own their history. It imports no framework."""

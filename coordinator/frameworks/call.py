@@ -1,0 +1,169 @@
+"""One model call of a framework: its messages as items, and the window as its messages again.
+
+Messages are converted afresh for every call. They are mutable, and checking that one has not
+changed would cost as much as converting it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from hashlib import blake2b
+from typing import Generic, TypeVar
+from zlib import crc32
+
+from coordinator.blocking import BlockingCoordinator
+from coordinator.core.entry import CHAT
+from coordinator.errors import ContextOverflow, InvalidInput
+from coordinator.frameworks.items import as_text, estimate, has_provider_parts
+from coordinator.grammars.payloads import Item, encode_json
+from coordinator.host import Coordinator
+from coordinator.runtime.engine import Engine
+from coordinator.runtime.mirror import Mirror
+
+Message = TypeVar("Message")
+
+STAMP = "coordinator_window"
+"""The key, in a reply's metadata, of the checksum of how its request differed from the history.
+A provider may bind a reply to all that came before it, and then refuse it in any other window."""
+RAN_OUT = "model_context_window_exceeded"
+"""Anthropic's reason for stopping a reply."""
+
+
+def check_host(host: object) -> None:
+    if not isinstance(host, Coordinator | BlockingCoordinator):
+        raise InvalidInput(
+            f"expected a Coordinator or a BlockingCoordinator, not {type(host).__name__}"
+        )
+
+
+class Dialect(ABC, Generic[Message]):
+    """How to read and make one framework's messages."""
+
+    @abstractmethod
+    def item(self, message: Message) -> Item | None:
+        """None for an aside, such as a system prompt, which is neither stored nor summarised."""
+
+    @abstractmethod
+    def subject(self, aside: Message) -> Hashable | None:
+        """Of the asides on one subject, the latest outlasts compaction. None if it need not."""
+
+    @abstractmethod
+    def wording(self, aside: Message) -> object:
+        """What it adds to a request."""
+
+    @abstractmethod
+    def new(self, item: Item) -> Message:
+        """A message of a summary or a notice."""
+
+    @abstractmethod
+    def changed(self, message: Message, item: Item) -> Message:
+        """A copy that says what `item` does, without reasoning or ids that need the original."""
+
+    @abstractmethod
+    def stamp(self, message: Message) -> int | None:
+        """None unless the message is bound to its window. Zero if it has no stamp."""
+
+    @abstractmethod
+    def unbound(self, message: Message) -> Message:
+        """A copy that is valid in any window."""
+
+    def nested_id(self, parent_id: str, history: Iterable[Message]) -> str:
+        """The session of an agent that runs inside another, told apart by how its history opens."""
+        first = next(filter(None, map(self.item, history)), None)
+        opening = as_text(first).encode(errors="surrogatepass")
+        return f"{parent_id}/{blake2b(opening, digest_size=8).hexdigest()}"
+
+
+class ModelCall(Generic[Message]):
+    """The async methods run on the host's loop."""
+
+    _mirror: Mirror
+    _ran_out = False
+
+    def __init__(
+        self,
+        dialect: Dialect[Message],
+        session_id: str,
+        history: Iterable[Message],
+        model: str | None,
+        fixed: int,
+    ) -> None:
+        self.model = model
+        self._checksum = 0
+        """Of the latest window. Zero if that was the whole history."""
+        self._dialect, self._session_id = dialect, session_id
+        self._messages: list[Message] = []
+        self._items: list[Item] = []
+        self._asides: dict[int, list[Message]] = {}
+        """By the position of the item that follows them."""
+        for message in history:
+            if (item := dialect.item(message)) is None:
+                self._asides.setdefault(len(self._items), []).append(message)
+            else:
+                self._messages.append(message)
+                self._items.append(item)
+        self._fixed = fixed + estimate(map(dialect.wording, self._lasting(self._asides)))
+
+    async def open(self, engine: Engine) -> None:
+        self._mirror = await Mirror.open(
+            engine,
+            self._session_id,
+            self._items,
+            grammars=CHAT,
+            model=self.model,
+            fixed=self._fixed,
+        )
+
+    async def refused(self, error: Exception, engine: Engine) -> bool:
+        """Whether there is now a smaller window to try."""
+        return await self._mirror.refused(error)
+
+    async def ran_out(self, engine: Engine) -> bool:
+        """The reply filled the context. It is tried once more, as each try is paid for."""
+        again, self._ran_out = self._ran_out, True
+        return not again and await self._mirror.refused(ContextOverflow(RAN_OUT))
+
+    async def answered(self, reply: Message, input_tokens: int, engine: Engine) -> None:
+        # Usage is summed over the passes that a hosted tool took, so it is no request's size.
+        item = self._dialect.item(reply)
+        await self._mirror.answered(0 if item and has_provider_parts(item) else input_tokens)
+
+    def window(self) -> list[Message]:
+        dialect, asides, end = self._dialect, self._asides, len(self._items)
+        slots = self._mirror.slots()
+        placed = {0, end, *[slot.position for slot in slots]}
+        window = [*asides.get(0, ()), *self._lasting(at for at in asides if at not in placed)]
+        checksum = expected = stale = 0
+        for slot in slots:
+            position, item = slot
+            if item is not None or position != expected:
+                checksum = crc32(encode_json(slot), checksum)
+            if position is None:
+                assert item is not None
+                window.append(dialect.new(item))
+                continue
+            expected, message = position + 1, self._messages[position]
+            if position and position in asides:
+                window += asides[position]
+            window.append(message if item is None else dialect.changed(message, item))
+            if dialect.stamp(message) not in (None, checksum):
+                stale = len(window)
+        self._checksum = checksum if expected == end else crc32(encode_json((end, None)), checksum)
+        # The oldest thinking may be dropped, but no gap may be left in it.
+        window[:stale] = [
+            message if dialect.stamp(message) is None else dialect.unbound(message)
+            for message in window[:stale]
+        ]
+        return window + asides.get(end, []) if end else window
+
+    def stamp_for(self, reply: Message) -> int:
+        """Zero if it needs none."""
+        return 0 if self._dialect.stamp(reply) is None else self._checksum
+
+    def _lasting(self, positions: Iterable[int]) -> Sequence[Message]:
+        latest: dict[Hashable, Message] = {}
+        for position in positions:
+            for aside in self._asides[position]:
+                if (subject := self._dialect.subject(aside)) is not None:
+                    latest.pop(subject, None)
+                    latest[subject] = aside
+        return list(latest.values())

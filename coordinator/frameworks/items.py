@@ -1,0 +1,67 @@
+"""Pieces of the Chat Completions items that stand for a framework's messages."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, texts_in
+
+# Sorted, since a database may hand the same message back with its keys in another order.
+_sorted_json = json.JSONEncoder(
+    ensure_ascii=False, sort_keys=True, separators=(",", ":"), default=str
+).encode
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else _sorted_json(value)
+
+
+def estimate(values: Iterable[object]) -> int:
+    """In tokens."""
+    return sum([len(as_text(value)) for value in values]) // BYTES_PER_TOKEN
+
+
+def text_part(text: str) -> Item:
+    return {"type": "text", "text": text}
+
+
+def file_part(file: object) -> Item:
+    """Media of any kind. A preview leaves it out."""
+    return {"type": "file", "file": msgspec.to_builtins(file, enc_hook=str)}
+
+
+def provider_part(value: object) -> Item:
+    """What Chat Completions has no shape for, such as the work of a hosted tool."""
+    return {"type": "provider", "value": msgspec.to_builtins(value, enc_hook=str)}
+
+
+def has_provider_parts(item: Item) -> bool:
+    content = item["content"]
+    return isinstance(content, list) and any(part["type"] == "provider" for part in content)
+
+
+def content_of(parts: list[Item]) -> str | list[Item]:
+    match parts:
+        case [{"type": "text", "text": str(text)}]:
+            return text
+    return parts or ""
+
+
+def text_of(item: Item) -> str:
+    return "\n".join(texts_in({"content": item.get("content")}))
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: object) -> Item:
+    function = {"name": name, "arguments": as_text(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def arguments_of(call: Item) -> dict[str, Any]:
+    """Frameworks need an object, whatever the model wrote."""
+    text = call["function"]["arguments"]
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return {"arguments": text}

@@ -1,0 +1,151 @@
+"""Send the session's window in place of the graph's messages, which stay as they are."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeVar
+
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.config import get_config
+
+from coordinator.blocking import BlockingCoordinator, on_host
+from coordinator.errors import InvalidInput
+from coordinator.frameworks.call import RAN_OUT, STAMP, ModelCall, check_host
+from coordinator.frameworks.items import estimate
+from coordinator.host import Coordinator
+from coordinator.langchain.dialect import LangChain, with_results_apart
+from coordinator.recall.tools import TOOLS, Tool, answer
+from coordinator.runtime.engine import Engine
+
+T = TypeVar("T")
+
+
+class CompactionMiddleware(AgentMiddleware[Any, Any]):
+    """Put it last in the list, so that it sees only what the other middleware lets through.
+
+    The session's id is `prefix` and then the thread's id. `recall` gives the model tools to
+    search and read what was folded.
+    """
+
+    def __init__(
+        self, host: Coordinator | BlockingCoordinator, *, prefix: str = "", recall: bool = False
+    ) -> None:
+        check_host(host)
+        self._host, self._prefix = host, prefix
+        self.tools = [self._recall_tool(tool) for tool in TOOLS] if recall else []
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ModelResponse[Any]:
+        call = self._call(request)
+        await on_host(self._host, call.open)
+        while True:
+            try:
+                response = await handler(_with_window(request, call))
+            except Exception as error:
+                if not await on_host(self._host, partial(call.refused, error)):
+                    raise
+            else:
+                if await on_host(self._host, partial(_accepted, call, response)):
+                    return response
+
+    def wrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
+    ) -> ModelResponse[Any]:
+        call = self._call(request)
+        self._blocking(call.open)
+        while True:
+            try:
+                response = handler(_with_window(request, call))
+            except Exception as error:
+                if not self._blocking(partial(call.refused, error)):
+                    raise
+            else:
+                if self._blocking(partial(_accepted, call, response)):
+                    return response
+
+    def _recall_tool(self, tool: Tool) -> BaseTool:
+        def asking(runtime: ToolRuntime[Any, Any], arguments: Mapping[str, object]) -> Any:
+            session_id = self._session_id(runtime.state)
+            return partial(answer, session_id=session_id, name=tool.name, arguments=arguments)
+
+        def run(runtime: ToolRuntime[Any, Any], **arguments: object) -> Any:
+            return self._blocking(asking(runtime, arguments))
+
+        async def arun(runtime: ToolRuntime[Any, Any], **arguments: object) -> Any:
+            return await on_host(self._host, asking(runtime, arguments))
+
+        schema = deepcopy(tool.parameters)
+        return StructuredTool.from_function(
+            run, arun, tool.name, tool.description, args_schema=schema
+        )
+
+    def _blocking(self, call: Callable[[Engine], Awaitable[T]]) -> T:
+        if not isinstance(self._host, BlockingCoordinator):
+            raise InvalidInput(
+                "invoke() and stream() need a BlockingCoordinator; "
+                "with a Coordinator, use ainvoke() or astream()"
+            )
+        return self._host._call(partial(on_host, self._host.host, call))
+
+    def _call(self, request: ModelRequest[Any]) -> ModelCall[BaseMessage]:
+        model, system = request.model, request.system_message
+        name = getattr(model, "model_name", None) or getattr(model, "model", None)
+        return ModelCall(
+            LangChain(chains=bool(getattr(model, "use_previous_response_id", False))),
+            self._session_id(request.state),
+            with_results_apart(request.messages),
+            name if isinstance(name, str) else None,
+            estimate([system.content if system else "", *map(_outline, request.tools)]),
+        )
+
+    def _session_id(self, state: Mapping[str, Any]) -> str:
+        config = get_config().get("configurable", {})
+        if config.get("thread_id") in (None, ""):
+            raise InvalidInput(
+                "CompactionMiddleware needs a thread id to name the session: "
+                "pass config={'configurable': {'thread_id': ...}}"
+            )
+        session_id = f"{self._prefix}{config['thread_id']}"
+        # A subgraph shares its parent's thread. Its namespace is `node:task|node:task`, and the
+        # tasks' ids are new for each turn.
+        *outer, _ = config.get("checkpoint_ns", "").split("|")
+        if not outer:
+            return session_id
+        nodes = [step.partition(":")[0] for step in outer]
+        return LangChain().nested_id("/".join([session_id, *nodes]), state["messages"])
+
+
+def _with_window(request: ModelRequest[Any], call: ModelCall[Any]) -> ModelRequest[Any]:
+    return request.override(messages=call.window())
+
+
+async def _accepted(
+    call: ModelCall[BaseMessage], response: ModelResponse[Any], engine: Engine
+) -> bool:
+    """False if the call is to be made again, with a smaller window."""
+    reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
+    if reply is None:
+        return True
+    if reply.response_metadata.get("stop_reason") == RAN_OUT and await call.ran_out(engine):
+        return False
+    if stamp := call.stamp_for(reply):
+        reply.response_metadata[STAMP] = stamp
+    usage = reply.usage_metadata
+    await call.answered(reply, usage["input_tokens"] if usage else 0, engine)
+    return True
+
+
+def _outline(tool: BaseTool | dict[str, Any]) -> object:
+    """About as long as its definition, which would take milliseconds to build."""
+    if isinstance(tool, dict):
+        return str(tool)
+    schema = getattr(tool.args_schema, "model_fields", tool.args_schema)
+    return f"{tool.name} {tool.description} {schema}"

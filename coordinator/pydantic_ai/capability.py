@@ -1,0 +1,176 @@
+"""Send the session's window in place of the run's messages, which stay as they are."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from copy import copy, deepcopy
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+from pydantic_ai import (
+    AgentRunResult,
+    FunctionToolset,
+    ModelResponse,
+    RetryModelRequest,
+    RunContext,
+    Tool,
+)
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
+from pydantic_ai.durable_exec import conversation_id_from_run_id
+from pydantic_ai.models import ModelRequestContext
+
+from coordinator.blocking import BlockingCoordinator, on_host
+from coordinator.errors import InvalidInput
+from coordinator.frameworks.call import RAN_OUT, STAMP, ModelCall, check_host
+from coordinator.frameworks.items import estimate
+from coordinator.host import Coordinator
+from coordinator.pydantic_ai.dialect import Piece, PydanticAI, messages_of, pieces_of
+from coordinator.recall.tools import TOOLS, answer
+
+_DIALECT = PydanticAI()
+
+_callers: ContextVar[tuple[str | None, ...]] = ContextVar("callers", default=())
+"""The conversations whose tools this code is running in."""
+
+
+@dataclass
+class BackgroundCompaction(AbstractCapability[Any]):
+    """The session's id is `prefix` and then the conversation's id. `recall` gives the model tools
+    to search and read what was folded."""
+
+    host: Coordinator | BlockingCoordinator
+    _: KW_ONLY
+    prefix: str = ""
+    recall: bool = False
+
+    # Each run has its own copy of these.
+    _nested: bool = field(default=False, init=False, repr=False)
+    _call: ModelCall[Piece] | None = field(default=None, init=False, repr=False)
+    _retrying: bool = field(default=False, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_host(self.host)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """A spec cannot hold a host."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        """One that we can tell from an id that the caller gave."""
+        return conversation_id_from_run_id(run_id)
+
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        if not self.recall:
+            return None
+        return FunctionToolset(
+            [
+                Tool.from_schema(
+                    self._recall_function(tool.name),
+                    tool.name,
+                    tool.description,
+                    deepcopy(tool.parameters),
+                    takes_ctx=True,
+                )
+                for tool in TOOLS
+            ]
+        )
+
+    def _recall_function(self, name: str) -> Callable[..., Awaitable[str]]:
+        async def recall(ctx: RunContext[Any], /, **arguments: object) -> str:
+            ask = partial(answer, session_id=self._session_id(ctx), name=name, arguments=arguments)
+            return await on_host(self.host, ask)
+
+        return recall
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        own = copy(self)
+        own._nested = ctx.conversation_id in _callers.get()
+        return own
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        call, model = self._call, request_context.model.model_name
+        retrying, self._retrying = self._retrying, False
+        if call is None or not retrying or call.model != model:
+            history, fixed = pieces_of(request_context.messages), _fixed(request_context)
+            call = ModelCall(_DIALECT, self._session_id(ctx), history, model, fixed)
+            await on_host(self.host, call.open)
+            self._call = call
+        return replace(request_context, messages=messages_of(call.window()))
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        if self._call and await on_host(self.host, partial(self._call.refused, error)):
+            self._retrying = True
+            raise RetryModelRequest from error
+        self._call = None  # another capability may make up an answer, which would measure nothing
+        raise error
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        call, reply = self._call, (response, None)
+        if call is None:
+            return response
+        ran_out = (response.provider_details or {}).get("finish_reason") == RAN_OUT
+        if ran_out and not request_context.streaming and await on_host(self.host, call.ran_out):
+            self._retrying = True
+            raise RetryModelRequest
+        self._stamp(response)
+        await on_host(self.host, partial(call.answered, reply, response.usage.input_tokens))
+        return response
+
+    async def after_run(
+        self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
+    ) -> AgentRunResult[Any]:
+        if self._call is not None:
+            self._stamp(result.response)  # `run_stream` records a copy of its own
+        return result
+
+    def _stamp(self, response: ModelResponse) -> None:
+        if self._call and (stamp := self._call.stamp_for((response, None))):
+            response.metadata = {**(response.metadata or {}), STAMP: stamp}
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
+    ) -> Any:
+        token = _callers.set((*_callers.get(), ctx.conversation_id))
+        try:
+            return await handler(args)
+        finally:
+            _callers.reset(token)
+
+    def _session_id(self, ctx: RunContext[Any]) -> str:
+        if not ctx.conversation_id or _is_anonymous(ctx):
+            raise InvalidInput(
+                "BackgroundCompaction needs a conversation id to name the session, and this "
+                "message history carries none: pass conversation_id=... to the run"
+            )
+        session_id = self.prefix + ctx.conversation_id
+        if self._nested:
+            return _DIALECT.nested_id(session_id, pieces_of(ctx.messages))
+        return session_id
+
+
+def _is_anonymous(ctx: RunContext[Any]) -> bool:
+    """A history without an id gets a new one for each run, and would be summarised each time."""
+    if ctx.conversation_id != conversation_id_from_run_id(ctx.run_id or ""):
+        return False
+    earlier = [m for m in ctx.messages if m.kind == "response" and m.run_id != ctx.run_id]
+    return bool(earlier) and not any(message.conversation_id for message in earlier)
+
+
+def _fixed(request: ModelRequestContext) -> int:
+    parameters = request.model_request_parameters
+    tools = [*parameters.function_tools, *parameters.output_tools]
+    return estimate(
+        [
+            *(part.content for part in parameters.instruction_parts or ()),
+            *(f"{t.name} {t.description} {t.parameters_json_schema}" for t in tools),
+        ]
+    )
