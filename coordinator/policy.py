@@ -12,9 +12,9 @@ from coordinator.limits import not_negative, positive
 Item = dict[str, Any]
 Mode = Literal["auto", "input", "previous_response_id"]
 
-TRIGGER_SHARE = 0.6
+TRIGGER_SHARE = 0.5
 REQUEST_SHARE = 0.9
-"""Of the model's context. The rest is for the reply, and for error in our count."""
+"""Of the model's context. A large output may come between the two, and then the reply."""
 
 
 def check_mode(mode: Mode) -> Mode:
@@ -65,6 +65,8 @@ class Policy:
 
     @wait_tokens.default
     def _half_again(self) -> float | None:
+        if self.context_tokens:
+            return self.request_tokens
         return self.trigger_tokens and self.trigger_tokens * 1.5
 
     def within(self, context_tokens: int) -> "Policy":

@@ -131,7 +131,7 @@ class Turn:
             request = replace(cycle.cursor, newer=self._handed).prepare(self._draft())
         had = request.entries
         verdict, shown = await engine.runtime.compute(
-            had, lambda: judge(had, encode_like(as_items(sent), had, engine.limits), tuple)
+            had, lambda: judge(had, encode_like(as_items(sent), had, engine.limits), lambda _: ())
         )
         if outputs := await self._outputs_among(shown, had):
             first = UNSAVED + len(self._unsaved)
@@ -167,9 +167,9 @@ class Turn:
         draft = self._draft()
         request = prepared or await cycle.prepare(draft)
         while True:
-            items = await compute(request.entries, partial(items_of, request.entries))
+            send = await compute(request.entries, partial(target.request, request.entries))
             try:
-                response = await target.send(request.entries, items)
+                response = await send()
             except Exception as error:
                 if retry := await cycle.refused(draft, request, error):
                     request = retry

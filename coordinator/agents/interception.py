@@ -14,9 +14,10 @@ from contextlib import aclosing
 from functools import cache, partial
 from typing import Any
 
-from agents import Agent, Model, ModelProvider, MultiProvider, RunHooks
+from agents import Agent, Model, ModelProvider, MultiProvider, OpenAIResponsesModel, RunHooks
 from agents.lifecycle import RunHooksBase
 
+from coordinator.agents.shortcuts import SHORTCUTS
 from coordinator.apis.sending import fixed_tokens
 from coordinator.runtime.managed import Call, ManagedRun
 
@@ -120,7 +121,9 @@ def _intercepting(own: Any) -> Any:
             return send(system_instructions, input, *a, **k)
         return _Exchange(run, self, send, system_instructions, input, a, k).stream()
 
-    members = {"get_response": get_response, "stream_response": stream_response}
+    members: dict[str, Any] = {"get_response": get_response, "stream_response": stream_response}
+    if own is OpenAIResponsesModel:
+        members |= SHORTCUTS
     return type(own.__name__, (own,), {**members, "_intercepts": own, "__module__": own.__module__})
 
 

@@ -1,15 +1,17 @@
 """Send a window through the caller's client."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import attrs
 
+from coordinator.apis.splicing import Encoded, SplicingClient, can_splice
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
 from coordinator.compactors.api import check_client, is_anthropic, with_body
 from coordinator.core.entry import APIS, Entry, Kind
 from coordinator.errors import InvalidInput
-from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item
+from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of, json_of
 
 Api = Literal["responses", "chat", "anthropic"]
 
@@ -44,25 +46,35 @@ class Target:
             *(self.options.get(name) for name in ("instructions", "system", "tools"))
         )
 
-    async def send(self, window: Sequence[Entry], items: list[Item]) -> Any:
-        client, model, options = self.client, self.model, self.options
-        if self.api == "responses":
-            return await client.responses.create(
-                model=model, **with_body(options, {"input": items})
-            )
-        if self.api == "chat":
-            create = client.chat.completions.create
+    def request(self, window: Sequence[Entry]) -> Callable[[], Awaitable[Any]]:
+        """The call that sends the window. Making it may parse every item, but does no I/O."""
+        client, options = self.client, self.options
+        if self.api == "anthropic":
+            options = options | _betas(window, options)
+            resource = (client.beta if options.keys() & _BETA_OPTIONS else client).messages
         else:
-            needed = [
-                ON_DEMAND_BETA if b'"signature":"' in entry.body else THRESHOLD_BETA
-                for entry in window
-                if entry.kind is Kind.COMPACTION
-            ]
-            if needed:
-                betas = dict.fromkeys([*options.get("betas", ()), *needed])
-                options = options | {"betas": list(betas)}
-            create = (client.beta if options.keys() & _BETA_OPTIONS else client).messages.create
-        return await create(model=model, messages=[], **with_body(options, {"messages": items}))
+            resource = client.responses if self.api == "responses" else client.chat.completions
+        items: list[Any]
+        if self.api != "anthropic" and can_splice(client, resource):
+            resource, items = type(resource)(SplicingClient(client)), Encoded((), json_of(window))
+        else:
+            items = items_of(window)
+        if self.api == "responses":
+            return partial(
+                resource.create, model=self.model, **with_body(options, {"input": items})
+            )
+        options = with_body(options, {"messages": items})
+        return partial(resource.create, model=self.model, messages=[], **options)
+
+
+def _betas(window: Sequence[Entry], options: Item) -> Item:
+    """Anthropic takes a compaction block back only under the beta that made it."""
+    needed = [
+        ON_DEMAND_BETA if b'"signature":"' in entry.body else THRESHOLD_BETA
+        for entry in window
+        if entry.kind is Kind.COMPACTION
+    ]
+    return {"betas": list(dict.fromkeys([*options.get("betas", ()), *needed]))} if needed else {}
 
 
 def fixed_tokens(*parts: object) -> int:

@@ -1,7 +1,7 @@
 """All that can be said to a session. `Message[T]` is answered with a `T`."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -128,6 +128,8 @@ class Reading(Value, frozen=True):
     """The start of a response that the read limit cut into."""
     certain: bool = True
     """False for a resumed run whose read is not on record: it may never have had this history."""
+    memo: dict[Hashable, Any] = {}
+    """Work that the runs of one window share."""
 
 
 class Begin(Message[Reading], frozen=True):

@@ -32,7 +32,7 @@ def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
         lead -= 1
     whole = len(entries) == len(window.base) + len(tail)
     run = Run(head.incarnation, head.log.revision, head.end, whole)
-    return m.Reading(head, run, entries, context.setup.policy, tail[lead:start])
+    return m.Reading(head, run, entries, context.setup.policy, tail[lead:start], memo=window.memo)
 
 
 def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
@@ -212,7 +212,7 @@ def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, contex
     stop = window.index_of(cut)
     if not stop or stop in leaders(window.tail) or run.revision < head.log.rewritten:
         return False
-    if spans.minus(spans.within(head.log.ids, stop=cut), holds) or head.log.floor > holds[-1]:
+    if spans.minus(spans.within(head.log.ids, stop=cut), holds) or head.log.floor > holds[1]:
         return False
     prefix = [*window.base, *window.tail[:stop]]
     carry = carried(prefix, marked(prefix, spans.union(head.marks.withheld, head.marks.unseen)))

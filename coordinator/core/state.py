@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -37,13 +37,23 @@ class Window:
     tail                     7 8 9
     """
 
-    __slots__ = ("base", "base_tokens", "candidates", "checkpoint", "size", "tail", "tail_tokens")
+    __slots__ = (
+        "base",
+        "base_tokens",
+        "candidates",
+        "checkpoint",
+        "memo",
+        "size",
+        "tail",
+        "tail_tokens",
+    )
 
     def __init__(self) -> None:
         self.checkpoint: Checkpoint | None = None
         self.base: Sequence[Entry] = ()
         self.tail: list[Entry] = []
         self.base_tokens = self.tail_tokens = self.candidates = self.size = 0
+        self.memo: dict[Hashable, Any] = {}
 
     def entries(self, limit: int | None = None) -> list[Entry]:
         if limit is None:
@@ -69,6 +79,7 @@ class Window:
         gone = slice(self.index_of(start), self.index_of(stop))
         self._count(self.tail[gone], -1)
         del self.tail[gone]
+        self.memo = {}
 
     def _count(self, entries: Sequence[Entry], sign: int) -> None:
         for entry in entries:

@@ -12,8 +12,8 @@ from coordinator.grammars.payloads import encode_json, fingerprint, item_of, tex
 
 CANNOT_TELL = Verdict(blind=True)
 
-Excused = Callable[[], Container[int]]
-"""Gives the indexes whose absence from a request is no sign of a filter."""
+Excused = Callable[[list[int]], Container[int]]
+"""Of the indexes that are missing from a request, gives those that are no sign of a filter."""
 
 
 def all_shown(had: Sequence[Entry]) -> Verdict:
@@ -97,8 +97,9 @@ def _missing(had: Sequence[Entry], places: dict[int, int], excused: Excused) -> 
     # A request may leave out whatever comes before the run's own server-side compaction.
     first = min(places, default=0)
     start = first if (had[first].kind, had[first].id) == (Kind.COMPACTION, NO_ID) else 0
-    innocent = excused()
-    return [i for i in range(start, len(had)) if i not in places and i not in innocent]
+    missing = [index for index in range(start, len(had)) if index not in places]
+    innocent = excused(missing)
+    return [index for index in missing if index not in innocent]
 
 
 def _changes(

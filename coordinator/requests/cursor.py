@@ -9,9 +9,9 @@ A caller's filter may stand on either side of us:
 The cursor is immutable, since a framework that resumes a run may copy it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import cache
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -22,6 +22,7 @@ from coordinator.core import spans
 from coordinator.core.entry import (
     HOSTED,
     NO_ID,
+    RESPONSES,
     UNSAVED,
     Entry,
     Kind,
@@ -31,6 +32,7 @@ from coordinator.core.pairing import open_calls
 from coordinator.core.records import Ceiling, Head, Run, Style
 from coordinator.grammars.windows import replay
 from coordinator.policy import Policy
+from coordinator.requests.reuse import replay_reusing
 from coordinator.requests.shortening import Shortened
 from coordinator.requests.sizing import Gauge, gauge_of
 from coordinator.requests.swapping import swapped
@@ -141,11 +143,16 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         lead, entries = self.reading.lead, draft.entries
         if self.newer is not None:
             entries = swapped(entries, self.had, self.reading, self.newer)
+        if not lead and self.grammars & RESPONSES:
+            memo = (self.newer or self.reading).memo
+            key = (draft.way, draft.way is Way.SDK and draft.verdict is None, self.head.runs.style)
+            keep_open = self._keep_open(draft)
+            return replay_reusing(memo, key, entries, partial(self._replay, draft), keep_open)
         if not lead:
-            return self._replay(entries, (), draft)
+            return self._replay(draft, entries)
         # Replay must see what the limit cut off, to know which items have lost their reasoning.
         at = next((i for i, entry in enumerate(entries) if entry.id > lead[-1].id), len(entries))
-        return self._replay([*entries[:at], *lead, *entries[at:]], range(at, at + len(lead)), draft)
+        return self._replay(draft, [*entries[:at], *lead, *entries[at:]], range(at, at + len(lead)))
 
     def prepare(self, draft: Draft) -> Request:
         """A request that fits."""
@@ -165,7 +172,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             shorter.fit_latest(room)
             crowded = shorter.tokens
             shorter.fit(room)
-        valid = self._replay(shorter.entries(), (), draft)
+        valid = self._replay(draft, shorter.entries())
         return Request(
             valid,
             self.revision,
@@ -178,26 +185,36 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         )
 
     def _replay(
-        self, entries: Sequence[Entry], without: Sequence[int], draft: Draft
+        self, draft: Draft, entries: Sequence[Entry], without: Sequence[int] = ()
     ) -> list[Entry]:
-        @cache
-        def waiting() -> set[int]:
-            """The calls whose outputs the caller may still add."""
-            theirs = {Way.TURN: self.own(), Way.SDK: draft.entries, Way.FOLLOW: ()}[draft.way]
-            return {theirs[call].id for call in open_calls(theirs)}
-
         return replay(
             entries,
             self.grammars,
             self.head.runs.style,
             without=without,
-            keep_open=lambda call: call.id in waiting(),
+            keep_open=self._keep_open(draft),
             for_sdk=draft.way is Way.SDK,
         )
 
+    def _keep_open(self, draft: Draft) -> Callable[[Entry], bool]:
+        """Whether an unanswered call is one whose output the caller may still add."""
+        if draft.way is Way.SDK and self.newer is None:
+            return lambda call: True
+        waiting: set[int] | None = None
+
+        def keep_open(call: Entry) -> bool:
+            nonlocal waiting
+            if waiting is None:
+                theirs = {Way.TURN: self.own(), Way.SDK: draft.entries, Way.FOLLOW: ()}[draft.way]
+                waiting = {theirs[index].id for index in open_calls(theirs)}
+            return call.id in waiting
+
+        return keep_open
+
     def own(self) -> list[Entry]:
-        first = self.run.own[0] if self.run.own else UNSAVED
-        start = len(self.had)
+        if not self.run.own:
+            return []
+        first, start = self.run.own[0], len(self.had)
         while start and not 0 < self.had[start - 1].id < first:
             start -= 1
         return [entry for entry in self.had[start:] if spans.holds(self.run.own, entry.id)]

@@ -43,8 +43,11 @@ def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list
     return handed
 
 
-def cleaned_up(had: Sequence[Entry]) -> set[int]:
+def cleaned_up(had: Sequence[Entry], missing: list[int]) -> set[int]:
     """What the Runner drops by itself: orphans, and all but the last of each id."""
+    answered = {link for entry in had for link in entry.closes}
+    if all(had[index].opens and answered.isdisjoint(had[index].opens) for index in missing):
+        return set(missing)
     dropped = set(range(len(had))) - survivors(had, Style(), (), lambda call: False, for_sdk=True)
     earlier: dict[tuple[Kind, str], int] = {}
     for index, entry in enumerate(had):

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import attrs
 from msgspec.structs import replace
 
+from coordinator.apis.splicing import Encoded
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind
@@ -15,7 +16,8 @@ from coordinator.core.marks import changed_forms
 from coordinator.core.records import Style
 from coordinator.errors import SessionCleared
 from coordinator.grammars.encoding import encode_like
-from coordinator.grammars.payloads import fingerprint, item_of, items_of
+from coordinator.grammars.payloads import fingerprint, item_of, items_of, json_of
+from coordinator.grammars.responses.replay import PLACEHOLDER_ID
 from coordinator.requests import sdk
 from coordinator.requests.coverage import judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
@@ -46,10 +48,17 @@ class Call:
     verdict: m.Verdict
     request: Request
     given: dict[int, Any]
-    """The Runner's own item for each entry of the draft, by the entry's identity."""
+    """The Runner's own item for each stored entry of the draft, by the entry's identity."""
 
     def input(self) -> list[Any]:
-        return [self.given.get(id(entry)) or item_of(entry) for entry in self.request.entries]
+        """With its JSON, unless the SDK's model has something to change or look for in it."""
+        entries = self.request.entries
+        items = [self.given.get(id(entry)) or item_of(entry) for entry in entries]
+        if any(e.name == PLACEHOLDER_ID or e.kind is Kind.CONFIGURATION for e in entries):
+            return items
+        if any("provider_data" in item for item in items):
+            return items
+        return Encoded(items, json_of(entries))
 
 
 @attrs.frozen
@@ -151,13 +160,14 @@ class ManagedRun:
         cycle = self._cycle or await self._start(engine, m.Resume(()))
         cycle.aim(model, fixed, RESPONSES)
         had = cycle.cursor.had
+        excused = partial(sdk.cleaned_up, had)
         verdict, shown = await engine.runtime.compute(
-            had,
-            lambda: judge(had, encode_like(input, had, engine.limits), lambda: sdk.cleaned_up(had)),
+            had, lambda: judge(had, encode_like(input, had, engine.limits), excused)
         )
         verdict = cycle.cursor.trusted(verdict)
         draft = Draft(Way.SDK, shown, verdict)
-        given = dict(zip(map(id, shown), input, strict=True))
+        pairs = zip(shown, input, strict=True)
+        given = {id(entry): item for entry, item in pairs if entry.key and entry.id == entry.key}
         call = Call(draft, verdict, await cycle.prepare(draft), given)
         head = cycle.cursor.head
         if spans.minus(verdict.hidden, head.marks.withheld) or changed_forms(head, verdict.forms):
