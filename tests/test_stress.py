@@ -8,8 +8,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from coordinator import OpenAICompactor, Session
-from coordinator.core.records import Attempt
+from coordinator import Coordinator, OpenAICompactor, Session, StoreUnavailable
+from coordinator.core.records import Compaction
 from coordinator.stress.plan import Plan
 from coordinator.stress.run import Run
 from coordinator.stress.station import open_station
@@ -31,6 +31,7 @@ def passed(result):
     report = result.json
     assert (result.status, report["examples"]) == (0, [])
     assert report["items_audited"] and report["compactions_applied"]
+    assert report["huge_items"] and report["expiries"] and report["damaged_refusals"]
     return report
 
 
@@ -52,7 +53,8 @@ def test_other_sessions_are_left_alone(stress, any_db, anyio_backend):
     result = stress("--db", any_db, "--backend", anyio_backend)
     assert result.status == 0 and PASSWORD not in result.out
     after = on_host(any_db, lambda host, client: host.sessions())
-    assert len(after) == 13 and before in after
+    assert len(after) == 14 and before in after  # the huge one stays, empty
+    assert not any(info.damaged for info in after)
 
 
 def test_recorded_conversations(stress, anyio_backend):
@@ -113,11 +115,11 @@ def test_workers_across_a_postgresql_restart():
     assert report.passed and report.turns >= 300
 
 
-async def acknowledge_without_storing(real, session, items, key):
+async def acknowledge_without_storing(real, session, items, key=None):
     pass
 
 
-async def store_twice(real, session, items, key):
+async def store_twice(real, session, items, key=None):
     await real(session, [*items, *items], key=key)
 
 
@@ -137,6 +139,14 @@ async def fail(real, session):
     raise RuntimeError("planted")
 
 
+async def find_the_store_held_up(real, session):
+    raise StoreUnavailable("planted")
+
+
+async def expire_nothing(real, host, idle_for):
+    return 0
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "violation"),
     [
@@ -146,6 +156,8 @@ async def fail(real, session):
         (Session, "pop_item", pop_without_deleting, "revived"),
         (OpenAICompactor, "compact", summarise_without_the_answers, "lost"),
         (Session, "pop_item", fail, "errors"),
+        (Session, "pop_item", find_the_store_held_up, "errors"),
+        (Coordinator, "expire", expire_nothing, "revived"),
     ],
 )
 def test_a_planted_bug_fails_the_run(stress, monkeypatch, owner, method, bug, violation):
@@ -163,6 +175,6 @@ def test_hosts_that_ignore_leases_are_caught_paying_twice(stress, monkeypatch):
 
     monkeypatch.setattr("coordinator.stress.run.open_fleet", two_hosts_here)
     monkeypatch.setattr("coordinator.stress.station.SUMMARY_SECONDS", (0.2, 0.3))
-    monkeypatch.setattr(Attempt, "lease_left", lambda attempt, now: 0.0)
+    monkeypatch.setattr(Compaction, "lease_left", lambda compaction, now: 0.0)
     result = stress("--workers", 2, "--no-chaos", "--json")
     assert result.status == 1 and result.json["violations"]["paid_twice"] > 0

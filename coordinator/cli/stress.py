@@ -70,8 +70,9 @@ def stress(
 ) -> None:
     """Race many sessions on a real store, then audit every acknowledged item.
 
-    Turns overlap with appends, pops, clears and slow compactions. The model is simulated, so it
-    needs no key. It exits with 1 if anything was lost, doubled or revived.
+    Turns overlap with appends, pops, clears and slow compactions, beside a huge, a damaged and an
+    expiring session. The model is simulated, so it needs no key. It exits with 1 if a call failed
+    or anything was lost, doubled or revived.
     """
     from coordinator.cli import stress_report
     from coordinator.stress.run import Run

@@ -53,8 +53,11 @@ def _figures(plan: Plan, report: Report, kept: bool) -> dict[str, str]:
         f"{report.summaries_paid_twice:,} paid for twice",
         "Items": f"{report.items_audited:,} audited, {found[Violation.LOST]:,} lost, "
         f"{found[Violation.DOUBLED]:,} doubled, {found[Violation.REVIVED]:,} revived",
+        "Neighbours": f"one session of {report.huge_items:,} items, cleared; "
+        f"one expired {counted(report.expiries, 'time')}; "
+        f"one damaged, which refused {counted(report.damaged_refusals, 'call')}",
     }
-    if plan.chaos or report.unknown_outcomes:
+    if plan.chaos:
         rows["Summaries"] += " (a takeover pays again)"
         rows["Faults"] = (
             f"{counted(report.kills, 'kill')}, {counted(report.pauses, 'pause')}, "

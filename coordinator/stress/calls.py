@@ -47,6 +47,10 @@ class Inspect(Message):
     session_id: str
 
 
+class Expire(Message):
+    pass
+
+
 class Measure(Message):
     pass
 
@@ -56,7 +60,7 @@ class Settle(Message):
 
 
 Work = TakeTurn | Append | Read | Pop | Clear | Compact
-Call = Work | Inspect | Measure | Settle
+Call = Work | Inspect | Expire | Measure | Settle
 
 
 class Outcome(StrEnum):
@@ -64,7 +68,9 @@ class Outcome(StrEnum):
     CLEARED = "cleared"
     """A turn was refused because its session was cleared meanwhile."""
     UNKNOWN = "unknown"
-    """The worker died or the store was away."""
+    """The worker died."""
+    DAMAGED = "damaged"
+    """Right only for the session that the run damaged."""
     ERROR = "error"
     """Nothing in a run should cause this."""
 

@@ -53,7 +53,7 @@ class Driver:
 
     async def drive(self, index: int, performers: Sequence[Performer]) -> None:
         """Work on one session until the run has its turns. `audit_all` gets the last round."""
-        plan, session_id = self._plan, f"{self._report.session_prefix}{index}"
+        plan, session_id = self._plan, f"{self._plan.prefix}{index}"
         chance = random.Random(f"{plan.seed} {index}")
         for number in itertools.count():
             name, pops = f"{session_id}/{number}", (index + number) % 2 == 1
@@ -69,22 +69,22 @@ class Driver:
             async with anyio.create_task_group() as callers:
                 for performer in others:
                     callers.start_soon(self._call_away, performer, work, cleared)
-                await self._insist(lead, calls.Clear(session_id))
+                await self.insist(lead, calls.Clear(session_id))
                 cleared.set()
                 if self._conversations:
                     items = self._conversations[(index + number) % len(self._conversations)]
                     opening = calls.Append(session_id, items, key=name)
-                    self._ledgers[session_id].enter(opening, await self._insist(lead, opening))
+                    self._ledgers[session_id].enter(opening, await self.insist(lead, opening))
                 await self._call_away(lead, work, cleared)
             if self._report.turns >= plan.turns or not self._report.passed:
                 return
-            await self._audit(session_id, others[-1])
+            await self.audit(session_id, self._ledgers[session_id], others[-1])
             self._bought.pop(name, None)
 
     async def audit_all(self, performer: Performer) -> None:
         async with anyio.create_task_group() as audits:
-            for session_id in self._ledgers:
-                audits.start_soon(self._audit, session_id, performer)
+            for session_id, ledger in self._ledgers.items():
+                audits.start_soon(self.audit, session_id, ledger, performer)
 
     async def _call_away(
         self, performer: Performer, work: Iterator[Work], cleared: anyio.Event
@@ -114,14 +114,14 @@ class Driver:
             self._report.turns += 1
             self._on_turn()
 
-    async def _audit(self, session_id: str, performer: Performer) -> None:
-        found = await self._insist(performer, calls.Inspect(session_id))
+    async def audit(self, session_id: str, ledger: Ledger, performer: Performer) -> None:
+        found = await self.insist(performer, calls.Inspect(session_id))
         self._report.items_audited += len(found.transcript)
-        for finding in self._ledgers[session_id].audit(found.transcript, found.window):
+        for finding in ledger.audit(found.transcript, found.window):
             self._report.note(session_id, finding)
 
-    async def _insist(
-        self, performer: Performer, call: calls.Clear | calls.Append | calls.Inspect
+    async def insist(
+        self, performer: Performer, call: calls.Clear | calls.Append | calls.Inspect | calls.Expire
     ) -> Answer:
         """Repeat a call that is safe to repeat until it is acknowledged."""
         deadline = anyio.current_time() + PATIENCE_SECONDS

@@ -1,5 +1,6 @@
 """The settings of one run. Workers are sent a copy."""
 
+import secrets
 from typing import Literal
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from coordinator import Limits, Policy
 
 PAUSE_SECONDS = 1.5
+MARK_PREFIX = "stress-"
+MOST_HUGE_ITEMS = 50_000
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +26,24 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     soak: bool = False
     """Summaries skip the `openai` client, as do nearly all turns."""
     seed: int = 0
+    prefix: str = msgspec.field(default_factory=lambda: f"{MARK_PREFIX}{secrets.token_hex(6)}-")
+    """No session but the run's own has an id that starts like this."""
+
+    @property
+    def huge_id(self) -> str:
+        return f"{self.prefix}huge"
+
+    @property
+    def damaged_id(self) -> str:
+        return f"{self.prefix}damaged"
+
+    @property
+    def expiring_id(self) -> str:
+        return f"{self.prefix}expiring"
+
+    @property
+    def huge_items(self) -> int:
+        return min(self.sessions * 80, MOST_HUGE_ITEMS)
 
     @property
     def client_share(self) -> float:

@@ -1,22 +1,20 @@
 """One run: start the hosts, drive them while measuring and disturbing them, then audit."""
 
 import itertools
-import secrets
 from collections.abc import Callable, Sequence
 
 import anyio
 from msgspec.structs import astuple
 
-from coordinator import Coordinator
 from coordinator.grammars.payloads import Item
 from coordinator.stress.calls import Gauges, Measure, Performer, Settle
 from coordinator.stress.driver import Driver
 from coordinator.stress.fleet import Worker, open_fleet
 from coordinator.stress.ledger import Violation
 from coordinator.stress.meters import Report, Sample
+from coordinator.stress.neighbours import Neighbours, damaged_session
 from coordinator.stress.plan import PAUSE_SECONDS, Plan
 from coordinator.stress.station import open_station
-from coordinator.stress.workload import MARK_PREFIX
 
 SAMPLES = 10
 FAULTS = 8
@@ -33,20 +31,18 @@ class Run:
     ) -> None:
         self._plan = plan
         self._on_progress = on_progress
-        # No session but the run's own has an id that starts like this.
-        self._report = Report(session_prefix=f"{MARK_PREFIX}{secrets.token_hex(6)}-")
+        self._report = Report(session_prefix=plan.prefix)
         self._driver = Driver(plan, conversations, self._report, self._on_turn)
         self._milestones: dict[int, anyio.Event] = {}
 
     async def perform(self) -> Report:
-        async with Coordinator(self._plan.db):
-            pass  # a bad database should be one error, not one from each worker
-        if self._plan.workers:
-            async with open_fleet(self._plan, self._driver.notice) as workers:
-                await self._load(workers, victims=workers if self._plan.chaos else ())
-        else:
-            async with open_station(self._plan, self._driver.notice) as station:
-                await self._load([station])
+        async with damaged_session(self._plan):
+            if self._plan.workers:
+                async with open_fleet(self._plan, self._driver.notice) as workers:
+                    await self._load(workers, victims=workers if self._plan.chaos else ())
+            else:
+                async with open_station(self._plan, self._driver.notice) as station:
+                    await self._load([station])
         # A new host knows only what the store holds.
         async with open_station(self._plan, self._driver.notice) as auditor:
             await self._driver.audit_all(auditor)
@@ -54,10 +50,14 @@ class Run:
 
     async def _load(self, hosts: Sequence[Performer], victims: Sequence[Worker] = ()) -> None:
         began = anyio.current_time()
+        neighbours = Neighbours(self._plan, self._driver, self._report, hosts)
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(self._sample, hosts, began)
             watchers.start_soon(self._disturb, victims)
+            watchers.start_soon(neighbours.damaged)
             async with anyio.create_task_group() as sessions:
+                sessions.start_soon(neighbours.huge)
+                sessions.start_soon(neighbours.expiring)
                 for index in range(self._plan.sessions):
                     sessions.start_soon(self._driver.drive, index, hosts)
             self._report.seconds = anyio.current_time() - began
@@ -103,7 +103,7 @@ class Run:
         report.compactions_applied = events["CompactionApplied"]
         report.compactions_discarded = events["CompactionDiscarded"]
         report.compactions_failed = events["CompactionFailed"]
-        # Taking over from a worker that died, froze or lost its store means paying again.
-        if not (self._plan.chaos or report.unknown_outcomes):
+        # Taking over from a worker that died or froze means paying again.
+        if not self._plan.chaos:
             report.violations[Violation.PAID_TWICE] = report.summaries_paid_twice
         return report

@@ -19,15 +19,15 @@ from coordinator import (
     OpenAICompactor,
     Session,
     SessionCleared,
-    StoreUnavailable,
+    SessionDamaged,
     Summary,
     is_compaction,
 )
 from coordinator.grammars.payloads import Item
 from coordinator.stress import calls
 from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
-from coordinator.stress.plan import Plan
-from coordinator.stress.workload import MARK_PREFIX
+from coordinator.stress.confinement import ConfinedStore
+from coordinator.stress.plan import MARK_PREFIX, Plan
 from coordinator.testing import SimulatedService, texts
 from coordinator.testing.service.summaries import compaction_item
 
@@ -49,8 +49,8 @@ class Station:
             answer = await self._attempt(call)
         except SessionCleared:
             answer = Answer(Outcome.CLEARED)
-        except StoreUnavailable as error:
-            answer = Answer(Outcome.UNKNOWN, error=str(error))
+        except SessionDamaged as error:
+            answer = Answer(Outcome.DAMAGED, error=str(error))
         except Exception as error:
             answer = Answer(Outcome.ERROR, error=f"{type(error).__name__}: {error}")
         answer.seconds = time.perf_counter() - began
@@ -73,6 +73,8 @@ class Station:
                 await session(session_id).compact(wait=False)
             case calls.Inspect(session_id):
                 return await _inspect(session(session_id))
+            case calls.Expire():
+                await self._host.expire(0)
             case calls.Measure():
                 return Answer(gauges=self._gauges())
             case calls.Settle():
@@ -166,7 +168,7 @@ async def open_station(plan: Plan, notify: Notify, seed: int = 0) -> AsyncIterat
     async with (
         client,
         Coordinator(
-            plan.db,
+            ConfinedStore(plan),
             compactor=_WatchedCompactor(compactor, notify),
             policy=plan.policy,
             limits=plan.limits,

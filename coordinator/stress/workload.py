@@ -8,8 +8,6 @@ from coordinator.stress.calls import Append, Compact, Pop, Read, TakeTurn, Work
 from coordinator.stress.plan import Plan
 from coordinator.testing import function_call, message
 
-MARK_PREFIX = "stress-"
-
 _WEIGHTS = {"turn": 56, "tool turn": 10, "append": 16, "read": 15, "compact": 3}
 _WEIGHTS_WITH_POPS = _WEIGHTS | {"pop": 12}
 
@@ -30,14 +28,17 @@ def calls_of_round(
                 exchanges = _exchanges(mark, with_tool=kind == "tool turn")
                 yield TakeTurn(session_id, exchanges, chance.random() < plan.client_share)
             case "append":
-                note = [_said("user", f"{mark} note"), _said("assistant", f"{mark} noted")]
-                yield Append(session_id, note, key=mark)
+                yield Append(session_id, note(mark), key=mark)
             case "read":
                 yield Read(session_id)
             case "compact":
                 yield Compact(session_id)
             case "pop":
                 yield Pop(session_id)
+
+
+def note(mark: str) -> list[Item]:
+    return [_said("user", f"{mark} note"), _said("assistant", f"{mark} noted")]
 
 
 def _exchanges(mark: str, *, with_tool: bool) -> list[tuple[Item, Item]]:
