@@ -17,7 +17,7 @@ import anyio
 from benchmarks import report
 from benchmarks.suite import ROWS, faults, measure, postgres_urls, quieten
 
-SOLO = ("scale", "breadth")
+SOLO = ("scale", "isolation", "breadth", "replay", "recall", "frameworks")
 """Modules with a list of MEASURES. Each is imported in its own process, since some are large."""
 SECONDS_PER_ROUND = 2
 
@@ -85,8 +85,7 @@ def run_here(options):
                 figures |= measure_solo(function, options.quick)
     if profiler:
         pstats.Stats(profiler).sort_stats(options.profile).print_stats(45)
-    for figure, value in figures.items():
-        print(f"{figure}: {report.number(value)}")
+    print("\n".join(report.solo_tables(figures)))
 
 
 def run_all(options):

@@ -1,79 +1,151 @@
 """Each feature through each interface, on a small and a large session. Ours alone."""
 
+import itertools
 import json
 import subprocess
 import sys
 import time
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import agents
 
+from benchmarks import traffic
 from benchmarks.canned import MODEL, CannedService
 from benchmarks.scale import Instant, median_ms
-from benchmarks.traffic import conversations, history
 from benchmarks.workloads import exchange
 from coordinator import Coordinator, OpenAICompactor, Policy, SummaryCompactor
 from coordinator.agents import AgentSession
 from coordinator.blocking import BlockingCoordinator
 from coordinator.testing import SimulatedService
 
+OPTIONS = {"compactor": Instant(), "policy": Policy(trigger_tokens=None)}
+
+
+class _Awaitable:
+    """A blocking host or session, made to look async so that one list of calls serves both."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def session(self, session_id):
+        return _Awaitable(self._inner.session(session_id))
+
+    @asynccontextmanager
+    async def turn(self, question):
+        with self._inner.turn(question) as turn:
+            yield _Awaitable(turn)
+
+    def __getattr__(self, name):
+        if not callable(found := getattr(self._inner, name)):
+            return found
+
+        async def call(*arguments, **options):
+            return found(*arguments, **options)
+
+        return call
+
 
 async def features(path, shrink):
-    agents.set_tracing_disabled(True)
-    figures = {}
-    for count in (20, 2_000 // min(shrink, 50)):
-        for name, ms in (await _features(path, history(count))).items():
-            figures[f"{name}, {count:,} items, ms"] = ms
-    return dict(sorted(figures.items(), key=lambda row: row[0].partition(",")[0]))
+    rows = {}
+    counts = (20, 2_000) if shrink == 1 else (20,)
+    median = partial(median_ms, times=7 if shrink == 1 else 1)
+    for count, interface in itertools.product(counts, ("async", "blocking")):
+        db = path.with_name(f"{interface}-{count}")
+        async with AsyncExitStack() as stack:
+            if interface == "async":
+                host = real = await stack.enter_async_context(Coordinator(db, **OPTIONS))
+            else:
+                host = _Awaitable(real := stack.enter_context(BlockingCoordinator(db, **OPTIONS)))
+            figures = await _history(host, count, median) | await _turns(host, count, median)
+            figures |= await _sdk(real, count, median)
+        for name, ms in figures.items():
+            rows.setdefault(f"{name}, ms", {})[f"{count:,} items, {interface}"] = ms
+    return rows
 
 
-async def _features(path, items):
-    agent = agents.Agent(
-        name="assistant", model=agents.OpenAIResponsesModel(MODEL, CannedService().client())
-    )
-    options = {"compactor": Instant(), "policy": Policy(trigger_tokens=None)}
-    median = partial(median_ms, times=7)
-    async with Coordinator(path, **options) as host:
-        session = host.session("s")
+async def _history(host, count, median):
+    session, copy, items = host.session("s"), host.session("copy"), traffic.history(count)
+    fill, middle = partial(session.add_items, items), []
 
-        async def turn():
-            async with session.turn("q") as turn:
-                await turn.record({"output": exchange(0)[1:]}, sent=turn.input)
+    async def refill():
+        await session.clear_session()
+        await fill()
+        middle[:] = [(await session.originals(limit=count // 2))[0].id]
 
-        fill = partial(session.add_items, items)
-        figures = {
-            "clear_session": await median(session.clear_session, before=fill),
-            "add_items": await median(fill, before=session.clear_session),
-            "get_items": await median(session.get_items),
-            "transcript page of 50": await median(
-                partial(session.transcript, start=len(items) // 2, limit=50)
+    return {
+        "clear_session": await median(session.clear_session, before=refill),
+        "delete": await median(session.delete, before=refill),
+        "add_items": await median(fill, before=session.clear_session),
+        "erase in the middle": await median(lambda: session.erase(*middle), before=refill),
+        "truncate the later half": await median(lambda: session.truncate(*middle), before=refill),
+        "search, the first": await median(partial(session.search, "the capital"), before=refill),
+        "search, later ones": await median(partial(session.search, "the capital")),
+        "get_items": await median(session.get_items),
+        "transcript, a page of 50": await median(
+            partial(session.transcript, start=count // 2, limit=50)
+        ),
+        "originals, a page of 50": await median(partial(session.originals, limit=50)),
+        "originals, all": await median(session.originals),
+        "set_metadata": await median(lambda: session.set_metadata({"seen": time.time()})),
+        "metadata": await median(session.metadata),
+        "fork": await median(partial(session.fork, "copy"), before=copy.delete),
+        "export": await median(session.export),
+        "compact": await median(session.compact, before=session.undo_compaction),
+        "undo_compaction": await median(session.undo_compaction, before=session.compact),
+        "pop_item": await median(session.pop_item),
+    }
+
+
+async def _turns(host, count, median):
+    service, figures = CannedService(), {}
+    apis = {
+        "Responses": (traffic.history, service.client(), {}),
+        "Chat": (traffic.chat_history, service.client(), {"api": "chat"}),
+        "Anthropic": (traffic.anthropic_history, service.anthropic_client(), {"max_tokens": 99}),
+    }
+
+    async def turn(session, reply):
+        async with session.turn("q") as turn:
+            await turn.record(reply, sent=turn.input)
+
+    async def follow(session, items):
+        items += exchange(len(items))
+        await session.follow(items)
+
+    async def follow_edit(session, items):
+        items[-2] = exchange(time.time())[0]
+        await session.follow(items)
+
+    for api, (history, client, options) in apis.items():
+        session, followed, items = host.session(api), host.session(f"{api} 2"), history(count)
+        await session.add_items(items)
+        respond = partial(session.respond, client, "q", model=MODEL, **options)
+        reply = await respond()
+        figures |= {
+            f"{api}: respond": await median(respond),
+            f"{api}: turn and record": await median(partial(turn, session, reply)),
+            f"{api}: follow, the first": await median(
+                partial(followed.follow, items), before=followed.delete
             ),
-            "export": await median(session.export),
-            "compact": await median(session.compact, before=session.undo_compaction),
-            "undo_compaction": await median(session.undo_compaction, before=session.compact),
-            "turn": await median(turn),
-            "pop_item": await median(session.pop_item, before=turn),
-            "AgentSession.get_items": await median(AgentSession("s", host).get_items),
-            "AgentSession.add_items": await median(
-                partial(AgentSession("other", host).add_items, items)
-            ),
-            "Runner.run": await median(
-                partial(agents.Runner.run, agent, "q", session=AgentSession("s", host))
-            ),
+            f"{api}: follow one more turn": await median(partial(follow, followed, items)),
+            f"{api}: follow an edit": await median(partial(follow_edit, followed, items)),
         }
-    with BlockingCoordinator(path, **options) as blocking:
-        handle = blocking.session("s")
-
-        async def read():
-            handle.get_items()
-
-        async def blocking_turn():
-            with handle.turn("q") as turn:
-                turn.record({"output": exchange(0)[1:]}, sent=turn.input)
-
-        figures["blocking get_items"] = await median(read)
-        figures["blocking turn"] = await median(blocking_turn)
     return figures
+
+
+async def _sdk(host, count, median):
+    model = agents.OpenAIResponsesModel(MODEL, CannedService().client())
+    agent, session = agents.Agent("assistant", model=model), AgentSession("sdk", host)
+    await session.add_items(traffic.history(count))
+    await session.run(agent, "q")
+    return {
+        "AgentSession.get_items": await median(session.get_items),
+        "AgentSession.run": await median(partial(session.run, agent, "q")),
+        "Runner.run(session=)": await median(
+            partial(agents.Runner.run, agent, "q", session=session)
+        ),
+    }
 
 
 async def piecewise(path, shrink):
@@ -104,17 +176,22 @@ async def command_line(path, shrink):
         return time.perf_counter() - began
 
     count, source = 2_000 // min(shrink, 100), path.with_name("source.jsonl")
-    samples = conversations()
+    samples = traffic.conversations()
     lines = ({"session_id": str(n), "items": samples[n % len(samples)]} for n in range(count))
     source.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     size = f"{count:,} sessions, {source.stat().st_size / 1e6:.0f} MB"
-    return {
-        "coordinator --help, s": seconds("--help"),
-        f"coordinator import, {size}, s": seconds("import", source, "--db", path),
-        f"coordinator export, {size}, s": seconds("export", path.with_name("out"), "--db", path),
-        f"coordinator sessions, {count:,} sessions, s": seconds("sessions", "--db", path),
-        "coordinator show, s": seconds("show", "0", "--db", path),
+    commands = {
+        f"import, {size}": ("import", source),
+        f"export, {size}": ("export", path.with_name("out")),
+        f"sessions, {count:,} sessions": ("sessions",),
+        "show": ("show", "0"),
+        "search": ("search", "0", "the capital"),
+        "fork": ("fork", "0", "copy"),
+        "erase": ("erase", "copy", 1, "--yes"),
+        "delete --prefix, over half of them": ("delete", "--prefix", "1", "--yes"),
     }
+    chosen = itertools.islice(commands.items(), None if shrink == 1 else 1)  # start-up is slow
+    return {f"coordinator {name}, s": seconds(*words, "--db", path) for name, words in chosen}
 
 
 MEASURES = (features, piecewise, command_line)

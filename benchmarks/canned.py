@@ -1,4 +1,4 @@
-"""A Responses service that never parses a request, so that the time measured is the client's."""
+"""A model service that never parses a request, so that the time measured is the client's."""
 
 import itertools
 import json
@@ -33,6 +33,31 @@ _SUMMARY = _template(
     "response.compaction",
     {"id": "cmp_SERIAL", "type": "compaction", "encrypted_content": "SERIAL." + "x" * 1_500},
 )
+_COMPLETION = {
+    "id": "chatcmpl-SERIAL",
+    "object": "chat.completion",
+    "created": 1_800_000_000,
+    "model": MODEL,
+    "choices": [
+        {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": _ANSWER}}
+    ],
+    "usage": {"prompt_tokens": "TOKENS", "completion_tokens": 50, "total_tokens": "TOKENS"},
+}
+_MESSAGE = {
+    "id": "msg_SERIAL",
+    "type": "message",
+    "role": "assistant",
+    "model": MODEL,
+    "content": [{"type": "text", "text": _ANSWER}],
+    "stop_reason": "end_turn",
+    "usage": {"input_tokens": "TOKENS", "output_tokens": 50},
+}
+_BY_PATH = {
+    "/v1/responses": _REPLY,
+    "/v1/responses/compact": _SUMMARY,
+    "/v1/chat/completions": json.dumps(_COMPLETION).encode(),
+    "/v1/messages": json.dumps(_MESSAGE).encode(),
+}
 
 
 class CannedService:
@@ -46,16 +71,22 @@ class CannedService:
         self._exchanges = {}
 
     def client(self):
+        return AsyncOpenAI(base_url="http://service.invalid/v1", **self._options())
+
+    def anthropic_client(self):
+        from anthropic import AsyncAnthropic
+
+        return AsyncAnthropic(base_url="http://service.invalid", **self._options())
+
+    def _options(self):
         http = httpx2.AsyncClient(transport=httpx2.MockTransport(self._answer), trust_env=False)
-        return AsyncOpenAI(
-            api_key="canned", base_url="http://service.invalid/v1", max_retries=0, http_client=http
-        )
+        return {"api_key": "canned", "max_retries": 0, "http_client": http}
 
     async def _answer(self, request):
         compacts, serial = request.url.path.endswith("/compact"), next(self._serials)
         await anyio.sleep(self.compact_latency if compacts else self.latency)
         self.compactions += compacts
-        reply = (_SUMMARY if compacts else _REPLY).replace(b"SERIAL", b"%d" % serial)
+        reply = _BY_PATH[request.url.path].replace(b"SERIAL", b"%d" % serial)
         reply = reply.replace(b'"TOKENS"', b"%d" % (len(request.content) // BYTES_PER_TOKEN))
         if self._remembers:
             self._exchanges[serial] = request.content, reply

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
@@ -41,7 +42,9 @@ def load(folder):
     results = {"setup": setup(), "rows": {}, "solo": {}}
     if folder and (path := folder / "results.json").exists():
         if (saved := json.loads(path.read_text()))["setup"] == results["setup"]:
-            return saved
+            rows = saved["rows"].items()
+            same = {name: r for name, r in rows if name in ROWS and tuple(r) == ROWS[name].sides}
+            return saved | {"rows": same}
         print(f"replacing {path}, which comes from another setup", file=sys.stderr)
     return results
 
@@ -96,9 +99,19 @@ def tables(results):
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     for part, figures in results["solo"].items():
-        lines += [f"## {part.title()}", "", "| Measure | Value |", "|---|--:|"]
-        lines += [*(f"| {name} | {number(value)} |" for name, value in figures.items()), ""]
+        lines += [f"## {part.title()}", "", *solo_tables(figures)]
     return "\n".join(lines)
+
+
+def solo_tables(figures):
+    """A figure is a number, or a row of numbers by column. Neighbouring rows share a table."""
+    rows = ((name, v if isinstance(v, dict) else {"Value": v}) for name, v in figures.items())
+    for columns, group in groupby(rows, lambda row: list(row[1])):
+        yield f"| Measure | {' | '.join(columns)} |"
+        yield "|---|" + "--:|" * len(columns)
+        for name, cells in group:
+            yield f"| {name} | {' | '.join(map(number, cells.values()))} |"
+        yield ""
 
 
 def chart(results, path):

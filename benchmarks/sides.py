@@ -20,7 +20,8 @@ from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
 
 INSTRUCTIONS = "You are a careful programmer."
-SLOTS = 200
+SLOTS = 500
+"""One for each session of the heavy row, since the peer has no cap either."""
 
 
 @dataclass

@@ -134,6 +134,7 @@ def postgres_urls(names):
 def quieten():
     agents.set_tracing_disabled(True)
     logging.getLogger("coordinator").setLevel(logging.ERROR)  # some rows never ask the policy
+    logging.getLogger("openai.agents").setLevel(logging.CRITICAL)  # refusals are counted instead
 
 
 def measure(row_name, side_name, quick, urls, profiler=None):

@@ -98,6 +98,33 @@ def history(count):
     return items
 
 
+def chat_history(count):
+    """The same in Chat Completions messages."""
+    make = _Maker()
+    samples = _recorded("chat.jsonl") if FOLDER else [make.chat() for _ in range(50)]
+    return _joined(samples, count)
+
+
+def anthropic_history(count):
+    """The same in Anthropic messages. These are always generated."""
+    make = _Maker()
+    return _joined((make.anthropic() for _ in range(count)), count)
+
+
+def _joined(samples, count):
+    items = []
+    for item in itertools.chain.from_iterable(itertools.cycle(samples)):
+        if item["role"] != "system":
+            items.append(item)
+        if len(items) >= count and item["role"] == "assistant" and _is_text(item):
+            return items
+    raise ValueError("there are no samples")
+
+
+def _is_text(item):
+    return isinstance(item["content"], str) and not item.get("tool_calls")
+
+
 def split_turns(items):
     starts = [at for at, item in enumerate(items) if item.get("role") == "user"]
     return [items[start:stop] for start, stop in itertools.pairwise([*starts, len(items)])]
@@ -159,3 +186,25 @@ class _Maker:
         call = function_call(name, {"input": self._text(*sizes[:2])}, call_id)
         output = {"type": "function_call_output", "call_id": call_id}
         return [{"id": self._id("fc"), **call}, output | {"output": self._text(*sizes[2:])}]
+
+    def chat(self):
+        call, output = self.call(70, 110, 600, 800)
+        function = {"name": call["name"], "arguments": call["arguments"]}
+        calls = [{"id": call["call_id"], "type": "function", "function": function}]
+        return [
+            self.question(90, 110),
+            {"role": "assistant", "content": None, "tool_calls": calls},
+            {"role": "tool", "tool_call_id": call["call_id"], "content": output["output"]},
+            {"role": "assistant", "content": self._text(250, 320)},
+        ]
+
+    def anthropic(self):
+        call, output = self.call(70, 110, 600, 800)
+        use = {"type": "tool_use", "id": call["call_id"], "name": call["name"]}
+        result = {"type": "tool_result", "tool_use_id": use["id"], "content": output["output"]}
+        return [
+            self.question(90, 110),
+            {"role": "assistant", "content": [use | {"input": json.loads(call["arguments"])}]},
+            {"role": "user", "content": [result]},
+            {"role": "assistant", "content": self._text(250, 320)},
+        ]
