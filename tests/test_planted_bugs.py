@@ -6,14 +6,16 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator import CompactionError, Session, Turn
-from coordinator.compaction import folding, request
+from coordinator.compaction import folding, selection
 from coordinator.compaction.scheduler import Scheduler
-from coordinator.core import attempts, cuts, runs, step
+from coordinator.core import attempts, checkpoints, cuts, marks, phases, rewrite, runs, spans, step
 from coordinator.core import messages as m
-from coordinator.core.records import Attempt
+from coordinator.core.entry import UNSAVED
+from coordinator.core.records import Compacting, Marks
 from coordinator.core.state import State
-from coordinator.runtime.batch import Batch
-from coordinator.stores import group
+from coordinator.requests.shortening import Shortened
+from coordinator.runtime import engine
+from coordinator.runtime.group_commit import GroupCommit
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
 
@@ -40,21 +42,22 @@ def wrap(patch, owner, name):
     return install
 
 
-def spare_the_attempt(patch, message_type):
-    handler = step._HANDLERS[message_type]
+def spare(patch, message_type, record):
+    """The message leaves one record of the head as it was."""
+    handler = step.HANDLERS[message_type]
 
     def sparing(state, message, context):
-        attempt = state.head.attempt
+        before = getattr(state.head, record)
         answer = handler(state, message, context)
-        state.head.attempt = attempt
+        state.change(**{record: before})
         return answer
 
-    patch.setitem(step._HANDLERS, message_type, sparing)
+    patch.setitem(step.HANDLERS, message_type, sparing)
 
 
 @breaks("1 durable")
 def a_reply_before_the_commit(patch):
-    @wrap(patch, group.GroupCommit, "write")
+    @wrap(patch, GroupCommit, "write")
     def _(write, self, change, waiter):
         write(self, change, Mock())
         waiter.set(True)
@@ -63,9 +66,9 @@ def a_reply_before_the_commit(patch):
 @breaks("2 lossless")
 def the_summary_replaces_the_whole_history(patch):
     def folded(state, message, context):
-        return attempts.folded(state, replace(message, covers=state.head.length), context)
+        return attempts.folded(state, replace(message, cut=state.head.log.next_id), context)
 
-    patch.setitem(step._HANDLERS, m.Folded, folded)
+    patch.setitem(step.HANDLERS, m.Folded, folded)
 
 
 @breaks("2 lossless")
@@ -74,18 +77,33 @@ def a_carried_call_leaves_its_reasoning_behind(patch):
 
 
 @breaks("3 stale")
-def any_result_applies(patch):
-    patch.setattr(attempts, "_is_current", lambda state, attempt: True)
+def nothing_voids_an_attempt(patch):
+    patch.setattr(phases, "void", lambda state, changed=None: False)
 
 
 @breaks("3 stale")
 def an_undo_spares_the_attempt(patch):
-    spare_the_attempt(patch, m.Undo)
+    spare(patch, m.Undo, "compaction")
 
 
 @breaks("3 stale")
 def a_withheld_mark_spares_the_attempt(patch):
-    spare_the_attempt(patch, m.Record)
+    spare(patch, m.Answered, "compaction")
+
+
+@breaks("3 stale")
+def the_last_new_mark_is_tested_in_place_of_the_first(patch):
+    @wrap(patch, marks, "_note_changes")
+    def _(note_changes, state, verdict):
+        last = max([*verdict.hidden[-1:], *(form.id + 1 for form in verdict.forms), 0]) - 1
+        with patch.context() as meanwhile:
+            wrap(meanwhile, phases, "void")(lambda void, state, first: void(state, last))
+            note_changes(state, verdict)
+
+
+@breaks("3 stale")
+def a_truncation_spares_the_attempt(patch):
+    spare(patch, m.Truncate, "compaction")
 
 
 @breaks("4 no waiting")
@@ -99,21 +117,45 @@ def appends_wait_for_compaction(patch):
 @breaks("5 failures")
 def a_failed_compaction_fails_the_next_turn(patch):
     def begin(state, message, context):
-        if state.head.failure:
-            raise CompactionError(state.head.failure.error)
+        if state.head.compaction.failure:
+            raise CompactionError(state.head.compaction.failure.error)
         return runs.begin(state, message, context)
 
-    patch.setitem(step._HANDLERS, m.Begin, begin)
+    patch.setitem(step.HANDLERS, m.Begin, begin)
 
 
 @breaks("5 failures")
 def an_empty_reply_is_accepted(patch):
-    patch.setattr(folding, "replay", lambda entries: True)
+    patch.setattr(folding, "replay", lambda entries, grammars: True)
 
 
 @breaks("6 withheld")
 def a_withheld_item_is_sent(patch):
-    patch.setattr(request, "marked", lambda entries, marks: [])
+    patch.setattr(selection, "marked", lambda entries, marks: [])
+
+
+@breaks("6 withheld")
+def a_changed_item_is_sent_unchanged(patch):
+    patch.setattr(marks, "changed_forms", lambda head, forms: [])
+
+
+@breaks("6 withheld")
+def a_request_confirms_all_of_the_write_that_follows_it(patch):
+    def answered(state, message, context):
+        shown = spans.add(message.verdict.shown, UNSAVED, UNSAVED + len(message.entries))
+        verdict = replace(message.verdict, shown=shown)
+        return runs.answered(state, replace(message, verdict=verdict), context)
+
+    patch.setitem(step.HANDLERS, m.Answered, answered)
+
+
+@breaks("6 withheld")
+def a_fork_loses_the_marks(patch):
+    def restore(state, message, context):
+        head = replace(message.head, marks=Marks(next_form=message.head.marks.next_form))
+        return rewrite.restore(state, replace(message, head=head), context)
+
+    patch.setitem(step.HANDLERS, m.Restore, restore)
 
 
 @breaks("6 withheld")
@@ -130,70 +172,103 @@ def a_call_is_folded_without_its_output(patch):
 
 @breaks("8 deleted")
 def a_pop_spares_the_attempt(patch):
-    spare_the_attempt(patch, m.Pop)
+    spare(patch, m.Pop, "compaction")
 
 
 @breaks("8 deleted")
 def a_pop_spares_the_response_ids(patch):
-    @wrap(patch, State, "pop")
-    def _(pop, self):
-        responses = self.head.responses
-        entry = pop(self)
-        self.head.responses = responses
-        return entry
+    spare(patch, m.Pop, "runs")
+
+
+@breaks("8 deleted")
+def an_erase_looks_for_checkpoints_over_the_newest_item_alone(patch):
+    def erase(state, message, context):
+        with patch.context() as meanwhile:
+            wrap(meanwhile, checkpoints, "last_before")(
+                lambda last_before, state, id: last_before(state, state.head.log.ids[-1] - 1)
+            )
+            return rewrite.erase(state, message, context)
+
+    patch.setitem(step.HANDLERS, m.Erase, erase)
+
+
+@breaks("8 deleted")
+def a_deleted_item_leaves_its_changed_form(patch):
+    patch.setattr(marks, "forget", lambda state, ids: None)
+
+
+@breaks("8 deleted")
+def a_delete_only_clears(patch):
+    def delete(state, message, context):
+        rewrite.clear(state, m.Clear(), context)
+        return bool(state.head.incarnation)
+
+    patch.setitem(step.HANDLERS, m.Delete, delete)
 
 
 @breaks("8 deleted")
 def deleted_rows_stay_in_the_store(patch):
-    @wrap(patch, State, "write")
-    def _(write, *arguments):
-        return replace(write(*arguments), prune=None)
+    patch.setattr(State, "doom", lambda self, keys: None)
 
 
 @breaks("9 fresh reads")
 def reads_trust_the_cache(patch):
-    patch.setattr(group.GroupCommit, "check", lambda self, session, version, w: w.set(True))
+    patch.setattr(GroupCommit, "check", lambda self, session, version, w: w.set(True))
 
 
 @breaks("10 bounded")
 def compactions_are_not_limited(patch):
     @wrap(patch, Scheduler, "__init__")
-    def _(init, self, slots, new_reply):
-        init(self, 1_000, new_reply)
+    def _(init, self, slots, *others):
+        init(self, 1_000, *others)
 
 
 @breaks("10 reasons")
 def an_attempt_ends_in_silence(patch):
-    def give_up(state, message, context):
+    def abandoned(state, message, context):
         events = len(context.effects)
-        answer = attempts.give_up(state, message, context)
+        answer = attempts.abandoned(state, message, context)
         del context.effects[events:]
         return answer
 
-    patch.setitem(step._HANDLERS, m.GiveUp, give_up)
+    patch.setitem(step.HANDLERS, m.Abandoned, abandoned)
+
+
+@breaks("11 fits")
+def shortening_never_leaves_a_turn_out(patch):
+    patch.setattr(Shortened, "_omit", lambda self, unit, room: None)
 
 
 @breaks("linearizable")
 def no_version_check(patch):
     @wrap(patch, Disk, "commit")
     def _(commit, self, writes, *origin):
-        blind = [replace(w, expected=self._rows[w.session_id].version) for w in writes]
+        blind = [replace(w, expected=self.tables.version(w.session_id)) for w in writes]
         return commit(self, blind, *origin)
 
 
 @breaks("linearizable")
 def a_commit_whose_answer_was_lost_is_made_again(patch):
-    patch.setattr(Batch, "_landed", lambda *arguments: False)
+    patch.setattr(engine, "landed", lambda *arguments: False)
 
 
 @breaks("linearizable")
 def a_run_writes_across_a_clear(patch):
-    patch.setattr(runs, "_same_life", lambda head, run: True)
+    patch.setattr(runs, "_same_incarnation", lambda head, run: True)
+
+
+@breaks("linearizable")
+def a_fork_overwrites_its_target(patch):
+    def restore(state, message, context):
+        rewrite.clear(state, m.Clear(), context)
+        return rewrite.restore(state, message, context)
+
+    patch.setitem(step.HANDLERS, m.Restore, restore)
 
 
 @breaks("progress")
 def a_lease_never_expires(patch):
-    patch.setattr(Attempt, "lease_left", lambda self, now: self.seconds)
+    patch.setattr(Compacting, "left", lambda self, now: self.seconds)
 
 
 @pytest.mark.parametrize(("plant", "guarantee"), BUGS)

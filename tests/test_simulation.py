@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from coordinator import MissingExtra
 from coordinator.cli.simulate import simulate
-from coordinator.core import attempts
+from coordinator.core import phases
 from coordinator.testing import simulation
 from coordinator.testing.simulation import run_seed, tabulate
 
@@ -75,7 +75,7 @@ def test_the_command_prints_counts():
 
 
 def test_a_failure_prints_a_short_trace_and_a_seed_that_repeats_it(monkeypatch):
-    monkeypatch.setattr(attempts, "_is_current", lambda state, attempt: True)
+    monkeypatch.setattr(phases, "void", lambda state, changed=None: False)
     ran = command("--json")
     failure = json.loads(ran.output)["failure"]
     assert ran.exit_code == 1

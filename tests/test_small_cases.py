@@ -16,24 +16,23 @@ from functools import cache
 
 import msgspec
 import pytest
-from coordinator.core.coverage import judge
+from msgspec.structs import replace
 
 from coordinator import Limits, Policy, SessionCleared
-from coordinator.core import attempts
 from coordinator.core import messages as m
+from coordinator.core import phases, spans
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
-from coordinator.core.records import decode_checkpoint
-from coordinator.core.state import State
-from coordinator.core.step import step
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import items_of
+from coordinator.core.entry import RESPONSES
+from coordinator.core.records import Checkpoint
 from coordinator.grammars.windows import assemble
-from coordinator.testing.simulation.disk import Rows
-from coordinator.testing.simulation.names import items, name_of, names_of
-from coordinator.usage import NO_USAGE
+from coordinator.runtime.replica import Replica
+from coordinator.runtime.rows import decode_head, decode_row
+from coordinator.testing.simulation.disk import Tables
+from tests import test_core
+from tests.test_core import deliver
 
-LIMITS, POLICY = Limits(), Policy()
+LIMITS, SETUP = Limits(), m.Setup(Policy(), "auto")
 WORKER = {"A": 0, "S1": 0, "pop": 0, "B": 1, "S2": 1, "clear": 1}
 RUNS = {"A": (("u3", "a4"), None), "B": (("u5", "a6"), "a2")}
 """What each writes, and what it hides."""
@@ -43,11 +42,11 @@ ORDERS = 226_800
 
 @cache
 def entries(names):
-    return encode_items(items(names), LIMITS)
+    return test_core.entries(" ".join(names))
 
 
 def names(entries):
-    return names_of(items_of(entries))
+    return tuple(test_core.names(entries).split())
 
 
 class Expected(msgspec.Struct):
@@ -65,14 +64,14 @@ class Expected(msgspec.Struct):
         covers, base = self.checkpoints[-1] if self.checkpoints else (0, ())
         return base + self.transcript[covers:]
 
-    def void_if_it_folds(self, *any_of):
-        if self.attempt and set(any_of) & set(self.attempt[1]):
+    def void_if_it_folds(self, name):
+        if self.attempt and name in self.attempt[1]:
             self.attempt = ()
 
 
 class World:
     def __init__(self):
-        self.rows, self.workers = Rows(), [State("s"), State("s")]
+        self.tables, self.workers = Tables(), [Replica("s"), Replica("s")]
         self.expected = Expected(transcript=("u1", "a2"))
         self.held = {}
         self.to_send = {party: 1 if party in ("pop", "clear") else 2 for party in WORKER}
@@ -80,27 +79,14 @@ class World:
         self.send("B", m.GetWindow())
 
     def send(self, party, message):
-        """The actor's loop, for one message."""
         worker = WORKER[party]
-        state = self.workers[worker]
         # An id must differ from all others that are in use, and orders merge if it is the same.
         new_id = 1_000 * (2 * list(WORKER).index(party) + self.to_send[party])
-        context = Context(POLICY, LIMITS, "auto", False, lambda bits: new_id, now=worker * 1_000)
-        while True:
-            while (read := state.missing()) is not None:
-                state.absorb(read, self.rows.page(read))
-            try:
-                answer = step(state, message, context)
-            except SessionCleared as refusal:
-                answer = refusal
-            if state.version == self.rows.version:
-                break
-            state.rewind()
-        if state.dirty:
-            write = state.write(0.0, writer=0)
-            self.rows.apply(write)
-            state.committed(write)
-        return answer
+        context = Context(SETUP, LIMITS, lambda bits: new_id, assemble, now=worker * 1_000)
+        try:
+            return deliver(self.tables, self.workers[worker], message, context)
+        except SessionCleared as refusal:
+            return refusal
 
     def move(self, party):
         first = self.to_send[party] == 2
@@ -114,44 +100,47 @@ class World:
         self.check_the_store()
 
     def begin(self, run):
-        reading = self.held[run] = self.send(run, m.Begin())
+        reading = self.send(run, m.Begin())
+        self.held[run] = replace(reading, head=None, policy=None)
         assert names(reading.entries) == self.expected.window
         self.expected.runs[run] = True
 
     def record(self, run):
         reading, expected, (own, hidden) = self.held.pop(run), self.expected, RUNS[run]
         had = names(reading.entries)
-        exchange = judge(reading, reading.entries, had, tuple(n for n in had if n != hidden))
-        answer = self.send(run, m.Record(reading.run, entries(own), exchange, judged=len(own)))
+        ids = dict(zip(had + own, (e.id for e in (*reading.entries, *entries(own))), strict=True))
+        hides = spans.of([ids.pop(hidden)] if hidden in had else [])
+        verdict = m.Verdict(spans.of(ids.values()), hides)
+        answer = self.send(run, m.Answered(reading.run, entries(own), verdict))
         may_write = expected.runs.pop(run)
         assert isinstance(answer, m.Recorded) == may_write
         if may_write:
             expected.transcript += own
-            if hidden in had:
+            if hidden in had and hidden in expected.transcript:
                 expected.withheld = (hidden,)
-                # A mark voids whatever reaches past its place, even if its item has been popped.
-                expected.void_if_it_folds(hidden, *expected.transcript[1:2])
+                expected.void_if_it_folds(hidden)
 
     def claim(self, attempt):
-        answer = self.send(attempt, m.Claim(m.Order(force=True), checkpoint=0))
+        answer = self.send(attempt, m.Claim(m.Order(force=True), checkpoints=()))
         assert not isinstance(answer, m.Busy)
         if isinstance(answer, m.Assignment):
-            self.held[attempt] = answer
+            head = answer.head
+            self.held[attempt] = (
+                *(answer.attempt, [*answer.base, *answer.entries], head.marks.withheld),
+                *(head.compaction.phase.cut, head.checkpoints.covers + len(answer.entries)),
+            )
             prefix = names([*answer.base, *answer.entries])
             assert prefix == self.expected.window[: len(prefix)]
-            covered = self.expected.transcript[: answer.start + len(answer.entries)]
+            covered = self.expected.transcript[: head.checkpoints.covers + len(answer.entries)]
             self.expected.attempt = (attempt, covered, prefix)
 
     def fold(self, attempt):
         if (assignment := self.held.pop(attempt, None)) is None:
             return
         expected = self.expected
-        prefix = [*assignment.base, *assignment.entries]
-        base = assemble(prefix, set(marked(prefix, assignment.withheld)), (), entries((attempt,)))
-        covers = assignment.start + len(assignment.entries)
-        result = m.Folded(
-            assignment.attempt, base, covers, 0, NO_USAGE, NO_USAGE, True, False, False
-        )
+        id, prefix, withheld, cut, covers = assignment
+        base = assemble(prefix, set(marked(prefix, withheld)), entries((attempt,)), RESPONSES)
+        result = m.Folded(id, base, cut)
         applied = self.send(attempt, result) is not None
         assert applied == (expected.attempt[:1] == (attempt,))
         if applied:
@@ -175,15 +164,30 @@ class World:
         self.expected = Expected(runs=dict.fromkeys(self.expected.runs, False))
 
     def check_the_store(self):
-        rows = sorted(self.rows.items.values())
-        transcript = tuple(name_of(msgspec.json.decode(body)) for _, _, body in rows)
-        records = [decode_checkpoint(body) for _, body in sorted(self.rows.checkpoints.items())]
-        checkpoints = tuple((record.ref.covers, names(record.entries())) for record in records)
+        log = self.tables.logs[self.tables.heads["s"].log]
+        rows = {key: decode_row("s", key, log[key]) for key in sorted(log)}
+        chain = [row for row in rows.values() if isinstance(row, Checkpoint)]
+        transcript = names(row for key, row in rows.items() if key > 0 and row not in chain)
+        checkpoints = tuple((row.covers, names(map(rows.get, row.window()))) for row in chain)
         assert (transcript, checkpoints) == (self.expected.transcript, self.expected.checkpoints)
 
     def key(self):
-        workers = [[getattr(state, slot) for slot in State.__slots__] for state in self.workers]
-        parts = (self.rows, workers, self.expected, self.held, self.to_send)
+        """Of a worker's version, all that matters is whether it is the store's. And a worker that
+        has no more to send matters no more."""
+        last = self.tables.heads["s"]
+        workers = [
+            (
+                worker.version == last.version,
+                worker.state.head,
+                worker.state.loaded,
+                worker.state.shelf,
+                worker.state.window.entries(),
+            )
+            for number, worker in enumerate(self.workers)
+            if any(left and WORKER[party] == number for party, left in self.to_send.items())
+        ]
+        store = (decode_head("s", last.head).head, sorted(self.tables.logs[last.log].items()))
+        parts = (store, workers, self.expected, self.held, self.to_send)
         return msgspec.msgpack.encode(parts)
 
 
@@ -193,7 +197,7 @@ def explore(world, path, seen):
     if not parties:
         return 1
     if (key := world.key()) not in seen:
-        frozen, orders = pickle.dumps(world), 0
+        frozen, orders = pickle.dumps(world) if len(parties) > 1 else None, 0
         for party in parties:
             successor = world if party == parties[-1] else pickle.loads(frozen)
             try:
@@ -213,6 +217,6 @@ def test_every_order_keeps_the_store_right_and_applies_just_the_results_that_are
 
 
 def test_the_exploration_finds_a_stale_result_that_applies(monkeypatch):
-    monkeypatch.setattr(attempts, "_is_current", lambda state, attempt: True)
+    monkeypatch.setattr(phases, "void", lambda state, changed=None: False)
     with pytest.raises(AssertionError, match=r"after .*S\d"):
         explore(World(), [], {})

@@ -75,10 +75,10 @@ class Folds:
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
         if len(set(names)) < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
-        question = request.question or NOTICE
-        if question in self._history.ids and not self._deleted(request.tick, [question]):
-            if question not in self._history.originals(names) and NOTICE not in request.names:
-                yield "2 lossless", f"the request has lost its own question {question}"
+        question = request.question
+        now = self._history.states(request.session, request.tick, request.tick)[-1]
+        if question in now.transcript[now.floor :] and question not in names:
+            yield "11 fits", f"the request has lost its own question {question}"
 
     def _check_remains(self, commit: Commit) -> Iterator[Finding]:
         """Nothing in the store stands for an item that is not in the transcript."""

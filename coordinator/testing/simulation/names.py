@@ -28,7 +28,8 @@ _PADDING = " and so on" * 100
 
 
 def item(name: Name) -> Item:
-    text = name + _PADDING if name[1] == "0" else name
+    # No text holds another, or the library would take it for a quotation.
+    text = (name.swapcase() if "'" in name else name) + "." + _PADDING * (name[1] == "0")
     match name[0]:
         case "r":
             return {"type": "reasoning", "id": f"rs_{name}", "encrypted_content": name}
@@ -37,7 +38,7 @@ def item(name: Name) -> Item:
         case "o":
             return {"type": "function_call_output", "call_id": group(name), "output": text}
         case "S":
-            return {"type": "compaction", "encrypted_content": name}
+            return {"type": "compaction", "encrypted_content": text}
         case "t":  # the library compares what items say, and not their ids
             return {"role": "user", "content": "yes", "id": f"msg_{name}"}
         case letter:
@@ -59,7 +60,8 @@ def name_of(item: Item) -> Name:
         return str(item["id"]).removeprefix("msg_")
     if text[0] in "[N":
         return NOTICE
-    return text.partition(" ")[0] + "~" * ("[truncated" in text)
+    name = text.partition(".")[0]
+    return (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)
 
 
 def names_of(items: Iterable[Item]) -> Names:
