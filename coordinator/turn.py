@@ -219,7 +219,13 @@ class Turn:
 
     def _draft(self) -> Draft:
         entries = [*self._open().cursor.had, *self._unsaved]
-        return Draft(Way.TURN, entries, all_shown(entries) if self._target else None)
+        if self._target is None:
+            return Draft(Way.TURN, entries)
+        # A read limit may have cut an output off from its call, and then no request shows it.
+        whole = self._open().cursor.run.whole
+        unsent = () if whole else {index for index, _ in pair_calls(entries).orphans}
+        shown = [entry for index, entry in enumerate(entries) if index not in unsent]
+        return Draft(Way.TURN, entries, all_shown(shown))
 
     def _request(self) -> Request:
         self._next = self._next or self._open().cursor.prepare(self._draft())

@@ -46,7 +46,10 @@ def _note_changes(state: State, verdict: Verdict) -> None:
     marks = state.head.marks
     # The run may have had items that were deleted since.
     present = spans.union(state.head.log.ids, spans.of(entry.id for entry in state.window.base))
-    hidden = spans.minus(spans.common(verdict.hidden, present), marks.withheld)
+    # An undo may bring back a summary that has left the window, so that is withheld as well.
+    touched = spans.union(verdict.hidden, spans.of(entry.id for entry in verdict.forms))
+    bygone = spans.minus(spans.within(touched, stop=0), present)
+    hidden = spans.minus(spans.union(spans.common(verdict.hidden, present), bygone), marks.withheld)
     new_forms = [
         entry
         for entry in changed_forms(state.head, verdict.forms)

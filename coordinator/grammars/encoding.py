@@ -12,6 +12,7 @@ from coordinator.grammars.payloads import Item, encode_json, json_of
 from coordinator.limits import Limits
 
 _MAX_INTEGER_BITS = 4_096
+_NUMBERS = (bool, int, float)
 
 
 class _Refused(Exception):
@@ -82,7 +83,8 @@ def _encode(value: object, index: int, limits: Limits) -> Entry:
 
 def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, bytes]:
     try:
-        item = _copy(value, limits.item_depth, [limits.item_bytes])
+        plain_already = _is_plain(value, limits)
+        item: Any = value if plain_already else _copy(value, limits.item_depth, [limits.item_bytes])
     except _Refused as refusal:
         raise InvalidItem(index, str(refusal)) from None
     if type(item) is not dict:
@@ -121,6 +123,34 @@ _FRAMEWORK = "it is a {} message; give your agent coordinator.{} instead"
 _LANGCHAIN = _FRAMEWORK.format("LangChain", "langchain.CompactionMiddleware")
 _PYDANTIC_AI = _FRAMEWORK.format("pydantic-ai", "pydantic_ai.BackgroundCompaction")
 _TOO_LARGE = "it is larger than Limits.item_bytes"
+
+
+def _is_plain(item: Any, limits: Limits) -> bool:
+    """Most items need no copy. `_copy` converts the rest, or says what is wrong with them."""
+    level, room = [item] * (type(item) is dict), limits.item_bytes
+    for _ in range(limits.item_depth * len(level)):
+        deeper = []
+        for container in level:
+            room -= len(container)
+            if type(container) is dict:
+                try:
+                    room -= len("".join(container))
+                except TypeError:
+                    return False
+                container = container.values()
+            for value in container:
+                kind = type(value)
+                if kind is str:
+                    room -= len(value)
+                elif kind is dict or kind is list:
+                    deeper.append(value)
+                elif not (value is None or (kind in _NUMBERS and -1e99 < value < 1e99)):
+                    return False
+            if room < 0:
+                return False
+        if not (level := deeper):
+            return True
+    return False
 
 
 def _copy(value: Any, depth: int, room: list[int]) -> Any:

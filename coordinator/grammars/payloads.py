@@ -33,7 +33,6 @@ _SIGNS_OF_MEDIA = (b";base64,", b'data":"', b'"result":"', b'"encrypted_', b'"si
 
 decode_item = msgspec.json.Decoder(Item).decode
 encode_json = msgspec.json.Encoder().encode
-_decode_items = msgspec.json.Decoder(list[Item]).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -46,7 +45,7 @@ def json_of(entries: Iterable[Entry]) -> bytes:
 
 
 def items_of(entries: Iterable[Entry]) -> list[Item]:
-    return _decode_items(json_of(entries))
+    return [decode_item(entry.body) for entry in entries]
 
 
 def is_media(field: str, value: str) -> bool:
@@ -55,7 +54,7 @@ def is_media(field: str, value: str) -> bool:
 
 def estimate_tokens(item: Item, body: bytes) -> int:
     size = len(body)
-    if size > 1_000 and any(sign in body for sign in _SIGNS_OF_MEDIA):
+    if size > 1_000 and any(map(body.__contains__, _SIGNS_OF_MEDIA)):
         for field, value in _strings("", item, skip=()):
             if field in SEALED_FIELDS:
                 size -= int(len(value) * (1 - SEALED_SHARE))

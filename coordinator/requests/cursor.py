@@ -28,6 +28,7 @@ from coordinator.core.entry import (
     Kind,
     tokens_of,
 )
+from coordinator.core.marks import changed_forms
 from coordinator.core.pairing import open_calls
 from coordinator.core.records import Ceiling, Head, Run, Style
 from coordinator.grammars.windows import replay
@@ -221,6 +222,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     def trusted(self, verdict: m.Verdict) -> m.Verdict:
         """A resumed run whose read is not on record may never have had what it did not show."""
+        if self.reading.head.log.rewritten > max(self.reading.run.revision, 0):
+            # It may hold deleted items, and one of those must not be stored as another's form.
+            doubtful = spans.of(entry.id for entry in changed_forms(self.head, verdict.forms))
+            forms = [entry for entry in verdict.forms if not spans.holds(doubtful, entry.id)]
+            verdict = replace(verdict, hidden=spans.union(verdict.hidden, doubtful), forms=forms)
         if self.reading.certain or verdict.faithful:
             return verdict
         own = spans.add(self.run.own, UNSAVED, spans.HIGHEST)

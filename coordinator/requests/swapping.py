@@ -31,6 +31,13 @@ def swapped(
         elif id not in held and id not in marks.forms and not spans.holds(private, id):
             base.append(entry)
 
+    # Where runs overlap, a later turn may have let the run's own request be folded.
+    asked = [e for e in entries if e.kind is Kind.USER and e.id >= first.run.read][-1:]
+    last_asked = [e.id for e in base if e.kind is Kind.USER][-1:]
+    for live in asked:
+        if live.id < boundary and spans.holds(log.ids, live.id) and last_asked != [live.id]:
+            base = [*(entry for entry in base if entry.id != live.id), live]
+
     # Entries that are not the session's keep their places. But a run that was resumed after a
     # compaction may hold old history that we no longer recognise.
     fresh = first.run.revision == began.log.revision

@@ -234,8 +234,11 @@ def _staging(old: Head, new: Head) -> Head:
 
 def landed(writer: int, write: Write, page: Page) -> bool | StoreError:
     """Whether a conflict was with an earlier try of the same write, whose answer was lost."""
-    if page.head is None:
-        return write.head is None
+    if page.head is None and write.head is None:
+        return True
+    if page.head is None or (write.expected and not 0 < page.version - write.expected < 2**32):
+        # Versions go up by one, until the session is deleted with its record of what landed.
+        return StoreUnavailable("a commit's answer was lost, and its session has been deleted")
     try:
         writers = decode_head(write.session_id, page.head).writers
     except SessionDamaged:
