@@ -219,7 +219,7 @@ async def slow_summariser(path, shrink):
             "Last request, KB": model.last_bytes / 1e3,
         }
 
-    # The rows mostly sleep, so they share the time. Their first calls, which import, are made first.
+    # The rows mostly sleep, so they share the time. First calls import, so they come first.
     await added_cost(path, 100)
     rows = [
         row(framework, name, side, restarts)

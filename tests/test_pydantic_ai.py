@@ -23,6 +23,7 @@ from pydantic_ai import (
     RunContext,
     SystemPromptPart,
     TextPart,
+    ToolReturn,
     UserPromptPart,
 )
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
@@ -221,6 +222,7 @@ async def test_system_prompts_survive_and_may_vary(open_agent, service):
     assert service.calls["chat"] == 1 and service.rejections == []
 
 
+@pytest.mark.skipif(not hasattr(Agent, "state"), reason="this pydantic-ai has no state parts")
 async def test_the_latest_state_survives(open_agent, service):
     async with open_agent(trigger_items=9) as (agent, host):
 
@@ -331,6 +333,30 @@ async def test_what_is_too_large_by_itself_is_previewed_in_a_copy(open_agent, se
     assert len(history[2].parts[0].content) > 25_000
     assert len(history[3].tool_calls[0].args_as_dict()["note"]) == 15_000
     assert service.rejections == []
+
+
+async def test_a_prompt_after_a_structured_answer_is_still_the_users(open_agent, service):
+    service.model = lambda body: [function_call("final_result", {"response": 1})]
+    async with open_agent() as (agent, host):
+        history = []
+        for prompt in "abc":
+            history = stored(await say(agent, prompt, history, output_type=int))
+        originals = await host.session("c").originals()
+    assert [o.id for o in originals if o.item["role"] == "user"] == [1, 4, 7]
+
+
+async def test_what_a_tool_attaches_is_shortened_too(open_agent, service):
+    async def attach() -> ToolReturn:
+        image = BinaryContent(b"png" * 1_000, media_type="image/png")
+        return ToolReturn("Attached.", content=["long " * 3_000, image])
+
+    service.context_tokens, service.compact_context_tokens = 2_000, 50_000
+    service.script([function_call("attach")])
+    async with open_agent(context_tokens=2_000) as (agent, _):
+        agent.tool_plain(attach)
+        await say(agent, "Fetch it.")
+    assert {"Fetch it.", "Attached."} <= set(texts(sent(service)))
+    assert "truncated" in texts(sent(service))[-1] and service.rejections == []
 
 
 @pytest.mark.parametrize("api", ["anthropic"])

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self
 
 from pydantic_ai import (
-    AgentRunResult,
     FunctionToolset,
     ModelResponse,
     RetryModelRequest,
@@ -105,7 +104,8 @@ class BackgroundCompaction(AbstractCapability[Any]):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        if self._call and await on_host(self.host, partial(self._call.refused, error)):
+        call = self._call
+        if call is not None and await on_host(self.host, partial(call.refused, error)):
             self._retrying = True
             raise RetryModelRequest from error
         self._call = None  # another capability may make up an answer, which would measure nothing
@@ -121,20 +121,12 @@ class BackgroundCompaction(AbstractCapability[Any]):
         if ran_out and not request_context.streaming and await on_host(self.host, call.ran_out):
             self._retrying = True
             raise RetryModelRequest
-        self._stamp(response)
+        if stamp := call.stamp_for(reply):
+            # On a part, since `run_stream` records its own copy of the response, with these parts.
+            thought = next(part for part in response.parts if part.part_kind == "thinking")
+            thought.provider_details = {**(thought.provider_details or {}), STAMP: stamp}
         await on_host(self.host, partial(call.answered, reply, response.usage.input_tokens))
         return response
-
-    async def after_run(
-        self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
-    ) -> AgentRunResult[Any]:
-        if self._call is not None:
-            self._stamp(result.response)  # `run_stream` records a copy of its own
-        return result
-
-    def _stamp(self, response: ModelResponse) -> None:
-        if self._call and (stamp := self._call.stamp_for((response, None))):
-            response.metadata = {**(response.metadata or {}), STAMP: stamp}
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any

@@ -20,6 +20,9 @@ from coordinator.grammars.payloads import Item
 Piece: TypeAlias = tuple[pai.ModelMessage, Any]
 """A request and one of its parts, or a response and None."""
 
+_CONTEXT = "context"
+"""The role of what a tool or the framework adds. A user's message would start a turn, and the
+latest one is never shortened."""
 _NO_TIME = datetime.fromtimestamp(0, UTC)
 """Of the messages that we make. A chain of stored responses needs them the same each time."""
 
@@ -52,6 +55,10 @@ class PydanticAI(Dialect[Piece]):
         if holder.kind == "response":
             return _reply(holder)
         match part.part_kind:
+            case "user-prompt" if holder.run_id and holder.parts[0].part_kind == "tool-return":
+                # A tool attached it. A prompt that was merged with an earlier run's results is in
+                # a request of no run.
+                return {"role": _CONTEXT, "content": _content(part.content)}
             case "user-prompt" | "speech" | "compaction":
                 return {"role": "user", "content": _content(part.content or "")}
             case "tool-return":
@@ -60,16 +67,16 @@ class PydanticAI(Dialect[Piece]):
             case "retry-prompt" if part.tool_name is not None:
                 return _result(part, part.model_response())
             case "retry-prompt" | "retry-feedback":
-                return {"role": "user", "content": part.model_response()}
+                return {"role": _CONTEXT, "content": part.model_response()}
             case "capability" if part.scope != "request" and self.subject(message) is None:
-                return {"role": "user", "content": _content(part.model_content())}
+                return {"role": _CONTEXT, "content": _content(part.model_content())}
         return None
 
     def subject(self, aside: Piece) -> Hashable | None:
         _, part = aside
         if getattr(part, "scope", None) == "request":
             return None
-        if isinstance(part, pai.StatePart):
+        if getattr(part, "base_kind", None) == "pydantic_ai.state":
             return part.kind, part.key
         if isinstance(part, pai.SystemPromptPart | pai.InstructionCapabilityPart):
             return part.content
@@ -97,18 +104,20 @@ class PydanticAI(Dialect[Piece]):
         if holder.kind == "response":
             return _changed_reply(holder, text, item.get("tool_calls", ())), None
         if item["role"] == "tool":
-            outcome = getattr(part, "outcome", "retried")
+            outcome: Any = getattr(part, "outcome", "retried")
             return holder, pai.ToolReturnPart(
                 part.tool_name, text, part.tool_call_id, outcome=outcome, timestamp=_NO_TIME
             )
-        if isinstance(part, pai.UserPromptPart | pai.CapabilityPart | pai.CompactionPart):
-            return holder, replace(part, content=text)  # type: ignore[call-arg]
+        if part.part_kind in ("user-prompt", "capability", "compaction"):
+            return holder, replace(part, content=text)
         return holder, pai.UserPromptPart(text, timestamp=_NO_TIME)
 
     def stamp(self, message: Piece) -> int | None:
         holder, _ = message
-        if holder.kind == "response" and any(_is_bound(part, holder) for part in holder.parts):
-            return int((holder.metadata or {}).get(STAMP, 0))
+        if holder.kind == "response":
+            for part in holder.parts:
+                if part.part_kind == "thinking" and _is_bound(part, holder):
+                    return int((part.provider_details or {}).get(STAMP, 0))
         return None
 
     def unbound(self, message: Piece) -> Piece:
