@@ -6,7 +6,7 @@ from itertools import cycle
 
 import anyio
 
-from coordinator import Coordinator
+from coordinator import Archive, Coordinator
 from coordinator.stores import Read, Write
 from coordinator.stress import calls
 from coordinator.stress.calls import Outcome, Performer
@@ -25,7 +25,7 @@ EXPIRIES = 2
 async def damaged_session(plan: Plan) -> AsyncIterator[None]:
     """It is deleted afterwards, since it would make an export of the database fail."""
     async with Coordinator(ConfinedStore(plan)) as host:
-        await host.session(plan.damaged_id).add_items(note("damaged"))
+        await host.session(plan.damaged_id).restore(Archive(plan.damaged_id, note("damaged")))
     try:
         await anyio.to_thread.run_sync(_spoil_head, plan)
         yield
