@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from coordinator import InvalidInput, KeyReused, Limits, Policy, Reason
+from coordinator import InvalidInput, KeyReused, Limits, Policy, Reason, SessionCleared
 from coordinator.compaction.selection import Selector
 from coordinator.core import messages as m
 from coordinator.core import spans
@@ -252,6 +252,14 @@ def test_a_session_keeps_to_one_api_until_it_is_empty():
     core.send(m.Pop())
     core.add("c3")
     assert core.head.log.grammars == RESPONSES
+
+
+def test_a_write_across_a_clear_says_why_it_is_refused():
+    core = Core("u1")
+    run = core.begin()
+    core.send(m.Clear())
+    with pytest.raises(SessionCleared, match="cleared or deleted after this run read it"):
+        run.write("u2")
 
 
 def test_metadata_makes_a_session_and_leaves_its_items_alone():

@@ -115,6 +115,19 @@ def test_a_mode_or_a_filter_vouches_for_requests_that_we_cannot_see(options):
     assert core.plan() == "u1 a2"
 
 
+@pytest.mark.parametrize(("keep", "sent"), [(0, "u1 a2 u3 a4 u5 a6"), (2, "u1 a2")])
+def test_the_policy_says_how_many_turns_are_spared(keep, sent):
+    core = due(keep_turns=keep)
+    core.turn("u5 a6")
+    assert core.plan() == sent
+
+
+def test_a_first_turn_that_no_request_has_shown_is_unconfirmed():
+    core = Core(trigger_items=1)
+    core.begin().write("u1 a2 u3")
+    assert core.plan() is Reason.UNCONFIRMED
+
+
 def test_an_urgent_order_spares_one_turn_and_cuts_inside_it():
     core = Core(keep_turns=5)
     core.turn("u1 a2 u3 a4")
@@ -297,6 +310,22 @@ def test_a_permanent_failure_waits_for_growth():
     assert core.plan() == "u1 a2 u3 a4"
 
 
+def test_a_deletion_may_have_cured_a_permanent_failure():
+    core = due()
+    core.send(m.Failed(core.claim().attempt, "never", permanent=True))
+    core.send(m.Erase(1))
+    assert core.head.compaction.phase.refused_tokens == 0
+    core.context.now += 60
+    assert core.plan() == "a2"
+
+
+def test_only_a_trigger_that_is_reached_measures_growth():
+    core = Core("u1 a2", trigger_items=4, trigger_tokens=200)
+    core.compact("S03 u04")
+    core.turn("u5 a6 u7")
+    assert core.plan() is Reason.NO_GROWTH
+
+
 def test_a_failure_spoils_the_response_ids_that_it_could_have_used_and_no_other_attempt():
     core = Core()
     core.turn("u1 a2", response_id="old")
@@ -337,9 +366,18 @@ def test_a_host_that_closes_on_a_paid_attempt_counts_as_a_failure():
 def test_withheld_items_that_reach_the_trigger_by_themselves_are_a_stall(policy, hiding, reason):
     core, clogged = Core(**policy), reason is Reason.WITHHELD
     core.turn("u1 a2 u3 a4", hiding=hiding)
+    for summary in ("S5", "S6"):
+        core.compact(summary)
+        core.add("u7")
     core.send(m.Abandoned(core.claim().attempt, Reason.NOTHING_TO_FOLD))
     assert core.status.last_skip is reason
-    for summary in ("S5", "S6"):
-        core.add("u7")
-        core.compact(summary)
     assert (events.CompactionStalled("s", Reason.WITHHELD) in core.events()) == clogged
+
+
+def test_a_checkpoint_that_withheld_items_clog_can_raise_the_warning():
+    core = Core(trigger_items=1)
+    core.turn("u1 a2", hiding="u1")
+    for summary in ("S3", "S4", "S5"):
+        core.add("u6")
+        core.compact(summary)
+    assert core.events().count(events.CompactionStalled("s", Reason.WITHHELD)) == 1

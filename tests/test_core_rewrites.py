@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from coordinator import InvalidInput, OriginalsDropped, Reason
 from coordinator.core import messages as m
+from coordinator.core import rewrite, spans
 from coordinator.core.context import Due
 from coordinator.core.entry import ANY_GRAMMAR, CHAT, RESPONSES
 from coordinator.core.records import Followed, Marks
-from coordinator.core.rewrite import clear
 from coordinator.usage import Usage
 from tests.test_core import Core, entries, names
 
@@ -125,7 +125,7 @@ def test_clear_keeps_the_usage_and_delete_keeps_nothing():
     core.send(m.Clear())
     assert (core.stored, core.status.usage.input_tokens, core.head.marks) == ("", 5, Marks())
     core.replica.state.metadata = b"set in the same commit"
-    clear(core.replica.state, m.Clear(), core.context)
+    rewrite.clear(core.replica.state, m.Clear(), core.context)
     assert core.replica.state.metadata == b"set in the same commit"
     assert [core.send(m.Delete()), core.send(m.Delete())] == [True, False]
     core.send(m.Clear())
@@ -197,6 +197,39 @@ def test_each_edit_that_costs_a_summary_makes_the_edited_part_wait_longer():
         assert "u11" in core.plan(m.Order(force=True))
         follow(core, kept, f"u{kept + 20}")
     assert "u11" in core.plan()
+
+
+def test_a_reminder_that_moves_along_does_not_hide_an_edit_further_back():
+    core = Core()
+    follow(core, 0, "u1 a2 u3")
+    for summary in ("S4", "S5"):
+        core.compact(summary)
+        follow(core, 0, "u1 a2 u3")
+    assert replace(core.head.followed, digest=b"") == Followed(losses=2, edited=4)
+    for calm, edited in ((1, 4), (2, 4), (0, 11)):
+        follow(core, 2, "u6")
+        assert replace(core.head.followed, digest=b"") == Followed(b"", 2, edited, calm)
+    follow(core, 3, "u7")
+    follow(core, 0, "u8 u9")
+    assert replace(core.head.followed, digest=b"") == Followed(losses=2, edited=7)
+    core.claim()
+    follow(core, 1, "u10")
+    assert replace(core.head.followed, digest=b"") == Followed(losses=3, edited=15)
+
+
+def test_an_erase_reads_only_the_rows_nearby(monkeypatch):
+    monkeypatch.setattr(rewrite, "REACH", 2)
+    core = Core("c1 u2 u3 o1 c4 u5 u6 o4")
+    assert [names([entry]) for id in (4, 5) for _, entry in core.send(m.Erase(id))] == ["o1", "c4"]
+
+
+def test_what_is_at_hand_is_not_fetched_again():
+    core = chain()
+    core.add("u8 u9")
+    core.send(m.Erase(8))
+    state = core.replica.state
+    assert names(state.originals(spans.of([7, 9]))) == "u7 u9"
+    assert state.checkpoint(state.window.checkpoint.key) is state.window.checkpoint
 
 
 def test_an_edit_behind_dropped_originals_starts_again():

@@ -238,6 +238,26 @@ def test_after_a_compaction_a_resumed_run_is_judged_only_on_the_originals():
     assert (names(reading.entries), reading.run.revision) == ("c5", 1)
 
 
+def test_a_pause_keeps_the_revision_of_what_the_run_had_and_not_of_its_last_request():
+    core = Core("u1")
+    run = core.begin().run
+    pause = Pause(("function_call:2",), run, (LOWEST, run.read))
+    core.send(m.Added(replace(run, revision=7), entries("c2"), pause))
+    assert resume(core, "o2").run == replace(run, own=(2, 3))
+
+
+def test_a_summary_that_a_filter_touched_is_withheld_even_if_it_has_left_the_window():
+    for options in ({"hiding": "S3"}, {"showing": "S3'1"}):
+        core = Core("u1 a2")
+        core.compact("S3")
+        core.add("u4")
+        run = core.begin()
+        core.compact("S5")
+        run.answer("a6", **options)
+        core.send(m.Undo())
+        assert core.plan(FORCE) == "u4 a6"
+
+
 def test_a_resumed_run_that_is_not_on_record_is_not_trusted():
     core = Core("u1 c2")
     reading = resume(core, "o2")

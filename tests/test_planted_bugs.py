@@ -1,5 +1,7 @@
 """The simulation can fail: each bug is patched in from here, and must be named for what it is."""
 
+from itertools import count, islice
+from random import Random
 from unittest.mock import Mock
 
 import pytest
@@ -18,15 +20,18 @@ from coordinator.runtime import engine
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
+from coordinator.testing.simulation.scenario import Scenario
 
-MOST_SEEDS = 100
+MOST_SEEDS = 200
 
 BUGS = []
 
 
-def breaks(guarantee):
+def breaks(guarantee, needs="turn"):
+    """Only the seeds that have the action `needs` are run."""
+
     def register(plant):
-        BUGS.append(pytest.param(plant, guarantee, id=plant.__name__))
+        BUGS.append(pytest.param(plant, guarantee, needs, id=plant.__name__))
         return plant
 
     return register
@@ -81,7 +86,7 @@ def nothing_voids_an_attempt(patch):
     patch.setattr(phases, "void", lambda state, changed=None: False)
 
 
-@breaks("3 stale")
+@breaks("3 stale", needs="undo")
 def an_undo_spares_the_attempt(patch):
     spare(patch, m.Undo, "compaction")
 
@@ -101,7 +106,7 @@ def the_last_new_mark_is_tested_in_place_of_the_first(patch):
             note_changes(state, verdict)
 
 
-@breaks("3 stale")
+@breaks("3 stale", needs="truncate")
 def a_truncation_spares_the_attempt(patch):
     spare(patch, m.Truncate, "compaction")
 
@@ -139,7 +144,7 @@ def a_changed_item_is_sent_unchanged(patch):
     patch.setattr(marks, "changed_forms", lambda head, forms: [])
 
 
-@breaks("6 withheld")
+@breaks("6 withheld", needs="run")
 def a_request_confirms_all_of_the_write_that_follows_it(patch):
     def answered(state, message, context):
         shown = spans.add(message.verdict.shown, UNSAVED, UNSAVED + len(message.entries))
@@ -149,7 +154,7 @@ def a_request_confirms_all_of_the_write_that_follows_it(patch):
     patch.setitem(step.HANDLERS, m.Answered, answered)
 
 
-@breaks("6 withheld")
+@breaks("6 withheld", needs="fork")
 def a_fork_loses_the_marks(patch):
     def restore(state, message, context):
         head = replace(message.head, marks=Marks(next_form=message.head.marks.next_form))
@@ -170,17 +175,17 @@ def a_call_is_folded_without_its_output(patch):
     patch.setattr(cuts, "open_calls", lambda entries: [])
 
 
-@breaks("8 deleted")
+@breaks("8 deleted", needs="pop")
 def a_pop_spares_the_attempt(patch):
     spare(patch, m.Pop, "compaction")
 
 
-@breaks("8 deleted")
+@breaks("8 deleted", needs="pop")
 def a_pop_spares_the_response_ids(patch):
     spare(patch, m.Pop, "runs")
 
 
-@breaks("8 deleted")
+@breaks("8 deleted", needs="erase")
 def an_erase_looks_for_checkpoints_over_the_newest_item_alone(patch):
     def erase(state, message, context):
         with patch.context() as meanwhile:
@@ -197,7 +202,7 @@ def a_deleted_item_leaves_its_changed_form(patch):
     patch.setattr(marks, "forget", lambda state, ids: None)
 
 
-@breaks("8 deleted")
+@breaks("linearizable", needs="delete")
 def a_delete_only_clears(patch):
     def delete(state, message, context):
         rewrite.clear(state, m.Clear(), context)
@@ -252,12 +257,12 @@ def a_commit_whose_answer_was_lost_is_made_again(patch):
     patch.setattr(engine, "landed", lambda *arguments: False)
 
 
-@breaks("linearizable")
+@breaks("linearizable", needs="clear")
 def a_run_writes_across_a_clear(patch):
     patch.setattr(runs, "_same_incarnation", lambda head, run: True)
 
 
-@breaks("linearizable")
+@breaks("linearizable", needs="fork")
 def a_fork_overwrites_its_target(patch):
     def restore(state, message, context):
         rewrite.clear(state, m.Clear(), context)
@@ -271,11 +276,12 @@ def a_lease_never_expires(patch):
     patch.setattr(Compacting, "left", lambda self, now: self.seconds)
 
 
-@pytest.mark.parametrize(("plant", "guarantee"), BUGS)
-def test_the_simulation_catches(plant, guarantee, monkeypatch):
+@pytest.mark.parametrize(("plant", "guarantee", "needs"), BUGS)
+def test_the_simulation_catches(plant, guarantee, needs, monkeypatch):
     plant(monkeypatch)
-    for seed in range(MOST_SEEDS):
+    seeds = (seed for seed in count() if needs in Scenario.draw(Random(seed)).actions)
+    for tried, seed in enumerate(islice(seeds, MOST_SEEDS), 1):
         if any(violation.guarantee == guarantee for violation in run_seed(seed).violations):
-            print(f"caught within {seed + 1} seeds")
+            print(f"caught within {tried} seeds")
             return
     pytest.fail(f"{MOST_SEEDS} seeds found nothing against {guarantee!r}")

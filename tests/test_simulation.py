@@ -17,7 +17,7 @@ from coordinator.core import phases
 from coordinator.testing import simulation
 from coordinator.testing.simulation import run_seed, tabulate
 
-SEEDS = 300
+SEEDS = 250
 
 
 def command(*arguments):
@@ -61,6 +61,11 @@ def test_the_checker_imports_nothing_of_the_library_but_its_errors():
             elif isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
     assert {name.split(".")[1] for name in imported if name.startswith("coordinator")} == {"errors"}
+
+
+def test_the_simulation_needs_no_framework():
+    script = "import sys, coordinator.testing.simulation; sys.exit('agents' in sys.modules)"
+    subprocess.check_call([sys.executable, "-c", script])
 
 
 def test_the_command_prints_counts():

@@ -74,7 +74,8 @@ def _show_failure(result: "Result") -> None:
     for line in result.trace():
         say(line)
     say(
-        "u, p: user; a: assistant; d: developer; r: reasoning; c: call; o: output; S: summary",
+        "u, p, t: user; a: assistant; d: developer; r: reasoning; c: call; o: output; S: summary\n"
+        "u1'2: changed by a filter; o02: long; o02~: cut short; n0: a notice of what is left out",
         "dim",
     )
     say(f"Seed {result.seed} failed. {result.violations[0]}", "red")

@@ -1,10 +1,10 @@
 """Deterministic simulation: the production host under faults, judged by an independent checker.
 
-    runner, cluster, scenario, world          one run, chosen by one seed
-    process, machine, disk, compactor         a real host, and the faulty world around it
-    client                                    the workload
-    history, names, tally                     what was seen
-    checker, linearizability, model, folds    the verdict
+    runner, cluster, scenario, world                 one run, chosen by one seed
+    process, machine, disk, compactor                a real host, and the faulty world around it
+    client, visit, turns, framework, conversation    the workload
+    history, names, tally                            what was seen
+    checker, linearizability, model, folds, shown    the verdict
 
 Needs the extra `trio`.
 """

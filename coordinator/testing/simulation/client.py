@@ -87,4 +87,6 @@ class Client:
         sessions = self._world.sessions
         if target := next((name for name in FORKS if name not in sessions), None):
             sessions.append(target)
+            if self._world.chance(0.2):
+                await self._add(target)
             await self._visit(target).fork_from(source, before)

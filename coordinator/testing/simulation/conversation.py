@@ -48,6 +48,7 @@ class Conversation:
         self._informed = self._last_write = self._mishaps = 0
         self._question_stands = True
         self._last_request: list[Item] = []
+        self._summaries: set[Name] = set()
 
     def read(self, call: Operation) -> None:
         self.view = TurnView(call.began, call.ended, had_items=bool(call.result))
@@ -71,7 +72,9 @@ class Conversation:
         if not (world.scenario.filters and not world.calm and world.chance(0.3)):
             return Filtered(given)
         names = names_of(given)
-        real = [name for name in names if name != NOTICE]
+        # To leave out what precedes the run's own summary is no sign of a filter.
+        start = max((i for i, name in enumerate(names) if name in self._summaries), default=0)
+        real = [name for name in names[start:] if name != NOTICE]
         if not real:
             return Filtered(given)
         victim = random.choice(real)
@@ -105,8 +108,9 @@ class Conversation:
             self._informed = max(self._informed, self._last_write)
         names = names_of(request)
         tick = history.log(visit.process.name, visit.name, "request:", *names)
-        question = self.question if self._question_stands else None
-        informed = 0 if self.resumed else self._informed  # it sends a history of its own
+        # A resumed run brings a history of its own, which the library may no longer recognise.
+        question = self.question if self._question_stands and not self.resumed else None
+        informed = 0 if self.resumed else self._informed
         history.requests.append(Request(visit.name, names, tick, question, informed))
         self._world.validate(visit.name, request)
 
@@ -145,5 +149,6 @@ class Conversation:
         name = f"S{history.new_group(session)}"
         call = Call(host, session, name, given, history.now + 1, 0, True, succeeded=True)
         history.calls[name] = call
+        self._summaries.add(name)
         history.log(host, session, call, "within a response")
         return (name,)

@@ -75,8 +75,10 @@ class Disk:
 
     def commit(self, writes: Sequence[Write], host: str, sent: int) -> dict[str, Refusal]:
         refused = self.stale({write.session_id: write.expected for write in writes})
+        doomed = {log for log, _, _ in self.tables.doomed}
         for write in writes:
-            if write.session_id in refused:
+            if write.session_id in refused or (not write.expected and write.log in doomed):
+                refused.add(write.session_id)
                 self._history.counts["conflict"] += 1
                 continue
             keys = {(write.log, key) for key, _ in write.rows}
