@@ -32,7 +32,8 @@ class Write(msgspec.Struct, gc=False):
     touched: float
     log: int
     """A random 62-bit number that names the session's rows. If it is not the stored one, every row
-    of the stored one is doomed."""
+    of the stored one is doomed. A write that would make a session on a log that is still doomed is
+    a conflict: it is a second try, and the first landed and was deleted."""
     head: bytes | None
     """None deletes the session with its metadata, and dooms every row of its stored log."""
     rows: Sequence[Row] = ()

@@ -24,6 +24,7 @@ CREATE TABLE {schema}.coordinator_rows (
 CREATE TABLE {schema}.coordinator_doomed (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     log bigint NOT NULL, start bigint NOT NULL, stop bigint NOT NULL);
+CREATE INDEX coordinator_doomed_by_log ON {schema}.coordinator_doomed (log);
 """
 
 # A plan made while the tables were small must still be right when they are large.
@@ -53,6 +54,8 @@ BEGIN
                 THEN {CONFLICT}
             WHEN expected[n] != 0 THEN {LOCKED}
             WHEN w.head IS NULL THEN {WON}
+            WHEN EXISTS (SELECT FROM {{schema}}.coordinator_doomed WHERE log = logs[n])
+                THEN {CONFLICT}
             ELSE {_NEW} END ORDER BY n),
         array_agg(held.log ORDER BY n), array_agg(held.metadata ORDER BY n)
     INTO outcomes, old_logs, old_notes

@@ -25,7 +25,8 @@ TABLES = """
         slot INTEGER PRIMARY KEY, name BLOB NOT NULL, used INTEGER NOT NULL, body BLOB NOT NULL
     );
     CREATE INDEX log_slots_by_name ON log_slots (name);
-    CREATE TABLE doomed (number INTEGER PRIMARY KEY, start BLOB NOT NULL, stop BLOB NOT NULL)"""
+    CREATE TABLE doomed (number INTEGER PRIMARY KEY, start BLOB NOT NULL, stop BLOB NOT NULL);
+    CREATE INDEX doomed_by_stop ON doomed (stop)"""
 
 
 def initialise(path: str, create: bool, db: apsw.Connection) -> None:

@@ -31,11 +31,16 @@ _DOOM_LOG = """
     INSERT INTO doomed (start, stop)
     VALUES (unhex(printf('%016x', old.log)), unhex(printf('%016x', old.log + 1)))"""
 
+_IS_DOOMED = "SELECT 1 FROM doomed WHERE stop = unhex(printf('%016x', {} + 1))"
+
 # Times come as fractions, because SQLite may read a decimal as a neighbouring number.
 PROCEDURES = f"""
     {slots.FILL};
     CREATE TEMP TRIGGER log_changed AFTER UPDATE OF log ON heads WHEN new.log != old.log BEGIN
         {_DOOM_LOG};
+    END;
+    CREATE TEMP TRIGGER head_made AFTER INSERT ON heads BEGIN
+        SELECT RAISE(ABORT, 'conflict') WHERE EXISTS ({_IS_DOOMED.format("new.log")});
     END;
     CREATE TEMP TRIGGER head_deleted AFTER DELETE ON heads BEGIN
         {_DOOM_LOG};
@@ -93,6 +98,8 @@ def commit(db: apsw.Connection, writes: Sequence[Write]) -> dict[str, Refusal]:
         return {}
     with transaction(db):
         refused = stale(db, {write.session_id: write.expected for write in writes})
+        made = (write for write in writes if not write.expected)
+        refused |= {w.session_id for w in made if db.execute(_IS_DOOMED.format("?"), (w.log,)).get}
         db.execute(_APPLY, _arguments([w for w in writes if w.session_id not in refused]))
     return dict.fromkeys(refused, Refusal.CONFLICT)
 
