@@ -30,6 +30,8 @@ async def test_a_snippet_runs(name, open_host, service, client, monkeypatch, tmp
     async with service.serve() as url, open_host() as host:
         monkeypatch.setenv("OPENAI_BASE_URL", url)
         monkeypatch.setenv("OPENAI_API_KEY", "simulated")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url.removesuffix("/v1"))
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "simulated")
         agents.set_default_openai_client(client, use_for_tracing=False)
         names = {"host": host, "session": host.session("user-42"), "client": client}
         if code.co_flags & inspect.CO_COROUTINE:

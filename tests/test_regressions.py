@@ -13,7 +13,8 @@ from coordinator import (
     StoreError,
     StoreUnavailable,
 )
-from coordinator.core.records import decode_head
+from coordinator.core.records import Compacting
+from coordinator.runtime.rows import decode_head
 from coordinator.stores import SQLiteStore
 from coordinator.testing import check_window, texts
 from tests.support import assistant, call, chat, during_compaction, of_type, output, user
@@ -104,7 +105,8 @@ async def test_closing_during_a_claim_gives_the_lease_back(open_host, sqlite_pat
 
     class SlowToClaim(SQLiteStore):
         def commit(self, writes):
-            if any(decode_head(write.head).attempt for write in writes):
+            heads = [decode_head("s", write.head).head for write in writes]
+            if any(isinstance(head.compaction.phase, Compacting) for head in heads):
                 claimed.set()
                 closing.wait(5)
             return super().commit(writes)
