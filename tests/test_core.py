@@ -224,9 +224,9 @@ def test_the_window_knows_its_size_through_every_change():
 
 def test_a_key_makes_an_append_happen_once_until_it_is_forgotten():
     core = Core(limits=Limits(append_keys=2))
-    keys = [bytes([n]) * 8 + b"contents" for n in range(3)]
+    keys = [b"key no." + bytes([n]) + b"contents" for n in range(3)]
     for key in (keys[0], keys[0], keys[1], keys[0], keys[1]):
-        core.add(f"u{key[0] + 1}", key)
+        core.add(f"u{key[7] + 1}", key)
     assert core.window == "u1 u2"
     with pytest.raises(KeyReused, match="this key was already used in this session, for other"):
         core.add("u9", keys[1][:8] + b"whatever")

@@ -324,6 +324,10 @@ def test_only_a_trigger_that_is_reached_measures_growth():
     core.compact("S03 u04")
     core.turn("u5 a6 u7")
     assert core.plan() is Reason.NO_GROWTH
+    core = Core("u1 a2", trigger_items=8, trigger_tokens=400)
+    core.compact("S3")
+    core.turn("u04 u05 u6" + " a7" * 8)
+    assert core.plan() is Reason.NO_GROWTH
 
 
 def test_a_failure_spoils_the_response_ids_that_it_could_have_used_and_no_other_attempt():
@@ -351,6 +355,7 @@ def test_a_host_that_closes_on_a_paid_attempt_counts_as_a_failure():
         core.send(m.Abandoned(attempt, Reason.HOST_CLOSED, PAID, PAID))
     assert core.events()[-1] == events.CompactionDiscarded("s", attempt, PAID, Reason.HOST_CLOSED)
     assert (core.head.compaction.failure.interruptions, core.status.usage.calls) == (2, 2)
+    assert core.head.compaction.failure.refused_tokens == 0
     assert core.status.last_error == Reason.HOST_CLOSED.explanation
     core.claim()
     core.send(m.Abandoned(attempt, Reason.STALE))

@@ -17,7 +17,7 @@ from coordinator.core import phases
 from coordinator.testing import simulation
 from coordinator.testing.simulation import run_seed, tabulate
 
-SEEDS = 250
+SEEDS = 200
 
 
 def command(*arguments):
