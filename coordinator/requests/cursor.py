@@ -193,14 +193,12 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             self.grammars,
             self.head.runs.style,
             without=without,
-            keep_open=self._keep_open(draft, entries),
+            keep_open=self._keep_open(draft),
             for_sdk=draft.way is Way.SDK,
         )
 
-    def _keep_open(self, draft: Draft, entries: Sequence[Entry]) -> Callable[[Entry], bool]:
+    def _keep_open(self, draft: Draft) -> Callable[[Entry], bool]:
         """Whether an unanswered call is one whose output the caller may still add."""
-        if draft.way is Way.SDK and entries is draft.entries:
-            return lambda call: True
         waiting: set[int] | None = None
 
         def keep_open(call: Entry) -> bool:
