@@ -128,6 +128,14 @@ def test_a_first_turn_that_no_request_has_shown_is_unconfirmed():
     assert core.plan() is Reason.UNCONFIRMED
 
 
+def test_an_item_that_no_request_has_shown_blocks_nothing_once_it_is_behind_the_cut():
+    core = Core()
+    core.begin().write("u1")
+    core.compact("S2", m.Order(force=True, include_withheld=True))
+    core.add("u3 a4")
+    assert core.plan(FORCE) == "S2 u3 a4"
+
+
 def test_an_urgent_order_spares_one_turn_and_cuts_inside_it():
     core = Core(keep_turns=5)
     core.turn("u1 a2 u3 a4")
