@@ -1,6 +1,7 @@
 """The manual's snippets run, its links lead somewhere, and its tables match the code."""
 
 import ast
+import gc
 import inspect
 import re
 from pathlib import Path
@@ -38,6 +39,10 @@ async def test_a_snippet_runs(name, open_host, service, client, monkeypatch, tmp
             await eval(code, names)
         else:
             await anyio.to_thread.run_sync(eval, code, names)
+        # A client that a snippet left open closes itself when collected, which needs this loop.
+        names.clear()
+        gc.collect()
+        await anyio.wait_all_tasks_blocked()
     assert service.rejections == []
 
 

@@ -100,7 +100,7 @@ def plan(state: State, order: Order, context: Context) -> Plan | Reason:
         return Reason.NO_COMPACTOR
     if order.optional and policy.should_compact is None and not _past_trigger(state, policy):
         return Reason.BELOW_TRIGGER
-    if not order.force and failure and failure.left(context.now):
+    if not order.force and failure is state.head.compaction.phase and failure.left(context.now):
         return Reason.BACKING_OFF
 
     mode = order.mode or setup.mode

@@ -79,7 +79,8 @@ class Source:
         given = [entry for entry in entries if not spans.holds(orphans, entry.id)]
         output = await engine.hooks.call(what, input_filter, await run(partial(items_of, given)))
         _, numbered = await engine.hooks.guarded(
-            what, lambda: run(lambda: judge(given, encode_items(output, engine.limits), tuple))
+            what,
+            lambda: run(lambda: judge(given, encode_items(output, engine.limits), lambda _: ())),
         )
         return numbered
 

@@ -220,8 +220,8 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     def trusted(self, verdict: m.Verdict) -> m.Verdict:
         """A resumed run whose read is not on record may never have had what it did not show."""
-        if self.reading.head.log.rewritten > max(self.reading.run.revision, 0):
-            # It may hold deleted items, and one of those must not be stored as another's form.
+        if self.reading.head.log.revision > max(self.reading.run.revision, 0):
+            # It may hold folded or deleted items, which must not be taken for others' forms.
             doubtful = spans.of(entry.id for entry in changed_forms(self.head, verdict.forms))
             forms = [entry for entry in verdict.forms if not spans.holds(doubtful, entry.id)]
             verdict = replace(verdict, hidden=spans.union(verdict.hidden, doubtful), forms=forms)

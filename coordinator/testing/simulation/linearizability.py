@@ -115,6 +115,18 @@ class _Search:
         optional = frozenset(call for call in right if call.verb in ("clear", "delete"))
         return Explanation(model, done.union(right), spare | optional)
 
+    def _has_unstored(self, commit: Commit) -> bool:
+        """A summary that is applied and undone in one batch is in no commit."""
+        history = self._history
+        stored = {name for each in history.commits for name in each.after.checkpoint.names}
+        return any(
+            (call.host, call.session) == (commit.host, commit.session)
+            and call.succeeded
+            and call.tick < commit.tick
+            and call.summary not in stored
+            for call in history.calls.values()
+        )
+
     def _advance(self, commit: Commit) -> None:
         """Find every way to get from the explanations to what the commit stored."""
         writes = [
@@ -124,6 +136,7 @@ class _Search:
             and call.host == commit.host
             and commit.sent < self._horizons.get(call, NEVER)
         ]
+        undone_at_once = [w for w in writes if w.verb == "undo" and self._has_unstored(commit)]
         reached, frontier = set(self.explanations), list(self.explanations)
         while frontier:
             model, done, spare = frontier.pop()
@@ -137,6 +150,7 @@ class _Search:
             if commit.folds:
                 folded = model.stored._replace(checkpoints=commit.after.checkpoints)
                 steps.append(Explanation(model._replace(stored=folded), done, spare))
+            steps += [Explanation(model, done | {undo}, spare) for undo in undone_at_once]
             if commit.partial and not model.stored.transcript:
                 # The first part of a write makes the session, or for a fork starts it anew.
                 begun = model._replace(stored=Stored(exists=True), cleared=commit.tick)

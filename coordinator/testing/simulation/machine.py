@@ -138,7 +138,9 @@ class Connection:
     def _connect(self) -> None:
         if self._machine.dead or self._strikes("store refuses"):
             raise StoreError("the store refused")
-        if trio.current_time() < self.down_until or self._strikes("store unavailable"):
+        down = trio.current_time() < self.down_until
+        self.troubles += down
+        if down or self._strikes("store unavailable"):
             raise StoreUnavailable("the store is down")
 
     def _strikes(self, fault: str) -> bool:
