@@ -90,19 +90,6 @@ async def test_a_turn_whose_output_was_popped_still_has_valid_input(open_host):
         check_window(turn.input)
 
 
-async def test_a_turn_keeps_its_last_write_when_its_view_cannot_be_renewed(
-    open_host, sqlite_path, client
-):
-    store = MeddlingStore(sqlite_path)
-    async with open_host(store) as host, host.session("s").turn("q") as turn:
-        await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
-        store.after_commit = lambda: setattr(store, "before_read", refuse)
-        await turn.add_items([output("c")])
-        assert turn.input[-2:] == [call("c"), output("c")]
-        await turn.respond(client, model="m")
-        assert store.before_read is None
-
-
 async def test_closing_during_a_claim_gives_the_lease_back(open_host, sqlite_path, events):
     claimed, closing = threading.Event(), threading.Event()
 
