@@ -5,7 +5,7 @@ python examples/agent_approvals.py
 
 import asyncio
 
-from agents import Agent, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
+from agents import Agent, OpenAIResponsesModel, function_tool, set_tracing_disabled
 from model import connect
 
 from coordinator import Coordinator, OpenAICompactor, Policy
@@ -19,7 +19,7 @@ def refund(order: str) -> str:
 
 
 async def converse(agent: Agent, session: AgentSession, request: str) -> str:
-    result = await Runner.run(agent, request, session=session)
+    result = await session.run(agent, request)
     while result.interruptions:
         state = result.to_state()
         for call in result.interruptions:
@@ -29,7 +29,7 @@ async def converse(agent: Agent, session: AgentSession, request: str) -> str:
                 state.approve(call)
             else:
                 state.reject(call)
-        result = await Runner.run(agent, state, session=session)
+        result = await session.run(agent, state)
     return str(result.final_output)
 
 
