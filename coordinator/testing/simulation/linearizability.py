@@ -115,16 +115,19 @@ class _Search:
         optional = frozenset(call for call in right if call.verb in ("clear", "delete"))
         return Explanation(model, done.union(right), spare | optional)
 
-    def _has_unstored(self, commit: Commit) -> bool:
-        """A summary that is applied and undone in one batch is in no commit."""
+    def _saw_a_passing_summary(self, call: Operation, commit: Commit) -> bool:
+        """A summary that is applied and taken back in one batch is in no commit. Only a read or an
+        undo of that batch can have seen it."""
+        if call.host != commit.host or call.verb not in ("undo", *READS):
+            return False
         history = self._history
-        stored = {name for each in history.commits for name in each.after.checkpoint.names}
         return any(
-            (call.host, call.session) == (commit.host, commit.session)
-            and call.succeeded
-            and call.tick < commit.tick
-            and call.summary not in stored
-            for call in history.calls.values()
+            (made.host, made.session) == (commit.host, commit.session)
+            and made.succeeded
+            and made.tick < commit.tick
+            and (call.verb == "undo" or made.summary in call.ending.split())
+            and not any(made.summary in each.after.checkpoint.names for each in history.commits)
+            for made in history.calls.values()
         )
 
     def _advance(self, commit: Commit) -> None:
@@ -136,7 +139,7 @@ class _Search:
             and call.host == commit.host
             and commit.sent < self._horizons.get(call, NEVER)
         ]
-        undone_at_once = [w for w in writes if w.verb == "undo" and self._has_unstored(commit)]
+        witnesses = [call for call in self.open_calls if self._saw_a_passing_summary(call, commit)]
         reached, frontier = set(self.explanations), list(self.explanations)
         while frontier:
             model, done, spare = frontier.pop()
@@ -150,7 +153,7 @@ class _Search:
             if commit.folds:
                 folded = model.stored._replace(checkpoints=commit.after.checkpoints)
                 steps.append(Explanation(model._replace(stored=folded), done, spare))
-            steps += [Explanation(model, done | {undo}, spare) for undo in undone_at_once]
+            steps += [Explanation(model, done | {call}, spare) for call in witnesses]
             if commit.partial and not model.stored.transcript:
                 # The first part of a write makes the session, or for a fork starts it anew.
                 begun = model._replace(stored=Stored(exists=True), cleared=commit.tick)
