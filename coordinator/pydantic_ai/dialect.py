@@ -81,13 +81,12 @@ class PydanticAI(Dialect[Piece]):
         if isinstance(part, pai.SystemPromptPart | pai.InstructionCapabilityPart):
             return part.content
         if not isinstance(part, pai.CapabilityPart):
-            return id(
-                part
-            )  # a change of tools, settings or instructions, which later ones build on
-        if part.compaction_survival is None:
+            # A change of tools, settings or instructions, which later ones build on.
+            return id(part)
+        # pydantic-ai 2.81 lacks the attribute.
+        if (survival := getattr(part, "compaction_survival", None)) is None:
             return None
-        fields = part.compaction_survival.keep_latest_by
-        return part.kind, *(repr(getattr(part, field, None)) for field in fields)
+        return part.kind, *(repr(getattr(part, field, None)) for field in survival.keep_latest_by)
 
     def wording(self, aside: Piece) -> object:
         return str(getattr(aside[1], "content", ""))
