@@ -1,6 +1,7 @@
 """What the simulation has found, each cut down to the smallest case."""
 
 import threading
+from pathlib import Path
 
 import anyio
 import pytest
@@ -13,6 +14,7 @@ from coordinator import (
     StoreError,
     StoreUnavailable,
 )
+from coordinator.blocking import BlockingCoordinator
 from coordinator.core.records import Compacting
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import SQLiteStore
@@ -133,3 +135,20 @@ async def test_a_filter_that_voided_one_attempt_does_not_hold_back_all_others(op
             await host.idle()
         assert (await session.status()).checkpoints == 1
         assert {"q0", "a0", "q1"} <= set(texts(await session.get_items()))
+
+
+async def test_a_fork_copies_nothing_that_was_deleted_while_it_read(open_host, sqlite_path):
+    class TruncatedBetweenPages(SQLiteStore):
+        def read(self, reads):
+            if any(start == 501 for read in reads for start, _ in read.ranges):
+                with BlockingCoordinator(sqlite_path) as other:
+                    other.session("s").truncate(500)
+            return super().read(reads)
+
+    kept = [user(f"q{n}") for n in range(499)]
+    async with open_host() as host:
+        await host.session("s").add_items([*kept, user("hunter2"), user("last")])
+    async with open_host(TruncatedBetweenPages(sqlite_path)) as host:
+        fork = await host.session("s").fork("copy")
+        assert await fork.transcript() == kept
+    assert b"hunter2" not in Path(sqlite_path).read_bytes()

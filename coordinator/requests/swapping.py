@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from coordinator.core import spans
 from coordinator.core.entry import NO_ID, PINNED, Entry, Kind
 from coordinator.core.messages import Reading
+from coordinator.grammars.payloads import fingerprint
 
 
 def swapped(
@@ -41,6 +42,7 @@ def swapped(
     # Entries that are not the session's keep their places. But a run that was resumed after a
     # compaction may hold old history that we no longer recognise.
     fresh = first.run.revision == began.log.revision
+    restored = set() if fresh else set(map(fingerprint, base))
     before: list[Entry] = []
     after: list[Entry] = []
     past_start = False
@@ -53,7 +55,8 @@ def swapped(
             if after and log.rewritten <= first.run.revision:
                 after.append(entry)
         elif past_start:
-            after.append(entry)
+            if fingerprint(entry) not in restored:
+                after.append(entry)
         elif fresh or entry.kind in PINNED:
             before.append(entry)
     return [*before, *base, *after]

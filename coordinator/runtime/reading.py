@@ -42,14 +42,17 @@ async def read_rows(
     store: GroupCommit, session_id: str, *choices: Choice, metadata: bool = False
 ) -> Snapshot:
     """If a row is deleted under us, we start again from a newer head."""
-    snapshot = Snapshot()
+    snapshot, fetched = Snapshot(), dict[int, Row]()
     while True:
         first = await store.read(Read(session_id, metadata=metadata))
         head = NO_HEAD if first.head is None else decode_head(session_id, first.head).head
-        rows = snapshot.rows if head.incarnation == snapshot.head.incarnation else {}
-        snapshot = Snapshot(head, rows, first.metadata)
+        # An earlier try's rows save reads, but only those that this head names may be handed on.
+        fetched = fetched | snapshot.rows if head.incarnation == snapshot.head.incarnation else {}
+        snapshot = Snapshot(head, {}, first.metadata)
         for choose in choices:
-            if not await _fetch(store, session_id, snapshot, choose(snapshot), first.version):
+            keys = choose(snapshot)
+            snapshot.rows.update(row for row in fetched.items() if spans.holds(keys, row[0]))
+            if not await _fetch(store, session_id, snapshot, keys, first.version):
                 break
         else:
             return snapshot
