@@ -32,8 +32,14 @@ def swapped(
         elif id not in held and id not in marks.forms and not spans.holds(private, id):
             base.append(entry)
 
-    # Where runs overlap, a later turn may have let the run's own request be folded.
-    asked = [e for e in entries if e.kind is Kind.USER and e.id >= first.run.read][-1:]
+    # Where runs overlap, a later turn may have let the run's own request be folded. But the
+    # service's own summary of this run stands for the request too.
+    asked = [
+        entry
+        for entry in entries
+        if (entry.kind is Kind.USER and entry.id >= first.run.read)
+        or (entry.kind, entry.id) == (Kind.COMPACTION, NO_ID)
+    ][-1:]
     last_asked = [e.id for e in base if e.kind is Kind.USER][-1:]
     for live in asked:
         if live.id < boundary and spans.holds(log.ids, live.id) and last_asked != [live.id]:

@@ -82,7 +82,10 @@ class Folds:
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
         question = request.question
         now = self._history.states(request.session, request.tick, request.tick)[-1]
-        if question in now.transcript[now.floor :] and question not in names:
+        # The service's own summary of the run stands for its question.
+        calls = (self._history.calls[name] for name in names if name in self._history.calls)
+        summarised = any(call.server_side for call in calls)
+        if question in now.transcript[now.floor :] and not (question in names or summarised):
             yield "11 fits", f"the request has lost its own question {question}"
 
     def _check_remains(self, commit: Commit) -> Iterator[Finding]:
