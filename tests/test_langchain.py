@@ -1,6 +1,5 @@
 """`CompactionMiddleware`, through real agents and model classes."""
 
-import json
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -32,7 +31,8 @@ from coordinator import InvalidInput, InvalidItem, SummaryCompactor
 from coordinator.blocking import BlockingCoordinator
 from coordinator.langchain import CompactionMiddleware
 from coordinator.recall.tools import TOOLS
-from coordinator.testing import Fault, folded_texts, function_call, message, reasoning, texts
+from coordinator.testing import Fault, function_call, message, reasoning, texts
+from tests.frameworks import known, sent, summarised
 
 pytestmark = pytest.mark.anyio
 
@@ -98,22 +98,6 @@ def chat(turns):
 
 def reads(count, **arguments):
     return [[reasoning(), function_call("read", {"page": n, **arguments})] for n in range(count)]
-
-
-def sent(service, at=-1):
-    body = service.requests("create")[at]
-    return body.get("messages") or body["input"]
-
-
-def summarised(service):
-    """The texts in the records behind the latest request's summary."""
-    lines = "\n".join(folded_texts(sent(service))).splitlines()
-    return texts(json.loads(line) for line in lines if line.startswith('{"role"'))
-
-
-def known(service):
-    """Every text that the latest request showed or had folded."""
-    return {*texts(sent(service)), *summarised(service)}
 
 
 async def say(agent, *messages, config=THREAD):

@@ -38,7 +38,8 @@ from coordinator import InvalidInput, InvalidItem, SummaryCompactor, WrongLoop
 from coordinator.blocking import BlockingCoordinator
 from coordinator.pydantic_ai import BackgroundCompaction
 from coordinator.recall.tools import TOOLS
-from coordinator.testing import Fault, folded_texts, function_call, message, reasoning, texts
+from coordinator.testing import Fault, function_call, message, reasoning, texts
+from tests.frameworks import known, sent, summarised
 
 pytestmark = pytest.mark.anyio
 
@@ -102,22 +103,6 @@ def stored(history):
     """As it comes back from a database that keeps no order of keys."""
     dumped = json.loads(ModelMessagesTypeAdapter.dump_json(history))
     return ModelMessagesTypeAdapter.validate_json(json.dumps(dumped, sort_keys=True))
-
-
-def sent(service, at=-1):
-    body = service.requests("create")[at]
-    return body.get("messages") or body["input"]
-
-
-def summarised(service):
-    """The texts in the records behind the latest request's summary."""
-    lines = "\n".join(folded_texts(sent(service))).splitlines()
-    return texts(json.loads(line) for line in lines if line.startswith('{"role"'))
-
-
-def known(service):
-    """Every text that the latest request showed or had folded."""
-    return {*texts(sent(service)), *summarised(service)}
 
 
 async def say(agent, prompt, history=(), **options):

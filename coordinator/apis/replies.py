@@ -18,6 +18,8 @@ _ANTHROPIC_COUNTS = (
     "cache_creation_input_tokens",
     "output_tokens",
 )
+RAN_OUT = "model_context_window_exceeded"
+"""Anthropic's reason for stopping a reply."""
 _PARSED = ("parsed", "parsed_output", "parsed_arguments")
 """The clients' streaming helpers add these, and no service takes them back."""
 
@@ -51,7 +53,7 @@ def read_reply(response: object) -> Answer:
 
 
 def ran_out_of_context(response: object) -> bool:
-    return getattr(response, "stop_reason", None) == "model_context_window_exceeded"
+    return getattr(response, "stop_reason", None) == RAN_OUT
 
 
 def _response(reply: Item) -> Answer:

@@ -131,6 +131,11 @@ class Reading(Value, frozen=True):
     memo: dict[Hashable, Any] = {}
     """Work that the runs of one window share."""
 
+    @property
+    def is_stale(self) -> bool:
+        """It resumes a run whose own history may be another window than this one."""
+        return self.run.revision != self.head.log.revision
+
 
 class Begin(Message[Reading], frozen=True):
     limit: int | None = None

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import Generic, TypeVar
 from zlib import crc32
 
+from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator
 from coordinator.core.entry import CHAT
 from coordinator.errors import ContextOverflow, InvalidInput
@@ -24,8 +25,6 @@ Message = TypeVar("Message")
 STAMP = "coordinator_window"
 """The key, in a reply's metadata, of the checksum of how its request differed from the history.
 A provider may bind a reply to all that came before it, and then refuse it in any other window."""
-RAN_OUT = "model_context_window_exceeded"
-"""Anthropic's reason for stopping a reply."""
 
 
 def check_host(host: object) -> None:

@@ -11,9 +11,10 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_config
 
+from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.errors import InvalidInput
-from coordinator.frameworks.call import RAN_OUT, STAMP, ModelCall, check_host
+from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.host import Coordinator
 from coordinator.langchain.dialect import LangChain, with_results_apart

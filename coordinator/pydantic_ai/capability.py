@@ -18,9 +18,10 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Wra
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.models import ModelRequestContext
 
+from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.errors import InvalidInput
-from coordinator.frameworks.call import RAN_OUT, STAMP, ModelCall, check_host
+from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.host import Coordinator
 from coordinator.pydantic_ai.dialect import Piece, PydanticAI, messages_of, pieces_of

@@ -274,9 +274,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if not verdict.faithful:
             measure = replace(measure, correction=None)
         # A run that was resumed after a change may hold deleted items, which we no longer know.
-        stale = self.reading.run.revision != self.reading.head.log.revision
-        rewritten = self.reading.head.log.rewritten > max(self.reading.run.revision, 0)
-        foreign = rewritten or (stale and any(entry.id == NO_ID for entry in request.entries))
+        reading = self.reading
+        foreign = reading.head.log.rewritten > max(reading.run.revision, 0) or (
+            reading.is_stale and any(entry.id == NO_ID for entry in request.entries)
+        )
         run = replace(self.run, revision=-1 if foreign else request.revision)
         entries += after
         return m.Answered(

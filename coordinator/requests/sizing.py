@@ -24,15 +24,17 @@ class Gauge(msgspec.Struct, frozen=True, gc=False):
     def tokens(self, estimate: int) -> int:
         if estimate <= self.estimate:
             return estimate * self.counted // self.estimate
-        # A high count may come from one file that is attached by id, so growth is only doubled.
-        rate = min(max(self.counted / self.estimate, 1), 2)
-        return self.counted + int((estimate - self.estimate) * rate)
+        return self.counted + int((estimate - self.estimate) * self._growth)
 
     def estimate_for(self, tokens: float) -> int:
         if tokens <= self.counted:
             return int(tokens * self.estimate / self.counted)
-        rate = min(max(self.counted / self.estimate, 1), 2)
-        return self.estimate + int((tokens - self.counted) / rate)
+        return self.estimate + int((tokens - self.counted) / self._growth)
+
+    @property
+    def _growth(self) -> float:
+        """A high count may come from one file that is attached by id, so growth is only doubled."""
+        return min(max(self.counted / self.estimate, 1), 2)
 
 
 def gauge_of(reading: Reading) -> Gauge:

@@ -32,22 +32,15 @@ def swapped(
         elif id not in held and id not in marks.forms and not spans.holds(private, id):
             base.append(entry)
 
-    # Where runs overlap, a later turn may have let the run's own request be folded. But the
-    # service's own summary of this run stands for the request too.
-    asked = [
-        entry
-        for entry in entries
-        if (entry.kind is Kind.USER and entry.id >= first.run.read)
-        or (entry.kind, entry.id) == (Kind.COMPACTION, NO_ID)
-    ][-1:]
+    # Where runs overlap, a later turn may have let the run's own request be folded.
+    live = _live_request(entries, first.run.read)
     last_asked = [e.id for e in base if e.kind is Kind.USER][-1:]
-    for live in asked:
-        if live.id < boundary and spans.holds(log.ids, live.id) and last_asked != [live.id]:
-            base = [*(entry for entry in base if entry.id != live.id), live]
+    if live and live.id < boundary and spans.holds(log.ids, live.id) and last_asked != [live.id]:
+        base = [*(entry for entry in base if entry.id != live.id), live]
 
     # Entries that are not the session's keep their places. But a run that was resumed after a
     # compaction may hold old history that we no longer recognise.
-    fresh = first.run.revision == began.log.revision
+    fresh = not first.is_stale
     restored = set() if fresh else set(map(fingerprint, base))
     before: list[Entry] = []
     after: list[Entry] = []
@@ -66,3 +59,13 @@ def swapped(
         elif fresh or entry.kind in PINNED:
             before.append(entry)
     return [*before, *base, *after]
+
+
+def _live_request(entries: Sequence[Entry], first_own: int) -> Entry | None:
+    """The run's last user message, unless the service's own summary of the run stands for it."""
+    for entry in reversed(entries):
+        if (entry.kind, entry.id) == (Kind.COMPACTION, NO_ID):
+            return None
+        if entry.kind is Kind.USER and entry.id >= first_own:
+            return entry
+    return None

@@ -85,23 +85,25 @@ class Cycle:
     async def prepare(self, draft: Draft) -> Request:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
         first, self._requests = not self._requests, self._requests + 1
-        await self.catch_up(draft)
-        request = await self._request(draft)
+        request = await self.catch_up(draft) or await self._request(draft)
         if self._is_crowded(request, first):
             return await self._make_room(draft, request, first)
         return request
 
-    async def catch_up(self, draft: Draft) -> None:
+    async def catch_up(self, draft: Draft) -> Request | None:
         """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
-        it. So a run keeps its window until that is about to overflow, or holds a deleted item."""
+        it. So a run keeps its window until that is about to overflow, or holds a deleted item.
+
+        Returns the request, if it took one to tell that the window can stay.
+        """
         cursor = self.cursor
-        behind = cursor.revision != cursor.head.log.revision
-        if (
-            self._outdated
-            or cursor.holds_deleted
-            or (behind and self._is_crowded(await self._request(draft), first=True))
-        ):
-            await self._look()
+        if not (self._outdated or cursor.holds_deleted):
+            if cursor.revision == cursor.head.log.revision:
+                return None
+            if not self._is_crowded(request := await self._request(draft), first=True):
+                return request
+        await self._look()
+        return None
 
     def _is_crowded(self, request: Request, first: bool) -> bool:
         policy = self.cursor.policy
