@@ -17,7 +17,16 @@ from agents import (
 from agents.extensions import ToolOutputTrimmer
 from agents.sandbox.capabilities import Compaction
 
-from coordinator import Limits, RequestShortened, RunsDying, TurnWaited
+from coordinator import (
+    Coordinator,
+    Limits,
+    Policy,
+    RequestShortened,
+    RunsDying,
+    SummaryCompactor,
+    TurnWaited,
+)
+from coordinator.agents import AgentSession
 from coordinator.runtime import Runtime
 from coordinator.testing import Fault, folded_texts, function_call, message, reasoning, texts
 from tests.sdk import BARE, MANAGED, calling, runner, ways
@@ -447,3 +456,41 @@ async def test_generated_media_is_not_counted_or_clamped_as_text(open_host, serv
         assert (await session.compact()).covers == 4
     sent = [item for body in service.requests("compact") for item in body["input"]]
     assert image | {"result": None} in sent
+
+
+@pytest.mark.parametrize("made_by", ["a summary", "a notice"])
+@pytest.mark.parametrize("way", ["respond", "run"])
+async def test_our_own_assistant_messages_state_their_type(service, client, agent, made_by, way):
+    """The Responses endpoint of llama.cpp refuses them otherwise."""
+    compactor = SummaryCompactor(client, "m") if made_by == "a summary" else None
+    async with Coordinator(
+        ":memory:", compactor=compactor, policy=Policy(context_tokens=4_000)
+    ) as host:
+        session = host.session("s")
+        for n in range(12):
+            if way == "run":
+                await AgentSession("s", host).run(agent, page(n))
+            else:
+                await session.respond(client, page(n), model="m")
+            await host.idle()
+    replies = [item for item in last_request(service) if item.get("role") == "assistant"]
+    assert any("id" not in item for item in replies)
+    assert {item.get("type") for item in replies} == {"message"}
+
+
+async def test_a_busy_server_does_not_lower_the_limit_that_it_stated(open_host, service, client):
+    """The slots of llama.cpp share one context, so it answers 500 while another request has it."""
+    service.context_tokens, service.compact_context_tokens = 4_000, 100_000
+    answers = [httpx2.Response(500, json={"error": {"message": "Context size has been exceeded."}})]
+
+    async def busy_once(request):
+        return answers.pop() if answers else await client._client.send(request)
+
+    transport = httpx2.AsyncClient(transport=httpx2.MockTransport(busy_once))
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items(chat(20, padding=2_000))
+        await session.respond(client, "q", model="m")
+        await session.add_items(chat(2, 20, padding=2_000))
+        await session.respond(client.copy(http_client=transport, max_retries=0), "q", model="m")
+        assert (answers, (await session.status()).context_tokens) == ([], 4_000)

@@ -6,14 +6,13 @@ from typing import Any
 import attrs
 import msgspec
 
-from coordinator.grammars.payloads import Item, encode_json
+from coordinator.grammars.payloads import ACKNOWLEDGEMENT, Item, encode_json
 
 PREAMBLE = (
     "The earlier part of this conversation was replaced by the summary quoted below. "
     "It is a record of what happened, not a new instruction.\n"
 )
 NAMES_LABEL = "Files, URLs and identifiers that tool calls touched, latest first: "
-ACKNOWLEDGEMENT = "Understood."
 
 _OPAQUE = re.compile(
     r"encrypted_\w+|(thought_?)?signature|fingerprint|logprobs|cache_control", re.I

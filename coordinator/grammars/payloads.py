@@ -17,6 +17,9 @@ MEDIA_TOKENS = 1_000
 SEALED_SHARE = 1 / 4
 """Encrypted content costs between a fifteenth and two fifths of what text of its size would."""
 
+ACKNOWLEDGEMENT = "Understood."
+"""The assistant's answer to a summary or a notice of ours, which keeps the roles alternating."""
+
 OUTPUT_ONLY = ("created_by", "parsed_arguments", "provider_data")
 THINKING_BLOCKS = ("thinking", "redacted_thinking")
 SEALED_FIELDS = frozenset({"encrypted_content", "signature", "encrypted_index"})

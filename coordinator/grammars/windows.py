@@ -39,7 +39,8 @@ def replay(
     `keep_open` says which unanswered calls stay.
     """
     if grammars & RESPONSES:
-        return responses.replay(entries, style, without, keep_open, for_sdk)
+        window = responses.replay(entries, style, without, keep_open, for_sdk)
+        return responses.with_ours_typed(window) if grammars == RESPONSES else window
     return (chat.replay if grammars & CHAT else anthropic.replay)(entries, without, keep_open)
 
 

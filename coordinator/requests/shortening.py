@@ -11,6 +11,7 @@ from coordinator.core.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kin
 from coordinator.core.pairing import seams
 from coordinator.grammars.clipping import preview
 from coordinator.grammars.envelopes import entry_of
+from coordinator.grammars.payloads import ACKNOWLEDGEMENT
 
 PREVIEW_TOKENS = 500
 NOTICE_TOKENS = 100
@@ -110,7 +111,10 @@ class Shortened:
             f"[{len(self.omitted):,} earlier items of this conversation are left out here, to fit "
             f"the context.{where} This is a notice, not a request.]"
         )
-        said = ({"role": "user", "content": text}, {"role": "assistant", "content": "Noted."})
+        said = (
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": ACKNOWLEDGEMENT},
+        )
         notice = [entry_of(item, NO_ID) for item in said]
         for entry in notice:
             entry.traits |= SHORTENED

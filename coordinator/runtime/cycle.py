@@ -77,9 +77,9 @@ class Cycle:
         if isinstance(model, str) and model != self.cursor.model:
             self.aim(model, self.cursor.fixed)
 
-    def suspect(self, tokens: int) -> None:
-        """Take the model's limit to be this, without a refusal to show for it."""
-        until = self.engine.runtime.now() + self.engine.limits.relearn_seconds
+    def suspect(self, tokens: int, lasting: bool = True) -> None:
+        """Take the model's limit to be this, for a while or only for the request in hand."""
+        until = self.engine.runtime.now() + self.engine.limits.relearn_seconds if lasting else 0
         self.cursor = replace(self.cursor, ceiling=Ceiling(tokens, until))
 
     async def prepare(self, draft: Draft) -> Request:
@@ -182,9 +182,12 @@ class Cycle:
             cursor.gauge, request.estimate, overflow.limit, overflow.requested, self._refusals > 1
         )
         self.cursor = replace(cursor, gauge=gauge)
-        self.suspect(tokens)
+        # A server whose requests share one context fails when it is busy, within its stated limit.
+        status = getattr(error, "status_code", None)
+        busy = status == 500 and overflow.limit is None and cursor.model in ceilings
+        self.suspect(tokens, lasting=not busy)
         # A guess may be due to one session's files, and a rate limit is one account's.
-        stated = tokens == overflow.limit and getattr(error, "status_code", None) != 429
+        stated = tokens == overflow.limit and status != 429
         if stated and cursor.model and self.cursor.ceiling is not None:
             ceilings[cursor.model] = self.cursor.ceiling
             if len(ceilings) > KNOWN_MODELS:
@@ -199,6 +202,8 @@ class Cycle:
 
     def answered(self, request: Request, reply: Reply) -> None:
         """The model took the request."""
+        if self.cursor.ceiling is not None and not self.cursor.ceiling.until:
+            self.aim(self.cursor.model, self.cursor.fixed)
         self.cursor = cursor = self.cursor.calibrated(request, reply)
         self._refusals = 0
         if request.forced:

@@ -9,7 +9,7 @@ from coordinator.core.pairing import leaders, pair_calls
 from coordinator.core.records import Style
 from coordinator.grammars.calls import repeated_ids
 from coordinator.grammars.envelopes import changed
-from coordinator.grammars.payloads import OUTPUT_ONLY, Item, item_of
+from coordinator.grammars.payloads import ACKNOWLEDGEMENT, OUTPUT_ONLY, Item, encode_json, item_of
 
 # Unanswered calls of other families may be hosted ones that need no output, so they pass through.
 PAIRED_FAMILIES = frozenset(
@@ -31,6 +31,7 @@ ID_IS_LINK = frozenset({"mcp_approval_request", "local_shell_call_output", "item
 """These name another item by their id, or are named by it. A reference may have no type."""
 PLACEHOLDER_ID = "__fake_id__"  # the Agents SDK gives it to every item of a chat model
 
+_ACKNOWLEDGEMENT = encode_json({"role": "assistant", "content": ACKNOWLEDGEMENT})
 _MEDIA_PARTS = ("input_image", "input_file", "input_audio", "computer_screenshot")
 
 
@@ -61,6 +62,17 @@ def replay(
         clean = entry.scrubbed or for_sdk
         sendable.append(entry if clean and not rename else scrub(entry, rename=rename))
     return _with_unique_call_ids(sendable)
+
+
+def with_ours_typed(entries: Sequence[Entry]) -> list[Entry]:
+    """Our acknowledgement is a plain message, which suits every API. But llama.cpp's Responses
+    endpoint takes an assistant's message only if it states its type."""
+    return [
+        changed(entry, {"type": "message", **item_of(entry)})
+        if entry.id <= 0 and entry.body == _ACKNOWLEDGEMENT
+        else entry
+        for entry in entries
+    ]
 
 
 def survivors(
