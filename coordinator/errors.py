@@ -120,6 +120,10 @@ class RetainedOverflow(CompactionError):
     """What earlier summaries retained leaves the compactor no room for more."""
 
 
+class ServerBusy(CompactionError):
+    """Other requests fill a context that the server shares among them."""
+
+
 class ResponseNotFound(CompactionError):
     """The service no longer holds the response that was to be compacted."""
 

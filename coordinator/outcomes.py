@@ -32,6 +32,7 @@ class Reason(StrEnum):
     BACKING_OFF = "backing_off"
     IN_PROGRESS = "in_progress"
     QUEUE_FULL = "queue_full"
+    SERVER_BUSY = "server_busy"
     STALE = "stale"
     HOST_CLOSED = "host_closed"
 
@@ -72,6 +73,7 @@ _EXPLANATIONS = {
     ),
     Reason.NO_GROWTH: "too little has been added since the last attempt to pay for another",
     Reason.BACKING_OFF: "the last attempt failed, and the next one is not due yet",
+    Reason.SERVER_BUSY: "other requests fill the context that the compactor's server shares",
     Reason.IN_PROGRESS: "another worker is compacting this session",
     Reason.QUEUE_FULL: "Limits.queued_compactions sessions are waiting already",
     Reason.STALE: "a deletion, an undo, a filter's mark or a newer attempt voided the result",

@@ -8,11 +8,13 @@ import pytest
 
 from coordinator import (
     CompactionDiscarded,
+    ContextOverflow,
     Limits,
     Reason,
     Skipped,
     StoreError,
     StoreUnavailable,
+    Summary,
 )
 from coordinator.blocking import BlockingCoordinator
 from coordinator.core.records import Compacting
@@ -152,3 +154,30 @@ async def test_a_fork_copies_nothing_that_was_deleted_while_it_read(open_host, s
         fork = await host.session("s").fork("copy")
         assert await fork.transcript() == kept
     assert b"hunter2" not in Path(sqlite_path).read_bytes()
+
+
+async def test_an_old_message_is_not_kept_whole_for_a_deleted_question(open_host, service, client):
+    service.context_tokens = 1_000
+    async with open_host(compactor=None) as host:
+        session = host.session("s")
+        await session.add_items([user("long " * 2_000)])
+        async with session.turn("q") as turn:
+            await turn.add_items([])
+            assert await session.pop_item() == user("q")
+            await turn.respond(client, model="m")
+        assert len(await session.transcript()) == 2
+
+
+async def test_a_piece_that_was_halved_too_far_still_gets_its_try(open_host):
+    class RefusesOnce:
+        refusals = 1
+
+        async def compact(self, items):
+            if self.refusals:
+                self.refusals -= 1
+                raise ContextOverflow("too long")
+            return Summary([user("retained " * 200), SUMMARY])
+
+    async with open_host(compactor=RefusesOnce()) as host:
+        await host.session("s").add_items(chat(4))
+        assert (await host.session("s").compact()).covers == 8

@@ -14,6 +14,8 @@ from coordinator import (
     ContextOverflow,
     InvalidInput,
     OpenAICompactor,
+    Reason,
+    Skipped,
     SummaryCompactor,
     Usage,
 )
@@ -35,6 +37,13 @@ TRIP_IN_CHINESE = [
     assistant("好的。已经为您预订了航班和市中心的酒店。总价是八百六十欧元。"),
 ]
 GOOD = "Marta Sousa flies to Lisbon on TP1342 in March, by the window, with no peanuts."
+
+
+BUSY = httpx2.Response(500, json={"error": {"message": "Context size has been exceeded."}})
+TOO_LONG = httpx2.Response(
+    400,
+    json={"error": {"message": "request (2308 tokens) exceeds the context size (2048 tokens)"}},
+)
 
 
 def reply(content, finish="stop", read=10, written=5, **message):
@@ -317,3 +326,23 @@ def test_accounts_and_wrong_clients(service):
     ]:
         with pytest.raises(InvalidInput, match="Async"):
             kind(client, "m")
+
+
+async def test_a_server_that_states_its_limit_is_only_busy_when_it_fails(open_host):
+    compactor, sent = answering(TOO_LONG, BUSY, reply(GOOD))
+    async with open_host(compactor=compactor) as host:
+        session = host.session("s")
+        await session.add_items(TRIP)
+        assert await session.compact() == Skipped(Reason.SERVER_BUSY)
+        assert (len(sent), (await session.status()).last_error) == (2, None)
+        assert (await session.compact()).covers == len(TRIP)
+
+
+async def test_a_server_that_may_be_busy_gets_less_and_is_not_given_up(open_host):
+    compactor, sent = answering(BUSY)
+    async with open_host(compactor=compactor) as host:
+        await host.session("s").add_items(TRIP)
+        with pytest.raises(CompactionError, match="just now") as failure:
+            await host.session("s").compact()
+    assert not failure.value.permanent
+    assert len(json.dumps(sent[1])) < len(json.dumps(sent[0]))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.compaction.selection import Filtering, Selection, Selector
+from coordinator.compactors.overflow import may_be_busy
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
 from coordinator.core import spans
@@ -23,6 +24,7 @@ from coordinator.errors import (
     ContextOverflow,
     CoordinatorError,
     ResponseNotFound,
+    ServerBusy,
     UnreadableSummary,
 )
 from coordinator.grammars.clipping import clamp
@@ -90,6 +92,8 @@ class Folding:
                 return await self._fold()
             except _Void:
                 return Reason.STALE
+            except ServerBusy:  # no backoff: a turn that waits for room leaves the server free
+                return Reason.SERVER_BUSY
             except CoordinatorError as error:
                 return error
             finally:
@@ -179,8 +183,8 @@ class Folding:
                     chosen = await self._compute(new, partial(_clamped, chosen, old, pieces.clamp))
                 try:
                     summary, paid = await self._send(chosen.sent), True
-                except ContextOverflow:
-                    pieces.refused(size_of(new) // BYTES_PER_TOKEN)
+                except ContextOverflow as error:
+                    pieces.refused(size_of(new) // BYTES_PER_TOKEN, may_be_busy(error))
                     continue
             if pieces.is_last and not paid:
                 return Reason.NOTHING_TO_FOLD

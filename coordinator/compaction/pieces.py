@@ -24,6 +24,7 @@ class Pieces:
         self._capacity = capacity
         self._retained = 0
         self._learned = math.inf
+        self._in_doubt = False
         self.start = self.stop = 0
         self.clamp = math.inf
         """The tokens to cut the piece down to, if it cannot be parted and is still too large."""
@@ -35,7 +36,8 @@ class Pieces:
     def choose(self, retained: int) -> None:
         """Whole turns if one fits, else whole rounds, else the least that cannot be parted."""
         self._retained = retained
-        room = min(self._learned, self._capacity - retained)
+        # Halving may have gone too far, so the least piece that is worth a call gets its try.
+        room = min(max(self._learned, retained * LEAST_ROOM), self._capacity - retained)
         if room < min(retained * LEAST_ROOM, self._totals[-1] - self._totals[self.start]):
             raise self._no_room()
         reach = bisect_right(self._totals, self._totals[self.start] + room) - 1
@@ -52,7 +54,8 @@ class Pieces:
             self.clamp = min(self.clamp, room)
         return True
 
-    def refused(self, tokens: int) -> None:
+    def refused(self, tokens: int, maybe_busy: bool) -> None:
+        self._in_doubt |= maybe_busy
         if not self._halve():
             self.clamp = min(self.clamp, tokens) // 2
             if self.clamp < max(self._retained * LEAST_ROOM, LEAST_CLAMP_TOKENS):
@@ -66,11 +69,15 @@ class Pieces:
         return self._seams[min(bisect_right(self._seams, self.start), len(self._seams) - 1)]
 
     def _halve(self) -> bool:
-        if self.stop > self._least:
-            self._learned = (self._totals[self.stop] - self._totals[self.start]) // 2
-        return self.stop > self._least
+        tokens = self._totals[self.stop] - self._totals[self.start]
+        if self.stop <= self._least or tokens <= self._retained * LEAST_ROOM:
+            return False
+        self._learned = tokens // 2
+        return True
 
     def _no_room(self) -> CompactionError:
+        if self._in_doubt:
+            return CompactionError("the server has no room for even a small piece just now")
         if not self._retained:
             return ContextOverflow("the compactor refuses even one clamped item", permanent=True)
         return RetainedOverflow(

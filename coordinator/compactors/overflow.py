@@ -94,6 +94,13 @@ def overflow_of(error: BaseException) -> Overflow | None:
     return found
 
 
+def may_be_busy(error: BaseException) -> bool:
+    """Whether an overflow may pass. Requests to llama.cpp share one context, and when together
+    they fill it, each gets a 500 that states no limit."""
+    failed = any(getattr(link, "status_code", None) == 500 for link in _causes(error))
+    return failed and overflow_of(error) == Overflow()
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:

@@ -9,10 +9,16 @@ from coordinator.compactors.budget import LEAST_TOKENS, Budget, budget_for
 from coordinator.compactors.chat import Answer, AnthropicChat, OpenAIChat
 from coordinator.compactors.judging import TINY_BYTES, fault_of
 from coordinator.compactors.names import latest_names
-from coordinator.compactors.overflow import overflow_of
+from coordinator.compactors.overflow import may_be_busy, overflow_of
 from coordinator.compactors.protocol import Summary
 from coordinator.compactors.record import Record, record_of, summary_items
-from coordinator.errors import CompactionError, ContextOverflow, InvalidInput, UnreadableSummary
+from coordinator.errors import (
+    CompactionError,
+    ContextOverflow,
+    InvalidInput,
+    ServerBusy,
+    UnreadableSummary,
+)
 from coordinator.grammars.payloads import Item
 from coordinator.policy import Mode, check_mode
 from coordinator.usage import NO_USAGE, Usage
@@ -75,6 +81,7 @@ class SummaryCompactor:
 
         # What the server's answers have shown.
         self._context: int | None = None
+        self._states_limit = False
         self._longest_reply: int | None = None
         self._thinks = False
         self._setbacks: dict[int, int] = {}
@@ -154,7 +161,9 @@ class SummaryCompactor:
             answer = await self._chat.ask(self._prompt, text, max_tokens)
         except ContextOverflow as error:
             if (overflow := overflow_of(error)) and overflow.limit:
-                self._context = overflow.limit
+                self._context, self._states_limit = overflow.limit, True
+            elif self._states_limit and may_be_busy(error):
+                raise ServerBusy("other requests fill the server's context") from None
             raise
         billed.append(answer.usage)
         return answer

@@ -164,7 +164,9 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if not (too_large or policy.preview_tokens):
             return Request(valid, self.revision, estimate, tokens)
 
-        shorter = Shortened(valid, draft.has_request)
+        # If the question was deleted meanwhile, an older message must not be kept whole for it.
+        asked = [entry.id for entry in draft.entries if entry.kind is Kind.USER][-1:]
+        shorter = Shortened(valid, draft.has_request and any(e.id in asked for e in valid))
         if policy.preview_tokens:
             shorter.preview_outputs(policy.preview_tokens)
         wanted = crowded = shorter.tokens

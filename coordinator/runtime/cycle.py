@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compactors.api import is_unreadable
-from coordinator.compactors.overflow import Overflow, overflow_of
+from coordinator.compactors.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.core import messages as m
 from coordinator.core.entry import ANY_GRAMMAR, tokens_of
 from coordinator.core.log import narrowed
@@ -182,12 +182,9 @@ class Cycle:
             cursor.gauge, request.estimate, overflow.limit, overflow.requested, self._refusals > 1
         )
         self.cursor = replace(cursor, gauge=gauge)
-        # A server whose requests share one context fails when it is busy, within its stated limit.
-        status = getattr(error, "status_code", None)
-        busy = status == 500 and overflow.limit is None and cursor.model in ceilings
-        self.suspect(tokens, lasting=not busy)
+        self.suspect(tokens, lasting=not (cursor.model in ceilings and may_be_busy(error)))
         # A guess may be due to one session's files, and a rate limit is one account's.
-        stated = tokens == overflow.limit and status != 429
+        stated = tokens == overflow.limit and getattr(error, "status_code", None) != 429
         if stated and cursor.model and self.cursor.ceiling is not None:
             ceilings[cursor.model] = self.cursor.ceiling
             if len(ceilings) > KNOWN_MODELS:

@@ -58,7 +58,7 @@ def name_of(item: Item) -> Name:
     )
     if text == "yes":
         return str(item["id"]).removeprefix("msg_")
-    if text[0] in "[N":
+    if text.startswith(("[", "Understood")):
         return NOTICE
     name = text.partition(".")[0]
     return (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)

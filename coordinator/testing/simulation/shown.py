@@ -81,6 +81,11 @@ class Shown:
         if request.paused_run is None:
             return True
         states = self._history.states(request.session, request.paused_run, request.ended)
+        # A twin that has left the window is taken for one that is still in it.
+        if name[0] == "t" and any(
+            twin[0] == "t" and twin not in states[-1].window for twin in request.shows or ()
+        ):
+            return False
         return len({state.checkpoint for state in states}) == 1 or not any(
             original(name) in map(original, state.checkpoint.names + state.covered)
             for state in states
