@@ -20,7 +20,7 @@ from agents import (
 
 from coordinator.testing import Fault, function_call, message
 from tests.sdk import BARE, MANAGED, model_filter, ways
-from tests.support import call, chat, output, sent_to_compactor, user
+from tests.support import call, chat, kinds, output, sent_to_compactor, user
 
 pytestmark = pytest.mark.anyio
 
@@ -165,3 +165,22 @@ async def test_of_a_preview_made_ahead_of_the_filter_only_the_preview_is_folded(
             await turn.record({"output": [message("done")]}, sent=redact(turn.input))
         assert (await host.session("s").compact()).covers == 4
     assert SECRET not in str(service.requests("compact"))
+
+
+@ways(*MANAGED)
+async def test_a_summary_that_a_resumed_run_hides_stays_hidden(open_host, service, agent, run):
+    hide = model_filter(lambda items: [i for i in items if i.get("type") != "compaction"])
+    service.script([function_call("risky")])
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items(chat(2))
+        await session.compact()
+        paused = await run(host, agent, "go")
+        await session.add_items([user("by mistake")])
+        await session.pop_item()
+        state = paused.to_state()
+        state.approve(paused.interruptions[0])
+        await run(host, agent, state, run_config=RunConfig(call_model_input_filter=hide))
+        await session.compact()
+    assert "compaction" not in kinds(service.requests("create")[-1]["input"])
+    assert "compaction" not in kinds(service.requests("compact")[-1]["input"])

@@ -179,5 +179,19 @@ async def test_a_piece_that_was_halved_too_far_still_gets_its_try(open_host):
             return Summary([user("retained " * 200), SUMMARY])
 
     async with open_host(compactor=RefusesOnce()) as host:
-        await host.session("s").add_items(chat(4))
-        assert (await host.session("s").compact()).covers == 8
+        await host.session("s").add_items(chat(5))
+        assert (await host.session("s").compact()).covers == 10
+
+
+async def test_a_turn_keeps_its_question_when_its_own_summary_is_not_applied(open_host):
+    async with open_host() as host, host.session("s").turn("mine", overlap=True) as turn:
+        session = host.session("s")
+        await turn.add_items([])
+        await answer(session, "theirs")
+        await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
+        await answer(session, "theirs again")
+        await session.compact()
+        await session.add_items([user("by mistake")])
+        await session.pop_item()
+        await turn.add_items([output("c")])
+        assert texts(item for item in turn.input if item.get("role") == "user")[-1] == "mine"

@@ -49,9 +49,7 @@ def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
         if links.intersection(pause.links) or not (links or pause.links):
             # A newer checkpoint may hold items in another form than the run had them in.
             same = pause.run.revision == head.log.revision
-            had = [
-                e for e in window if spans.holds(pause.had, e.id) and (same or 0 < e.id == e.key)
-            ]
+            had = [e for e in window if spans.holds(pause.had, e.id) and (same or e.id == e.key)]
             return m.Reading(head, pause.run, had, policy)
     if head.log.cleared and answered and not links:
         raise SessionCleared("the run that this write resumes is no longer in the session")

@@ -9,7 +9,7 @@ from coordinator.core.context import Context, Due
 from coordinator.core.cuts import choose_cut, marked
 from coordinator.core.entry import Entry, Kind, tokens_of
 from coordinator.core.messages import AUTOMATIC, Order
-from coordinator.core.records import Followed, ResponseRef
+from coordinator.core.records import BackingOff, Followed, ResponseRef
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State, is_candidate
 from coordinator.events import CompactionSkipped, CompactionStalled
@@ -206,8 +206,8 @@ def _usable_response(state: State, order: Order, explicit: bool) -> ResponseRef 
 
 
 def _has_grown(state: State, stop: int, policy: Policy) -> bool:
-    window, size, failure = state.window, state.head.size, state.head.compaction.failure
-    if failure and window.tail_tokens <= failure.refused_tokens * (1 + GROWTH):
+    window, size, phase = state.window, state.head.size, state.head.compaction.phase
+    if isinstance(phase, BackingOff) and window.tail_tokens <= phase.refused_tokens * (1 + GROWTH):
         return False
     if policy.should_compact is not None or not window.base:
         return True

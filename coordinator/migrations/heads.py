@@ -32,7 +32,7 @@ def new_head(
         log,
         checkpoints,
         _marks(old),
-        _runs(old, incarnation),
+        _runs(old, incarnation, checkpoints.last_made),
         Size(correction=old.bias and old.bias + surplus, unremoved=old.overhead),
         _compaction(old),
         append_keys=old.keys,
@@ -72,14 +72,17 @@ def _marks(old: format1.Head) -> Marks:
     )
 
 
-def _runs(old: format1.Head, incarnation: int) -> Runs:
+def _runs(old: format1.Head, incarnation: int, last_made: int) -> Runs:
+    def pause(p: format1.Pause) -> Pause:
+        # Which summary it had was not recorded, and is known only if the window is the same.
+        had = spans.within(p.had, last_made if p.run.shape == old.shape else 1)
+        run = Run(incarnation, p.run.shape, p.run.read, p.run.whole, p.run.own)
+        return Pause(p.links, run, had)
+
     return Runs(
         Style(old.style.omit_reasoning_ids, old.style.unstored),
         tuple(ResponseRef(ref.id, ref.holds, ref.exact) for ref in old.responses),
-        tuple(
-            Pause(p.links, Run(incarnation, p.run.shape, p.run.read, p.run.whole, p.run.own), p.had)
-            for p in old.pauses
-        ),
+        tuple(map(pause, old.pauses)),
         deferred=old.undecided,
     )
 

@@ -78,7 +78,8 @@ def pause(cursor: Cursor, links: tuple[str, ...]) -> Pause | None:
     if not cursor.reading.certain:
         return None
     if run.whole:
-        return Pause(links, run, (spans.LOWEST, run.read))
+        summaries = spans.of(entry.id for entry in cursor.had if entry.id < 0)
+        return Pause(links, run, spans.add(summaries, 1, run.read))
     return Pause(links, run, spans.of(e.id for e in cursor.had if not e.traits & SHORTENED))
 
 

@@ -33,7 +33,7 @@ def swapped(
             base.append(entry)
 
     # Where runs overlap, a later turn may have let the run's own request be folded.
-    live = _live_request(entries, first.run.read)
+    live = _live_request(entries, first.run.read, base)
     last_asked = [e.id for e in base if e.kind is Kind.USER][-1:]
     if live and live.id < boundary and spans.holds(log.ids, live.id) and last_asked != [live.id]:
         base = [*(entry for entry in base if entry.id != live.id), live]
@@ -61,10 +61,12 @@ def swapped(
     return [*before, *base, *after]
 
 
-def _live_request(entries: Sequence[Entry], first_own: int) -> Entry | None:
-    """The run's last user message, unless the service's own summary of the run stands for it."""
+def _live_request(entries: Sequence[Entry], first_own: int, base: Sequence[Entry]) -> Entry | None:
+    """The run's last user message, unless the service's own summary of the run is in `base`."""
     for entry in reversed(entries):
-        if (entry.kind, entry.id) == (Kind.COMPACTION, NO_ID):
+        if (entry.kind, entry.id) == (Kind.COMPACTION, NO_ID) and any(
+            e.kind is Kind.COMPACTION and fingerprint(e) == fingerprint(entry) for e in base
+        ):
             return None
         if entry.kind is Kind.USER and entry.id >= first_own:
             return entry
