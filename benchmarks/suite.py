@@ -42,16 +42,16 @@ ROWS = {
     "run": Row(
         "AgentSession.run on 60,000 tokens",
         whole_turns,
-        {"sessions": 1, "turns": 40, "tokens": 60_000},
-        {"turns": 2, "tokens": 2_000},
+        {"sessions": 6, "turns": 40, "tokens": 60_000},
+        {"sessions": 1, "turns": 2, "tokens": 2_000},
         (OURS, SQLITE_PEER, sides.BARE),
         by="processor_ms",
     ),
     "respond": Row(
         "respond on 60,000 tokens",
         whole_turns,
-        {"sessions": 1, "turns": 40, "tokens": 60_000},
-        {"turns": 2, "tokens": 2_000},
+        {"sessions": 6, "turns": 40, "tokens": 60_000},
+        {"sessions": 1, "turns": 2, "tokens": 2_000},
         (sides.RESPOND, SQLITE_PEER),
         by="processor_ms",
     ),
@@ -89,7 +89,7 @@ ROWS = {
     "single": Row(
         "One caller, SQLite",
         read_and_append,
-        {"sessions": 1, "writers": 1, "turns": 40},
+        {"sessions": 1, "writers": 1, "turns": 100},
         {"turns": 5},
         (OURS, SQLITE_PEER),
     ),
@@ -112,7 +112,7 @@ ROWS = {
     "stall": Row(
         "Whole runs, 50 ms model, 2 s compactor",
         whole_turns,
-        {"sessions": 4, "turns": 40, "model_seconds": 0.05, "compact_seconds": 2},
+        {"sessions": 4, "callers": 4, "turns": 40, "model_seconds": 0.05, "compact_seconds": 2},
         {"sessions": 1, "turns": 12, "model_seconds": 0, "compact_seconds": 0.01},
         (OURS, SQLITE_PEER, sides.OFF),
         by="p99_ms",

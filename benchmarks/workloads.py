@@ -146,7 +146,7 @@ async def interleave(side, setting, *, sessions, writers, seconds, compact_secon
 
 
 async def whole_turns(
-    side, setting, *, sessions, turns, tokens=0, model_seconds=0, compact_seconds=0
+    side, setting, *, sessions, turns, callers=1, tokens=0, model_seconds=0, compact_seconds=0
 ):
     """Each turn reads a window that starts at `tokens`, calls the model and stores its reply."""
     setting.service.latency, setting.service.compact_latency = model_seconds, compact_seconds
@@ -159,11 +159,11 @@ async def whole_turns(
     await side.take_turn(spare, "The libraries import and build much on their first request.")
     meter = Meter(side, setting)
 
-    async def converse(n):
-        await anyio.sleep(model_seconds * n / sessions)  # users do not arrive in step
-        for question in questions[-turns:]:
+    async def converse(caller):
+        await anyio.sleep(model_seconds * caller / callers)  # users do not arrive in step
+        for n, question in itertools.product(range(caller, sessions, callers), questions[-turns:]):
             answer = await meter.timed(side.take_turn(handles[n], question))
             written[n] += ({"role": "user", "content": text} for text in (question, answer))
 
-    figures = await meter.run(partial(converse, n) for n in range(sessions))
+    figures = await meter.run(partial(converse, caller) for caller in range(callers))
     return figures | await _count_lost(setting, handles, written)

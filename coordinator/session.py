@@ -30,7 +30,7 @@ from coordinator.recall.sources import Source
 from coordinator.recall.tools import answer
 from coordinator.recall.words import terms_of
 from coordinator.runtime.engine import Engine
-from coordinator.runtime.environment import encode, is_light
+from coordinator.runtime.environment import encode
 from coordinator.runtime.forking import forked
 from coordinator.runtime.mirror import Mirror
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
@@ -96,11 +96,7 @@ class Session:
     async def get_items(self, limit: int | None = None) -> list[Any]:
         """The window, or its last `limit` items, as dicts that the caller owns."""
         check_count("limit", limit)
-        engine = self._engine()
-        window = await engine.registry.ask(self.session_id, m.GetWindow(limit))
-        if is_light(len(window.entries), window.most_bytes):
-            return items_of(window.entries)
-        return await engine.runtime.compute(window.entries, partial(items_of, window.entries))
+        return await self._engine().readers.read(self.session_id, limit)
 
     async def transcript(self, *, start: int = 0, limit: int | None = None) -> list[Item]:
         """The originals from position `start`, whatever has been folded. Dropped ones are gone."""

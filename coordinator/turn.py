@@ -70,9 +70,10 @@ class Turn:
                 await engine.turns.enter(self._session_id, ticket)
             cycle = self._cycle = await Cycle.start(engine, self._session_id, m.Begin(self._limit))
             refuse_if_followed(cycle.cursor.head)
-            self._aim()
-            self._next = await cycle.prepare(self._draft())
-            self._handed = cycle.cursor.newer
+            if self._target is None:  # otherwise `_respond` comes next
+                self._aim()
+                self._next = await cycle.prepare(self._draft())
+                self._handed = cycle.cursor.newer
         except BaseException:
             self._cycle = None
             self._leave()
@@ -161,11 +162,10 @@ class Turn:
 
     async def _respond(self, target: Target) -> Any:
         cycle, compute = self._open(), self._engine().runtime.compute
-        prepared = self._next if target is self._target else None
         self._target = target
         self._aim()
         draft = self._draft()
-        request = prepared or await cycle.prepare(draft)
+        request = await cycle.prepare(draft)
         while True:
             send = await compute(request.entries, partial(target.request, request.entries))
             try:

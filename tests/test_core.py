@@ -64,10 +64,11 @@ def deliver(tables, replica, message, context):
         if replica.version == tables.version("s"):
             break
         replica.rewind()
-    if replica.changed:
-        for write in replica.writes(context.now, writer=0):
-            tables.apply(write)
-            replica.committed(write)
+    unwritten = replica.changed
+    while unwritten:
+        tables.apply(write := replica.next_write(context.now, writer=0))
+        replica.committed(write)
+        unwritten = replica.has_more
     replica.settle()
     while tables.sweep():
         pass

@@ -203,7 +203,7 @@ async def test_a_frozen_workers_compaction_is_taken_over(open_host):
     thawed, slow, quick = anyio.Event(), Timed(100), Timed()
 
     class Freezing(Inline):
-        async def run_in_store_thread(self, call):
+        async def run_in_store_thread(self, call, busy=False):
             if slow.times:
                 with anyio.CancelScope(shield=True):
                     await thawed.wait()

@@ -137,3 +137,14 @@ async def test_compact_status_and_undo(open_host, any_db):
         assert await session.undo_compaction()
         assert await session.get_items() == await session.transcript()
         assert not await session.undo_compaction()
+
+
+@pytest.mark.parametrize("padding", [0, 600_000])
+async def test_readers_who_ask_together_each_own_their_items(open_host, padding):
+    item = {"role": "user", "content": [{"type": "input_text", "text": "x" + "." * padding}]}
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items([item] * 4)
+        first, *others = await gather(*(session.get_items(limit) for limit in (None, None, 1)))
+        first[0]["content"].clear()
+        assert [first[1:], *others] == [[item] * 3, [item] * 4, [item]]

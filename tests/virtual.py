@@ -18,7 +18,7 @@ class Inline(Runtime):
         await trio.lowlevel.checkpoint()
         return call()
 
-    async def run_in_store_thread(self, call):
+    async def run_in_store_thread(self, call, busy=False):
         return await self.run_blocking(call, None)
 
 

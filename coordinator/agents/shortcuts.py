@@ -9,7 +9,7 @@ from typing import Any
 
 from agents import OpenAIResponsesModel
 
-from coordinator.apis.splicing import Encoded, SplicingClient, can_splice
+from coordinator.splicing import Encoded, SplicingClient, can_splice
 
 _own: Any = OpenAIResponsesModel
 

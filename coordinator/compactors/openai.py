@@ -22,6 +22,7 @@ from coordinator.grammars.payloads import Item, items_of
 from coordinator.grammars.windows import assemble, replay
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
+from coordinator.splicing import Encoded, SplicingClient, can_splice
 from coordinator.usage import Usage
 from coordinator.windows import is_compaction
 
@@ -62,14 +63,18 @@ class OpenAICompactor:
             raise InvalidInput("OpenAICompactor needs an AsyncOpenAI client")
         # The host retries, with backoff and a pause shared by all sessions.
         # Reaching `responses` imports much of `openai`, which is better done now than mid-turn.
-        self._responses = client.with_options(max_retries=0).responses.with_raw_response
+        client = client.with_options(max_retries=0)
+        self._splices = can_splice(client, client.responses)
+        self._responses = (
+            SplicingClient(client) if self._splices else client
+        ).responses.with_raw_response
         self._options = {"model": model, **options}
         self.account = account_of(client)
         self.mode = check_mode(mode)
         self.max_input_tokens = max_input_tokens
 
     async def compact(self, items: list[Item]) -> Summary:
-        return await self._summary({"input": items})
+        return await self._summary({"input": Encoded.of(items) if self._splices else items})
 
     async def compact_response(self, response_id: str) -> Summary:
         return await self._summary({"previous_response_id": response_id})

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -29,10 +30,10 @@ NOT_TEXT = SEALED_FIELDS | {
     *("cache_control", "extra_content", *OUTPUT_ONLY),
 }
 
+_MEDIA_BYTES = MEDIA_TOKENS * BYTES_PER_TOKEN
 _BARE_MEDIA_FIELDS = ("result", "data", "file_data")
 _DATA_URL = re.compile(r"data:[\w.+/-]{1,100};base64,")
 _BASE64 = re.compile(r"[\w+/=-]{1000}", re.ASCII)
-_SIGNS_OF_MEDIA = (b";base64,", b'data":"', b'"result":"', b'"encrypted_', b'"signature"')
 
 decode_item = msgspec.json.Decoder(Item).decode
 encode_json = msgspec.json.Encoder().encode
@@ -57,13 +58,23 @@ def is_media(field: str, value: str) -> bool:
 
 def estimate_tokens(item: Item, body: bytes) -> int:
     size = len(body)
-    if size > 1_000 and any(map(body.__contains__, _SIGNS_OF_MEDIA)):
-        for field, value in _strings("", item, skip=()):
+    return (size - _free_bytes(item.items()) if size > 1_000 else size) // BYTES_PER_TOKEN + 1
+
+
+def _free_bytes(fields: Iterable[tuple[str, Any]]) -> int:
+    """Those of encrypted content and media that cost no tokens."""
+    free = 0
+    for field, value in fields:
+        if type(value) is str:
             if field in SEALED_FIELDS:
-                size -= int(len(value) * (1 - SEALED_SHARE))
-            elif is_media(field, value):
-                size -= max(0, len(value) - MEDIA_TOKENS * BYTES_PER_TOKEN)
-    return size // BYTES_PER_TOKEN + 1
+                free += int(len(value) * (1 - SEALED_SHARE))
+            elif len(value) > _MEDIA_BYTES and is_media(field, value):
+                free += len(value) - _MEDIA_BYTES
+        elif type(value) is dict:
+            free += _free_bytes(value.items())
+        elif value and type(value) is list:
+            free += _free_bytes(zip(repeat(field), value))
+    return free
 
 
 def texts_in(item: Item) -> list[str]:

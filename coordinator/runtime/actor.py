@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -53,7 +53,6 @@ class Decided(msgspec.Struct):
     actor: "Actor"
     answers: list[Any]
     effects: Sequence[Effect]
-    writes: Iterator[Write] | None = None
     write: Write | None = None
 
     def set(self, current: bool) -> None:
@@ -137,14 +136,14 @@ class Actor:
                 await self._bell.wait()
                 continue
             # Only these letters were sent before the load, so only for them is it fresh.
-            letters, fresh = self.mailbox.copy(), False
-            replica, window = self._replica, letters[0].message.needs_window
+            count, fresh = len(self.mailbox), False
+            replica, window = self._replica, self.mailbox[0].message.needs_window
             try:
                 while (read := replica.next_read(window)) is not None:
                     replica.absorb(read, await self._shared.store.read(read))
                     fresh = True
                 if not self._stopped:
-                    self._decide(letters, fresh)
+                    self._decide(self.mailbox[:count], fresh)
             except SessionDamaged as error:  # a clear behind this letter can still succeed
                 self._replica = Replica(self.session_id)
                 self._answer([error])
@@ -174,15 +173,18 @@ class Actor:
                     return
                 break
 
-        decided = self._decided = Decided(self, answers, context.effects)
+        decided = self._decided = Decided(self, answers, context.effects or ())
         if replica.changed:
-            decided.writes = replica.writes(context.now, shared.store.writer)
-            decided.write = next(decided.writes)
-            shared.store.write(decided.write, decided)
+            self._write(decided, context.now)
         elif fresh:
             self.on_stored(True)
         else:
             shared.store.check(self.session_id, replica.version, decided)
+
+    def _write(self, decided: Decided, now: float) -> None:
+        store = self._shared.store
+        decided.write = self._replica.next_write(now, store.writer)
+        store.write(decided.write, decided)
 
     def on_stored(self, current: bool) -> None:
         """The store says whether the version that we decided on was still its own."""
@@ -197,11 +199,10 @@ class Actor:
                 self.on_error(StoreUnavailable("other workers keep changing this session first"))
             self._bell.ring()
             return
-        if decided.writes is not None and decided.write is not None:
+        if decided.write is not None:
             replica.committed(decided.write)
-            decided.write = next(decided.writes, None)
-            if decided.write is not None:
-                self._shared.store.write(decided.write, decided)
+            if replica.has_more:
+                self._write(decided, decided.write.touched)
                 return
         self._decided = None
         replica.settle()

@@ -21,6 +21,7 @@ from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
 from coordinator.runtime.lanes import Waiter
 from coordinator.runtime.listener import Listener, OnEvent
+from coordinator.runtime.parsing import Readers
 from coordinator.runtime.registry import Registry
 from coordinator.runtime.replica import landed
 from coordinator.runtime.tenants import Tenants
@@ -72,6 +73,7 @@ class Engine:
         self.registry = Registry(
             context, self.store, runtime, self._perform, lambda run: self._spawn(self._tasks, run)
         )
+        self.readers = Readers(self.registry)
         self.scheduler = Scheduler(limits.compactions, tenants.many, runtime.new_reply)
         services = Services(
             tenants, limits, self.registry, self.store, self.scheduler, runtime, self.hooks

@@ -42,8 +42,8 @@ class Runtime:
         """Run `call` off the loop. Cancelling abandons it."""
         return await anyio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)
 
-    async def run_in_store_thread(self, call: Callable[[], T]) -> T:
-        return await self.store_thread.run(call)
+    async def run_in_store_thread(self, call: Callable[[], T], busy: bool = False) -> T:
+        return await self.store_thread.run(call, busy)
 
     def close(self) -> None:
         self.store_thread.close()
@@ -53,11 +53,9 @@ class Runtime:
         return await self.compute_on(len(entries), call, size_of(entries))
 
     async def compute_on(self, count: int, call: Callable[[], T], size: int = 0) -> T:
-        return call() if is_light(count, size) else await self.run_blocking(call, self._workers)
-
-
-def is_light(items: int, size: int) -> bool:
-    return items <= INLINE_ITEMS and size <= INLINE_BYTES
+        if count <= INLINE_ITEMS and size <= INLINE_BYTES:
+            return call()
+        return await self.run_blocking(call, self._workers)
 
 
 async def encode(items: Iterable[object], limits: Limits, first: int = 0) -> list[Entry]:

@@ -212,7 +212,7 @@ class GroupCommit:
         pauses, self._trouble = doubling(FIRST_PAUSE), NO_ANSWER
         while True:
             try:
-                return await self._runtime.run_in_store_thread(call)
+                return await self._runtime.run_in_store_thread(call, len(self._travelling) > 1)
             except StoreUnavailable as error:
                 self._trouble = str(error)
             await anyio.sleep(next(pauses))

@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 import attrs
 from msgspec.structs import replace
 
-from coordinator.apis.splicing import Encoded
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind
@@ -24,6 +23,7 @@ from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
+from coordinator.splicing import Encoded
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ A row never changes, and its key is never reused. So whatever is at hand stays t
 as the incarnation lasts, and catching up is fetching the rows that a newer head names.
 """
 
-from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import cast
 
@@ -29,7 +28,16 @@ _UNKNOWN = -1
 
 
 class Replica:
-    __slots__ = ("_writers", "damaged", "saved", "state", "touched", "version", "wanted")
+    __slots__ = (
+        "_rows_sent",
+        "_writers",
+        "damaged",
+        "saved",
+        "state",
+        "touched",
+        "version",
+        "wanted",
+    )
 
     def __init__(self, session_id: str) -> None:
         self.state = State(session_id)
@@ -42,6 +50,7 @@ class Replica:
         self.wanted: Spans = ()
         """Rows that a decision has asked for."""
         self._writers: dict[int, int] = {}
+        self._rows_sent = 0
 
     @property
     def size(self) -> int:
@@ -128,30 +137,34 @@ class Replica:
             return False
         return head != saved or self.state.metadata is not None
 
-    def writes(self, now: float, writer: int) -> Iterator[Write]:
-        """The changes. Take each write only once the one before it is committed.
+    def next_write(self, now: float, writer: int) -> Write:
+        """The changes, or their next part. Ask again only once it is committed.
 
-        All but the last only put rows in place, where nothing shows them yet.
+        All parts but the last only put rows in place, where nothing shows them yet.
         """
-        state, saved = self.state, self.saved
-        head = state.head = replace(state.head, staged=()) if state.head.staged else state.head
-        rows = state.added
-        if state.doomed:
-            rows = [row for row in rows if not spans.holds(state.doomed, row.key)]
-        same = head.incarnation == saved.incarnation
-        doomed = spans.union(state.doomed, saved.staged) if same else ()
-        parts = _parts(rows)
-        for part in parts[:-1]:
-            yield self._write(_staging(saved, head), part, now, writer)
+        state, saved, start = self.state, self.saved, self._rows_sent
+        if state.head.staged:
+            state.change(staged=())
+        if state.doomed and not start:
+            state.added = _spared(state.added, state.doomed)
+        head, rows = state.head, _part(state.added, start)
+        self._rows_sent += len(rows)
+        if self.has_more:
+            return self._write(_staging(saved, head), rows, now, writer)
 
-        write = self._write(head, parts[-1], now, writer)
-        write.doomed = write.doomed or list(spans.ranges(doomed))
+        write = self._write(head, rows, now, writer)
+        if head.incarnation == saved.incarnation and (state.doomed or saved.staged):
+            write.doomed = list(spans.ranges(spans.union(state.doomed, saved.staged)))
         write.metadata = state.metadata
-        for row in reversed(rows):
+        for row in reversed(state.added):
             if 0 < row.key < FORM_KEYS:
                 write.active = cast(Entry, row).time
                 break
-        yield write
+        return write
+
+    @property
+    def has_more(self) -> bool:
+        return self._rows_sent < len(self.state.added)
 
     def _write(self, head: Head, rows: list[Row], now: float, writer: int) -> Write:
         session_id, old = self.state.session_id, self.saved.incarnation
@@ -183,7 +196,8 @@ class Replica:
             state.shelf.clear()
         else:
             state.shelf.update((row.key, row) for row in state.added)
-        state.added, state.doomed, state.metadata = [], (), None
+        state.added.clear()
+        state.doomed, state.metadata, self._rows_sent = (), None, 0
 
     def rewind(self) -> None:
         """Forget what was not committed. The next page brings the head that won."""
@@ -194,19 +208,20 @@ class Replica:
             state.head, state.added, state.doomed, state.metadata = saved, [], (), None
         else:
             state.start_over(saved)
-        self.version = _UNKNOWN
+        self.version, self._rows_sent = _UNKNOWN, 0
 
 
-def _parts(rows: list[Row]) -> list[list[Row]]:
-    parts: list[list[Row]] = [[]]
-    size = 0
-    for row in rows:
-        if len(parts[-1]) == PART_ROWS or size >= PART_BYTES:
-            parts.append([])
-            size = 0
-        parts[-1].append(row)
+def _spared(rows: list[Row], doomed: Spans) -> list[Row]:
+    return [row for row in rows if not spans.holds(doomed, row.key)]
+
+
+def _part(rows: list[Row], start: int) -> list[Row]:
+    part, size = rows[start : start + PART_ROWS], 0
+    for count, row in enumerate(part):
+        if size >= PART_BYTES:
+            return part[:count]
         size += len(row.body) if isinstance(row, Entry) else 0
-    return parts
+    return part
 
 
 def _staging(old: Head, new: Head) -> Head:

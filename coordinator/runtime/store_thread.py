@@ -13,6 +13,8 @@ from coordinator.runtime.reply import Loop, Reply
 
 T = TypeVar("T")
 
+HANDOVER_SECONDS = 0.001
+
 
 class StoreThread:
     def __init__(self, loop: Loop) -> None:
@@ -21,20 +23,27 @@ class StoreThread:
         self._calls: dict[Reply[Any], Callable[[], Any]] = {}
         self._thread: threading.Thread | None = None
         self._sent = self._finished = 0
+        self._begun = threading.Lock()
 
     @property
     def idle(self) -> bool:
         return self._sent == self._finished
 
-    async def run(self, call: Callable[[], T]) -> T:
-        """Cancelling drops a call that has not begun, and abandons one that has."""
+    async def run(self, call: Callable[[], T], busy: bool) -> T:
+        """Cancelling drops a call that has not begun, and abandons one that has.
+
+        A `busy` loop would keep the GIL for 5 ms while the store waits, so it hands it over.
+        """
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
             self._thread.start()
         reply: Reply[T] = self._loop.new_reply()
         self._calls[reply] = call
         self._sent += 1
+        self._begun.acquire(blocking=False)
         self._replies.put(reply)
+        if busy:
+            self._begun.acquire(timeout=HANDOVER_SECONDS)
         try:
             return await reply.wait()
         finally:
@@ -45,6 +54,8 @@ class StoreThread:
 
     def _serve(self) -> None:
         while (reply := self._replies.get()) is not None:
+            if self._begun.locked():
+                self._begun.release()
             self._answer(reply)
 
     def _answer(self, reply: Reply[Any]) -> None:

@@ -13,6 +13,8 @@ SCHEMA_LOCK = 1131365231
 # Ids are UTF-8 in `bytea`, which sorts by code point and fits any server encoding. `minus_active`
 # is negated so that the order of recency ascends in both of its columns, and one comparison resumes
 # it. `metadata` is the key of a row in a log of its own, so that an append does not copy it.
+# Rows stay uncompressed, and in their page if they fit: much of them is encrypted, and the attempt
+# to compress them is slow.
 TABLES = """
 CREATE TABLE {schema}.coordinator_heads (
     id bytea PRIMARY KEY, version bigint NOT NULL, touched float8 NOT NULL,
@@ -20,7 +22,9 @@ CREATE TABLE {schema}.coordinator_heads (
 ) WITH (fillfactor = 70);
 CREATE INDEX coordinator_heads_by_recency ON {schema}.coordinator_heads (minus_active, id);
 CREATE TABLE {schema}.coordinator_rows (
-    log bigint, key bigint, body bytea NOT NULL, PRIMARY KEY (log, key));
+    log bigint, key bigint, body bytea NOT NULL, PRIMARY KEY (log, key)
+) WITH (toast_tuple_target = 8160);
+ALTER TABLE {schema}.coordinator_rows ALTER body SET STORAGE EXTERNAL;
 CREATE TABLE {schema}.coordinator_doomed (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     log bigint NOT NULL, start bigint NOT NULL, stop bigint NOT NULL);

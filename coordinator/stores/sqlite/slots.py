@@ -16,7 +16,8 @@ No slot points to another, so one that is lost or damaged harms only its own val
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 
 PART_BYTES = 4_000
 METADATA_LOGS = 2**62
@@ -67,12 +68,19 @@ def keys_of(names: bytes) -> Iterator[int | None]:
         yield key - 2**63 if log < METADATA_LOGS else None
 
 
-def parts_of(length: int) -> Iterator[tuple[int, int, int, int]]:
+def parts_of(length: int) -> Iterable[tuple[int, int, int, int]]:
     """The number, offset, length and slot size of each part of a value. An empty one has one."""
-    for part, offset in enumerate(range(0, length or 1, PART_BYTES)):
-        used = min(PART_BYTES, length - offset)
-        step = 1 << max(5, used.bit_length() - 4)  # eight sizes to each doubling
-        yield part, offset, used, min(PART_BYTES, -(-(used or 1) // step) * step)
+    if length <= PART_BYTES:
+        return ((0, 0, length, _slot_size(length)),)
+    whole, rest = divmod(length, PART_BYTES)
+    parts = [(part, part * PART_BYTES, PART_BYTES, PART_BYTES) for part in range(whole)]
+    return [*parts, (whole, length - rest, rest, _slot_size(rest))] if rest else parts
+
+
+@cache
+def _slot_size(used: int) -> int:
+    step = 1 << max(5, used.bit_length() - 4)  # eight sizes to each doubling
+    return min(PART_BYTES, -(-(used or 1) // step) * step)
 
 
 def holding(log: int, key: int, value: bytes) -> Iterator[tuple[bytes, int, bytes]]:

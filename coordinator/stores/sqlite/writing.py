@@ -4,14 +4,14 @@ A commit is one statement: an insert into a view, whose trigger does the work. I
 lists in JSON, and one run of bytes that they point into.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import apsw
 import msgspec
 
-from coordinator.stores.protocol import Refusal, Write, doomed_ranges
+from coordinator.stores.protocol import Refusal, Row, Write, doomed_ranges
 from coordinator.stores.sqlite import slots
 from coordinator.stores.sqlite.database import transaction
 
@@ -78,7 +78,7 @@ PROCEDURES = f"""
         INSERT INTO new_parts
         SELECT {slots.name(f"{slots.METADATA_LOGS} + number", "0", "part")}, size,
             substr(new.bytes, at, length)
-        FROM {_fields("metadata", "id part at length size")} CROSS JOIN heads USING (id);
+        FROM {_fields("metadata", "id key part at length size")} CROSS JOIN heads USING (id);
     END"""
 _APPLY = "INSERT INTO batch VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
@@ -118,19 +118,29 @@ def sweep(db: apsw.Connection, most_slots: int) -> None:
         db.execute(_SWEEP, (most_slots,))
 
 
+class _Part(msgspec.Struct, array_like=True, gc=False):
+    """Not a tuple, since thousands of those would set off the garbage collector."""
+
+    owner: int | str
+    key: int
+    part: int
+    at: int
+    length: int
+    size: int
+
+
 def _arguments(writes: Sequence[Write]) -> list[Any]:
     heads, parts, doomed, deleted, described, metadata = (list[Any]() for _ in range(6))
-    run = bytearray(1)  # SQLite counts from one, and takes the substring of an empty blob for NULL
+    # SQLite counts from one, and takes the substring of an empty blob for NULL.
+    run, at = [b"\0"], 2
 
-    def place(value: bytes) -> int:
-        at = len(run) + 1
-        run.extend(value)
-        return at
-
-    def add_parts(to: list[Any], owner: tuple[Any, ...], value: bytes) -> None:
-        at = place(value)
-        for part, offset, length, size in slots.parts_of(len(value)):
-            to.append((*owner, part, at + offset, length, size))
+    def add_parts(to: list[_Part], owner: int | str, rows: Iterable[Row]) -> None:
+        nonlocal at
+        for key, value in rows:
+            for part, offset, length, size in slots.parts_of(len(value)):
+                to.append(_Part(owner, key, part, at + offset, length, size))
+            run.append(value)
+            at += len(value)
 
     for w in writes:
         if w.head is None:
@@ -138,17 +148,19 @@ def _arguments(writes: Sequence[Write]) -> list[Any]:
             continue
         active = (None, None) if w.active is None else float(w.active).as_integer_ratio()
         times = (*float(w.touched).as_integer_ratio(), *active)
-        heads.append((w.session_id, w.version, *times, w.log, place(w.head), len(w.head)))
-        for key, value in w.rows:
-            add_parts(parts, (w.log, key), value)
+        heads.append((w.session_id, w.version, *times, w.log, at, len(w.head)))
+        run.append(w.head)
+        at += len(w.head)
+        add_parts(parts, w.log, w.rows)
         if w.doomed:
             doomed += [(w.log, start, stop) for start, stop in doomed_ranges(w)]
         if w.metadata is not None:
             described.append(w.session_id)
         if w.metadata:
-            add_parts(metadata, (w.session_id,), w.metadata)
+            add_parts(metadata, w.session_id, [(0, w.metadata)])
     versions = {write.session_id: write.expected for write in writes}
-    return [*map(to_json, (versions, heads, parts, doomed, deleted, described, metadata)), run]
+    lists = (versions, heads, parts, doomed, deleted, described, metadata)
+    return [*map(to_json, lists), b"".join(run)]
 
 
 def to_json(value: object) -> str:

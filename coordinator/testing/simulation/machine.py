@@ -47,7 +47,7 @@ class Machine(Runtime):
         await trio.lowlevel.checkpoint()
         return call()
 
-    async def run_in_store_thread(self, call: Callable[[], T]) -> T:
+    async def run_in_store_thread(self, call: Callable[[], T], busy: bool = False) -> T:
         if self._resting_since is not None:
             self._at_rest, self._resting_since = self.seconds_at_rest(), None
             self.trip_began = self._world.history.now

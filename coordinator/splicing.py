@@ -5,7 +5,7 @@ the rest of a turn. Its own `create` still builds the request, sends it and pars
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -22,6 +22,10 @@ class Encoded(list[Any]):
     def __init__(self, items: Iterable[Any], json: bytes) -> None:
         super().__init__(items)
         self.json = json
+
+    @classmethod
+    def of(cls, items: list[Any]) -> Self:
+        return cls(items, _encode(items))
 
 
 def can_splice(client: Any, resource: Any) -> bool:

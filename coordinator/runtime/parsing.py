@@ -1,0 +1,60 @@
+"""Hand a window to its readers as dicts. Those who ask together share the parsing."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import anyio.lowlevel
+import msgspec
+
+from coordinator.core.entry import Entry
+from coordinator.core.messages import GetWindow
+from coordinator.grammars.payloads import Item, decode_item, items_of
+from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS
+from coordinator.runtime.registry import Registry
+
+INLINE_COPIES = 4 * INLINE_ITEMS
+
+_body = attrgetter("body")
+
+
+class _Shared(dict[bytes, Item]):
+    """Items by their JSON. A copy shares their strings, and costs a quarter of a parse."""
+
+    def __missing__(self, body: bytes) -> Item:
+        item = self[body] = decode_item(body)
+        return item
+
+    def copies(self, entries: Sequence[Entry]) -> list[Item]:
+        items: list[Item] = msgspec.to_builtins(list(map(self.__getitem__, map(_body, entries))))
+        return items
+
+
+class Readers:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._waiting: dict[str, _Shared | None] = {}
+        """For each session that is being read, until the first of its readers has an answer."""
+
+    async def read(self, session_id: str, limit: int | None) -> list[Item]:
+        waiting, shared = self._waiting, None
+        if session_id in waiting and (shared := waiting[session_id]) is None:
+            shared = _Shared()
+        waiting[session_id] = shared
+        try:
+            window = await self._registry.ask(session_id, GetWindow(limit))
+        finally:
+            joined = waiting.pop(session_id, None)
+        shared = joined if shared is None else shared
+        parse, entries = items_of if shared is None else shared.copies, window.entries
+
+        # A thread would hold the GIL all the same, so a large window goes a slice at a time.
+        slices = max(len(entries) // INLINE_ITEMS, window.most_bytes // INLINE_BYTES) + 1
+        if slices == 1:
+            return parse(entries)
+        items, step = [], len(entries) // slices + 1
+        for start in range(0, len(entries), step):
+            known = len(shared or ())
+            items += parse(entries[start : start + step])
+            if not shared or len(shared) > known or len(entries) > INLINE_COPIES:
+                await anyio.lowlevel.checkpoint()
+        return items
