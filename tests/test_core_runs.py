@@ -204,7 +204,11 @@ def test_the_policy_is_asked_at_the_next_run_if_the_last_might_have_gone_on():
 def pause_on(core, text, limit=None):
     run = core.begin(limit)
     links = tuple(link for entry in entries(text) for link in entry.opens)
-    had = (core.head.checkpoints.last_made, run.run.read) if limit is None else (run.run.read - limit, run.run.read)
+    had = (
+        (core.head.checkpoints.last_made, run.run.read)
+        if limit is None
+        else (run.run.read - limit, run.run.read)
+    )
     assert run.write(text, Pause(links, run.run, had)).head == core.head
     return run
 
