@@ -1,5 +1,6 @@
 """The running parts of an open host, and the order in which they start and stop."""
 
+import asyncio
 import contextvars
 import threading
 from collections.abc import Coroutine
@@ -59,6 +60,7 @@ class Engine:
         self._thread = threading.get_ident()
         self._variables = contextvars.copy_context()
         self._tasks = anyio.create_task_group()
+        self._actors = runtime.loop.new_light_group()
         self._compactions = anyio.create_task_group()
         self._stopping = anyio.Event()
         self._graceful = False
@@ -71,7 +73,7 @@ class Engine:
         self.store = WatchedCommit(store, runtime, limits.store_seconds, landed)
         self.listener = Listener(on_event, runtime, limits.events)
         self.registry = Registry(
-            context, self.store, runtime, self._perform, lambda run: self._spawn(self._tasks, run)
+            context, self.store, runtime, self._perform, lambda run: self._spawn(self._actors, run)
         )
         self.readers = Readers(self.registry)
         self.scheduler = Scheduler(limits.compactions, tenants.many, runtime.new_reply)
@@ -85,8 +87,8 @@ class Engine:
         self.store.cache = cache
         self._spawn(self._tasks, cache.sweep())
 
-    def _spawn(self, group: TaskGroup, run: Coroutine[Any, Any, None]) -> None:
-        group.create_task(run, context=self._variables)
+    def _spawn(self, group: asyncio.TaskGroup | TaskGroup, run: Coroutine[Any, Any, None]) -> None:
+        group.create_task(run, context=self._variables.copy())
 
     def _perform(self, effect: Effect) -> None:
         if isinstance(effect, Due):
@@ -104,7 +106,7 @@ class Engine:
     async def run(self) -> None:
         """Serve until `stop`. Shielded, so that a cancelled host still answers every caller."""
         with anyio.CancelScope(shield=True):
-            async with self._tasks:
+            async with self._actors, self._tasks:
                 try:
                     for service in (self.store.run, self.registry.sweep, self.listener.run):
                         self._tasks.start_soon(service)

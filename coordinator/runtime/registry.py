@@ -36,8 +36,6 @@ class Registry:
         self._spawn = spawn
         self._actors: dict[str, Actor] = {}
         self._unstarted: deque[Actor] = deque()
-        self._heirs: deque[Actor] = deque()  # each takes over the task of a stopped actor
-        self._ending = 0  # stopped actors whose tasks have yet to notice
         self._idle: OrderedDict[str, int] = OrderedDict()  # with the sweep that each began in
         self._sweeps = 0
         self._drained = runtime.new_bell()
@@ -149,7 +147,6 @@ class Registry:
     def _stop(self, session_id: str) -> list[Letter[Any]]:
         actor = self._actors.pop(session_id)
         self.bytes -= actor.counted_bytes
-        self._ending += 1
         return actor.stop()
 
     def _on_answered(self, actor: Actor) -> None:
@@ -176,17 +173,4 @@ class Registry:
         ):
             self._stop(self._idle.popitem(last=False)[0])
         while self._unstarted and self.live < limits.live_sessions:
-            actor = self._unstarted.popleft()
-            if len(self._heirs) < self._ending:
-                self._heirs.append(actor)
-            else:
-                self._spawn(self._run(actor))
-
-    async def _run(self, actor: Actor) -> None:
-        """A full host stops an actor for each that it starts, so it passes the task on."""
-        while True:
-            await actor.run()
-            self._ending -= 1
-            if not self._heirs:
-                return
-            actor = self._heirs.popleft()
+            self._spawn(self._unstarted.popleft().run())

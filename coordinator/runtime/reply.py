@@ -1,4 +1,4 @@
-"""Two ways for one task to wait: for an answer, or for more work.
+"""Each backend's own tasks, and two ways for one to wait: for an answer, or for more work.
 
 Every call passes through both, so they park the task with the backend's own primitive: an
 `anyio.Event` costs several times as much, mostly in objects for the garbage collector to trace.
@@ -9,6 +9,9 @@ import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
 
 T = TypeVar("T")
 
@@ -40,18 +43,22 @@ class Loop:
         self.new_bell: Callable[[], Bell]
         self.call_from_thread: Callable[..., object]
         self.is_running: Callable[[], bool]
+        self.new_light_group: Callable[[], asyncio.TaskGroup | TaskGroup]
+        """For many tasks that end by themselves. On asyncio, anyio adds 2.5 KB to each."""
         trio: Any = sys.modules.get("trio")
         if trio is not None and trio.lowlevel.in_trio_task():
             self.new_reply = partial(_TrioReply, trio.lowlevel)
             self.new_bell = partial(_TrioBell, trio.lowlevel)
             self.call_from_thread = trio.lowlevel.current_trio_token().run_sync_soon
             self.is_running = trio.lowlevel.in_trio_run
+            self.new_light_group = anyio.create_task_group
         else:
             loop = asyncio.get_running_loop()
             self.new_reply = partial(_AsyncioReply, loop)
             self.new_bell = partial(_AsyncioBell, loop)
             self.call_from_thread = loop.call_soon_threadsafe
             self.is_running = loop.is_running
+            self.new_light_group = asyncio.TaskGroup
 
 
 class _AsyncioReply:
