@@ -145,6 +145,6 @@ async def test_readers_who_ask_together_each_own_their_items(open_host, padding)
     async with open_host() as host:
         session = host.session("s")
         await session.add_items([item] * 4)
-        first, *others = await gather(*(session.get_items(limit) for limit in (None, None, 1)))
+        first, *others, last = await gather(*map(session.get_items, [None] * 20 + [1]))
         first[0]["content"].clear()
-        assert [first[1:], *others] == [[item] * 3, [item] * 4, [item]]
+        assert (first[1:], others, last) == ([item] * 3, [[item] * 4] * 19, [item])

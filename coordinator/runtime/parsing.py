@@ -1,4 +1,4 @@
-"""Hand a window to its readers as dicts. Those who ask together share the parsing."""
+"""Hand a window to its readers as dicts. A crowd that asks together shares the parsing."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -12,6 +12,8 @@ from coordinator.grammars.payloads import Item, decode_item, items_of
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS
 from coordinator.runtime.registry import Registry
 
+CROWD = 8
+"""With fewer readers, sharing costs more than it saves."""
 INLINE_COPIES = 4 * INLINE_ITEMS
 
 _body = attrgetter("body")
@@ -19,6 +21,8 @@ _body = attrgetter("body")
 
 class _Shared(dict[bytes, Item]):
     """Items by their JSON. A copy shares their strings, and costs a quarter of a parse."""
+
+    readers = 1
 
     def __missing__(self, body: bytes) -> Item:
         item = self[body] = decode_item(body)
@@ -37,15 +41,18 @@ class Readers:
 
     async def read(self, session_id: str, limit: int | None) -> list[Item]:
         waiting, shared = self._waiting, None
-        if session_id in waiting and (shared := waiting[session_id]) is None:
-            shared = _Shared()
+        if session_id in waiting:
+            if (shared := waiting[session_id]) is None:
+                shared = _Shared()
+            shared.readers += 1
         waiting[session_id] = shared
         try:
             window = await self._registry.ask(session_id, GetWindow(limit))
         finally:
             joined = waiting.pop(session_id, None)
         shared = joined if shared is None else shared
-        parse, entries = items_of if shared is None else shared.copies, window.entries
+        parse = shared.copies if shared is not None and shared.readers >= CROWD else items_of
+        entries = window.entries
 
         # A thread would hold the GIL all the same, so a large window goes a slice at a time.
         slices = max(len(entries) // INLINE_ITEMS, window.most_bytes // INLINE_BYTES) + 1
