@@ -195,3 +195,17 @@ async def test_a_turn_keeps_its_question_when_its_own_summary_is_not_applied(ope
         await session.pop_item()
         await turn.add_items([output("c")])
         assert texts(item for item in turn.input if item.get("role") == "user")[-1] == "mine"
+
+
+async def test_a_carried_message_is_not_kept_whole_as_the_question(open_host, service, client):
+    service.context_tokens = 1_000
+    long = user("long " * 2_000)
+    async with open_host(keep_turns=0) as host:
+        session = host.session("s")
+        async with session.turn([long]):
+            pass  # no request shows it, so every compaction carries it
+        await session.add_items(chat(1))
+        async with session.turn() as turn:
+            await session.compact()
+            await turn.respond(client, model="m")
+        assert long in await session.transcript()

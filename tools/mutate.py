@@ -59,7 +59,7 @@ def main() -> None:
     copy_tree(arguments.folder, arguments.seeds)
 
     mutmut, folder = [sys.executable, "-m", "mutmut"], arguments.folder
-    subprocess.run([*mutmut, "run", "--max-children=1", *arguments.mutants], cwd=folder, check=True)
+    subprocess.run([*mutmut, "run", *arguments.mutants], cwd=folder, check=True)
     listing = subprocess.check_output([*mutmut, "results", "--all=true"], cwd=folder, text=True)
     fates = dict(line.strip().split(": ") for line in listing.splitlines() if ": " in line)
     for name, fate in fates.items():

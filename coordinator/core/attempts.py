@@ -8,7 +8,7 @@ from coordinator.core.context import Context, Due
 from coordinator.core.cuts import marked
 from coordinator.core.records import BackingOff, Compacting, Idle
 from coordinator.core.state import State
-from coordinator.core.triggers import Plan, is_clogged, note_asked, plan, skip, stall
+from coordinator.core.triggers import Plan, is_clogged, plan, skip, stall
 from coordinator.errors import OriginalsDropped
 from coordinator.events import (
     CompactionApplied,
@@ -23,7 +23,7 @@ MAX_DOUBLINGS = 8
 
 
 def suggest(state: State, message: m.Suggest, context: Context) -> None:
-    note_asked(state)
+    state.amend("compaction", asked=True)
     verdict = plan(state, message.order, context)
     if isinstance(verdict, Plan):
         context.effects.append(Due(state.session_id, message.order, state.tokens))
@@ -33,7 +33,7 @@ def suggest(state: State, message: m.Suggest, context: Context) -> None:
 
 def consider(state: State, message: m.Consider, context: Context) -> m.Prospect | Skipped | m.Busy:
     verdict = _assess(state, message.order, context)
-    note_asked(state)
+    state.amend("compaction", asked=True)
     if not isinstance(verdict, Plan):
         return verdict
     prospect = m.Prospect(state.tokens, state.head.checkpoints.keys)

@@ -94,10 +94,8 @@ class Checkpoints(Record, frozen=True):
     def count(self) -> int:
         return self.dropped + spans.count(self.keys)
 
-    def ending_at(self, checkpoint: Checkpoint | None) -> Self:
-        key, cut, covers = (
-            (checkpoint.key, checkpoint.cut, checkpoint.covers) if checkpoint else (0, 0, 0)
-        )
+    def ending_at(self, last: Checkpoint | None) -> Self:
+        key, cut, covers = (last.key, last.cut, last.covers) if last else (0, 0, 0)
         keys = spans.within(self.keys, stop=key + 1)
         return msgspec.structs.replace(self, keys=keys, cut=cut, covers=covers)
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import attrs
 from msgspec.structs import replace
 
 from coordinator.core import spans
@@ -30,6 +31,7 @@ def is_candidate(entry: Entry) -> bool:
     return entry.kind not in _NOT_CANDIDATES
 
 
+@attrs.define(eq=False, weakref_slot=False)
 class Window:
     """
     transcript   1 2 3 4 5 6 7 8 9
@@ -37,23 +39,14 @@ class Window:
     tail                     7 8 9
     """
 
-    __slots__ = (
-        "base",
-        "base_tokens",
-        "candidates",
-        "checkpoint",
-        "memo",
-        "size",
-        "tail",
-        "tail_tokens",
-    )
-
-    def __init__(self) -> None:
-        self.checkpoint: Checkpoint | None = None
-        self.base: Sequence[Entry] = ()
-        self.tail: list[Entry] = []
-        self.base_tokens = self.tail_tokens = self.candidates = self.size = 0
-        self.memo: dict[Hashable, Any] = {}
+    checkpoint: Checkpoint | None = None
+    base: Sequence[Entry] = ()
+    tail: list[Entry] = attrs.Factory(list)
+    base_tokens: int = 0
+    tail_tokens: int = 0
+    candidates: int = 0
+    size: int = 0
+    memo: dict[Hashable, Any] = attrs.Factory(dict)
 
     def entries(self, limit: int | None = None) -> list[Entry]:
         if limit is None:

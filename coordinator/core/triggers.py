@@ -48,11 +48,6 @@ def ask_policy(state: State, context: Context, order: Order = AUTOMATIC) -> None
         skip(state, verdict, context)
 
 
-def note_asked(state: State) -> None:
-    if not state.head.compaction.asked:
-        state.amend("compaction", asked=True)
-
-
 def notice_neglect(state: State, context: Context) -> None:
     """After a plain append: a session that nothing ever asks the policy about grows for ever."""
     head = state.head

@@ -164,9 +164,9 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if not (too_large or policy.preview_tokens):
             return Request(valid, self.revision, estimate, tokens)
 
-        # If the question was deleted meanwhile, an older message must not be kept whole for it.
-        asked = [entry.id for entry in draft.entries if entry.kind is Kind.USER][-1:]
-        shorter = Shortened(valid, draft.has_request and any(e.id in asked for e in valid))
+        # A newer window may end on another message, which must not be kept whole as the question.
+        same_question = _last_asked(valid) == _last_asked(draft.entries)
+        shorter = Shortened(valid, draft.has_request and same_question)
         if policy.preview_tokens:
             shorter.preview_outputs(policy.preview_tokens)
         wanted = crowded = shorter.tokens
@@ -298,6 +298,10 @@ def split_summary(
         elif b'content":"' in entry.body:  # a failed one has no content
             summary = (len(stored), entry)
     return stored, summary
+
+
+def _last_asked(entries: Sequence[Entry]) -> int | None:
+    return next((e.id for e in reversed(entries) if e.kind is Kind.USER and e.id >= 0), None)
 
 
 def _counted(reply: Reply) -> int:
