@@ -270,6 +270,9 @@ def test_metadata_makes_a_session_and_leaves_its_items_alone():
     core.add("u1")
     core.send(m.SetMetadata(b"[]"))
     assert (core.tables.heads["s"].metadata, core.stored) == (b"[]", "u1")
+    core.restart()
+    core.add("u2")
+    assert core.tables.heads["s"].metadata is None  # which keeps what is stored
 
 
 def test_status():

@@ -394,3 +394,43 @@ def test_a_checkpoint_that_withheld_items_clog_can_raise_the_warning():
         core.add("u6")
         core.compact(summary)
     assert core.events().count(events.CompactionStalled("s", Reason.WITHHELD)) == 1
+
+
+def test_including_what_was_withheld_sends_originals_and_not_forms():
+    core = Core("u1")
+    core.turn("a2", showing="u1'1")
+    assert core.plan(FORCE) == "u1'1 a2"
+    assert core.plan(replace(FORCE, include_withheld=True)) == "u1 a2"
+
+
+def test_a_rebuild_with_no_tail_to_fold_still_holds_back_what_was_never_shown():
+    core = Core()
+    core.turn("u1 a2")
+    core.compact("S3")
+    core.begin().write("u4")
+    assignment = core.claim(m.REBUILD)
+    assert (names(assignment.entries), assignment.held_back) == ("", (3, 4))
+
+
+def overtaken(**options):
+    """The response holds u1 and a3, but not u2, which came between them."""
+    core = Core("u1", **options)
+    run = core.begin()
+    core.add("u2")
+    run.answer("a3", response_id="resp")
+    return core
+
+
+def test_a_response_with_a_gap_reaches_to_its_last_item():
+    assert names(overtaken(mode="previous_response_id").claim().entries) == "u1 u2 a3"
+    core = overtaken(trigger_items=1)
+    assignment = core.claim(m.AUTOMATIC)
+    assert (names(assignment.entries), assignment.response) == ("u1", None)
+    core.send(m.Failed(assignment.attempt, "down"))
+    assert [response.id for response in core.head.runs.responses] == ["resp"]
+
+
+def test_the_latest_turn_may_be_a_lone_question():
+    core = Core(trigger_items=1, keep_turns=0)
+    core.turn("u1 c2 u3")
+    assert core.plan() == "u1 u3"

@@ -153,6 +153,7 @@ def test_following_appends_and_edits():
     assert (follow(core, 0, ""), core.tables.heads) == ("", {})
     known = core.head
     assert follow(core, 0, "u1 a2", CHAT) == "u1 a2"
+    assert core.head.marks.horizon == 3
     assert core.send(m.Follow(known, 0, entries("u9"), b"", ANY_GRAMMAR)) is None
     with pytest.raises(InvalidInput, match="two APIs"):
         follow(core, 1, "c3")

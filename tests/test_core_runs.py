@@ -331,3 +331,35 @@ def test_a_summary_within_a_response_must_stand_for_the_dropped_originals_too(un
     core.compact("S5")
     core.send(m.DropOriginals())
     assert summarising(run, "u6 a7", 1).checkpointed == (not unread)
+
+
+def test_a_resumed_run_had_the_copies_in_its_own_window():
+    core = Core("u1 a2")
+    core.turn("a3", showing="u1'1")
+    core.compact("u1'1 S4")
+    pause_on(core, "u5 c6")
+    assert names(resume(core, "o6").entries) == "u1'1 S4 u5 c6"
+
+
+def test_a_run_that_ends_leaves_no_pause():
+    core = Core("u1")
+    run = core.begin()
+    run.write("u2", Pause((), run.run, (1, 2)))
+    run.answer("a3")
+    assert core.head.runs.pauses == ()
+
+
+def test_a_shortened_request_leaves_no_response_to_fold():
+    core = Core("u1")
+    core.turn("a2", response_id="resp", measure=m.Measure(shortened=True))
+    assert core.head.runs.responses == ()
+
+
+def test_a_run_that_made_its_session_cannot_write_to_the_next_one():
+    core = Core()
+    run = core.begin()
+    run.write("u1")
+    core.send(m.Delete())
+    core.add("u2")
+    with pytest.raises(SessionCleared):
+        run.answer("a3")

@@ -204,7 +204,7 @@ async def test_a_carried_message_is_not_kept_whole_as_the_question(open_host, se
         session = host.session("s")
         async with session.turn([long]):
             pass  # no request shows it, so every compaction carries it
-        await session.add_items(chat(1))
+        await session.respond(client, "q", model="m", limit=0)
         async with session.turn() as turn:
             await session.compact()
             await turn.respond(client, model="m")
