@@ -22,7 +22,7 @@ from pydantic_ai import messages as pai
 from pydantic_ai.capabilities import CompactionThreshold
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
-from pydantic_ai_harness.compaction import FallbackCompaction, SummarizingCompaction
+from pydantic_ai_harness.compaction import SummarizingCompaction
 
 from benchmarks import traffic
 from coordinator import Coordinator, Policy, SummaryCompactor
@@ -130,12 +130,8 @@ class PydanticAI:
 
     @classmethod
     def theirs(cls, summariser):
-        """Its background compaction, set up as its manual shows."""
-        chain = [SummarizingCompaction(cls.model(summariser))]
-        return [
-            CompactionThreshold(tokens=TRIGGER_TOKENS),
-            FallbackCompaction(chain, max_tokens=TRIGGER_TOKENS, background_start=0.85),
-        ]
+        threshold = CompactionThreshold(tokens=TRIGGER_TOKENS)
+        return [threshold, SummarizingCompaction(cls.model(summariser))]
 
     def start(self, endpoint, plugins):
         adapter = pai.ModelMessagesTypeAdapter

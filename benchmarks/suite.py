@@ -112,7 +112,7 @@ ROWS = {
     "stall": Row(
         "Whole runs, 50 ms model, 2 s compactor",
         whole_turns,
-        {"sessions": 4, "callers": 4, "turns": 40, "model_seconds": 0.05, "compact_seconds": 2},
+        {"sessions": 4, "callers": 4, "turns": 55, "model_seconds": 0.05, "compact_seconds": 2},
         {"sessions": 1, "turns": 12, "model_seconds": 0, "compact_seconds": 0.01},
         (OURS, SQLITE_PEER, sides.OFF),
         by="p99_ms",

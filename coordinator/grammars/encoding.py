@@ -8,7 +8,7 @@ from typing import Any
 from coordinator.core.entry import UNSAVED, Entry, Kind
 from coordinator.errors import InvalidInput, InvalidItem
 from coordinator.grammars.envelopes import entry_of
-from coordinator.grammars.payloads import Item, encode_json, json_of
+from coordinator.grammars.payloads import Item, encode_json
 from coordinator.limits import Limits
 
 _MAX_INTEGER_BITS = 4_096
@@ -61,9 +61,12 @@ def encode_like(items: Iterable[object], known: Sequence[Entry], limits: Limits)
     check_list(items)
     items = list(items)
     try:
-        if encode_json(items) == json_of(known):
+        # One at a time, since one call for a large window would hold the GIL throughout.
+        if len(items) == len(known) and all(
+            encode_json(item) == entry.body for item, entry in zip(items, known, strict=True)
+        ):
             return list(known)
-        bodies = list(map(encode_json, items))
+        bodies = [encode_json(item) for item in items]
     except (TypeError, ValueError, RecursionError):  # not plain JSON
         return encode_items(items, limits)
     by_body = {entry.body: entry for entry in known}
