@@ -57,6 +57,8 @@ def test_a_write_that_raced_the_clear_may_be_gone_and_a_refused_one_must_be():
     [
         ([summary(Q, A)], []),
         ([Q, summary(Q), A], []),
+        ([summary(Q), Q, A], []),
+        ([summary(Q), Q, Q, A], ["doubled"]),
         ([summary(Q)], ["lost"]),
         ([summary(Q, A), A], ["doubled"]),
         ([summary(OLD, Q), A], ["revived"]),

@@ -93,6 +93,9 @@ def _audit_window(transcript: list[Item], window: list[Item]) -> Iterator[Findin
     shown = [item for at, item in enumerate(window) if at >= summary or item.get("role") != "user"]
     held = Counter(texts(shown) + folded_texts(window))
     stored = Counter(texts(transcript))
+    # A cut inside a turn folds its question and also keeps it, so only showing it twice is wrong.
+    questions = set(texts(item for item in transcript if item.get("role") == "user"))
+    visible = Counter(texts(shown))
 
     for text in dict.fromkeys(texts(_sendable(transcript))):
         if text not in held:
@@ -100,7 +103,7 @@ def _audit_window(transcript: list[Item], window: list[Item]) -> Iterator[Findin
     for text in dict.fromkeys([*held, *repeats]):
         if text not in stored:
             yield Finding(Violation.REVIVED, f"the window holds the deleted {text!r}")
-        elif held[text] > stored[text]:
+        elif (visible if text in questions else held)[text] > stored[text]:
             yield Finding(Violation.DOUBLED, f"the window holds {text!r} more than once")
 
 
