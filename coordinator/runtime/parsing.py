@@ -6,7 +6,7 @@ from operator import attrgetter
 import anyio.lowlevel
 import msgspec
 
-from coordinator.core.entry import Entry
+from coordinator.core.entry import Entry, size_of
 from coordinator.core.messages import GetWindow
 from coordinator.grammars.payloads import Item, decode_item, items_of
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS
@@ -55,7 +55,8 @@ class Readers:
         entries = window.entries
 
         # A thread would hold the GIL all the same, so a large window goes a slice at a time.
-        slices = max(len(entries) // INLINE_ITEMS, window.most_bytes // INLINE_BYTES) + 1
+        size = window.most_bytes if limit is None else size_of(entries)
+        slices = max(len(entries) // INLINE_ITEMS, size // INLINE_BYTES) + 1
         if slices == 1:
             return parse(entries)
         items, step = [], len(entries) // slices + 1
