@@ -10,23 +10,13 @@ from msgspec.structs import replace
 
 from coordinator.arguments import encode_metadata
 from coordinator.core import spans
-from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.messages import Restore
-from coordinator.core.records import (
-    FORM_KEYS,
-    Compaction,
-    Followed,
-    Form,
-    Head,
-    Log,
-    Marks,
-    Runs,
-    Style,
-)
+from coordinator.core.records import FORM_KEYS, Compaction, Followed, Form, Head, Log, Marks, Runs
 from coordinator.core.state import Row
 from coordinator.errors import InvalidInput
 from coordinator.grammars.encoding import encode_items
 from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
+from coordinator.items.entry import ANY_GRAMMAR, Entry, Style
 from coordinator.limits import Limits
 from coordinator.runtime.importing import ChainBuilder, settled_grammars
 from coordinator.runtime.reading import Snapshot

@@ -17,12 +17,12 @@ from coordinator.archive import Archive, pack, unpack
 from coordinator.arguments import check_count, check_session_id, encode_metadata
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.entry import Entry
 from coordinator.core.log import KEY_BYTES
 from coordinator.core.records import Head
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.errors import InvalidInput
 from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
+from coordinator.items.entry import Entry
 from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
 from coordinator.policy import Mode, check_mode
 from coordinator.recall.search import search

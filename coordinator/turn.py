@@ -13,14 +13,23 @@ from coordinator.apis.sending import Api, Target
 from coordinator.compactors.api import is_unreadable
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.entry import ANTHROPIC, ANY_GRAMMAR, NO_ID, UNSAVED, Entry, Kind, tokens_of
-from coordinator.core.log import narrowed, refuse_if_followed
-from coordinator.core.pairing import pair_calls
+from coordinator.core.log import refuse_if_followed
 from coordinator.errors import ContextOverflow, CoordinatorError, TurnError, UnreadableSummary
 from coordinator.events import ReasoningDropped
 from coordinator.grammars.anthropic import prefix_of
 from coordinator.grammars.encoding import as_items, encode_like
 from coordinator.grammars.payloads import items_of
+from coordinator.items.entry import (
+    ANTHROPIC,
+    ANY_GRAMMAR,
+    NO_ID,
+    UNSAVED,
+    Entry,
+    Kind,
+    narrowed,
+    tokens_of,
+)
+from coordinator.items.pairing import pair_calls
 from coordinator.requests.coverage import all_shown, judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle

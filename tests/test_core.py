@@ -10,12 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator import InvalidInput, KeyReused, Limits, Policy, Reason, SessionCleared
-from coordinator.compaction.selection import Selector
+from coordinator.compaction.selection import Selector, live_request
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.context import Context
-from coordinator.core.cuts import live_request
-from coordinator.core.entry import ANTHROPIC, CHAT, RESPONSES, SHORTENED, UNSAVED
 from coordinator.core.records import Checkpoint
 from coordinator.core.state import Missing
 from coordinator.core.step import step
@@ -23,6 +21,7 @@ from coordinator.errors import CoordinatorError
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import items_of
 from coordinator.grammars.windows import assemble
+from coordinator.items.entry import ANTHROPIC, CHAT, RESPONSES, SHORTENED, UNSAVED
 from coordinator.outcomes import Status
 from coordinator.runtime.replica import Replica
 from coordinator.runtime.rows import decode_row
@@ -141,7 +140,7 @@ class Core:
         head, rows = assignment.head, self.rows
         forms = {id: rows[form.key] for id, form in assignment.forms.items() if form.key in rows}
         selector = Selector(
-            RESPONSES, head.runs.style, head.marks.withheld, assignment.held_back, forms
+            RESPONSES, head.runs.style, head.marks.withheld, assignment.plan.held_back, forms
         )
         return selector.unfiltered([*assignment.base, *assignment.entries])
 

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from coordinator import Compacted, Limits, Reason, Skipped, events
 from coordinator.core import messages as m
 from coordinator.core.context import Due
-from coordinator.core.entry import Kind
 from coordinator.core.records import BackingOff, Idle, ResponseRef
 from coordinator.core.spans import LOWEST
+from coordinator.items.entry import Kind
 from coordinator.usage import NO_USAGE, Usage
 from tests.test_core import FORCE, Core, entries, names
 
@@ -201,7 +201,8 @@ def test_usage_counts_as_growth_unless_the_last_compaction_left_it():
 def response_for(core, order=FORCE):
     assignment = core.claim(order)
     core.send(m.Abandoned(assignment.attempt, Reason.STALE))
-    return assignment.response and (assignment.response.id, assignment.by_response_only)
+    plan = assignment.plan
+    return plan.response and (plan.response.id, plan.by_response_only)
 
 
 def test_a_response_id_stands_in_for_input_only_if_it_holds_just_the_prefix():
@@ -229,8 +230,8 @@ def test_the_explicit_mode_folds_what_the_response_holds():
     core = Core("u1 a2")
     assert response_for(core, replace(order, mode=None, unstored=False)) is None
     assignment = core.claim(order)
-    assert assignment.response == ResponseRef("theirs", (LOWEST, 3), exact=False)
-    assert (names(assignment.entries), assignment.by_response_only) == ("u1 a2", True)
+    assert assignment.plan.response == ResponseRef("theirs", (LOWEST, 3), exact=False)
+    assert (names(assignment.entries), assignment.plan.by_response_only) == ("u1 a2", True)
     for spoiler in (m.Pop(), m.Clear(), None):
         core = Core("u1 a2")
         core.send(spoiler) if spoiler else core.turn("a3")
@@ -248,7 +249,7 @@ def test_a_response_that_holds_a_filtered_item_is_not_used(spoiler):
     if spoiler != "configuration":
         assert response_for(core) == ("resp", True)
         core.turn("a5", **{spoiler: "u1" if spoiler == "hiding" else "u1'1"})
-    assert core.claim().response is None
+    assert core.claim().plan.response is None
 
 
 def test_an_attempt_from_its_claim_to_its_checkpoint():
@@ -259,7 +260,7 @@ def test_an_attempt_from_its_claim_to_its_checkpoint():
     for now, renewed in ((105, 100), (106, 106)):
         core.context.now = now
         assert core.send(m.Renew(attempt)) is True
-        assert core.head.compaction.phase.renewed == renewed
+        assert core.head.compaction.phase.since == renewed
     applied = core.finish(assignment, "S5", billed=PAID, total=PAID)
     assert (names(applied.base), applied.outcome) == ("S5", Compacted(2, 40, 30, PAID))
     assert core.events() == [
@@ -299,7 +300,7 @@ def test_failures_back_off_for_twice_as_long_each_time_until_one_succeeds():
     pauses = [core.send(m.Failed(core.claim().attempt, "down", PAID, PAID)) for _ in range(11)]
     assert pauses == [1.5 * 2 ** min(n, 8) for n in range(10)] + [None]
     assert core.events()[-1] == events.CompactionFailed("s", 2**61 + 1, "down", PAID)
-    assert core.head.compaction.phase == BackingOff(11, 100, 384, "down")
+    assert core.head.compaction.phase == BackingOff(100, 384, 11, "down")
     assert core.status.usage.calls == 11
     for now, answer in ((483.5, Reason.BACKING_OFF), (484, "u1 a2"), (-284, "u1 a2")):
         core.context.now = now
@@ -409,7 +410,7 @@ def test_a_rebuild_with_no_tail_to_fold_still_holds_back_what_was_never_shown():
     core.compact("S3")
     core.begin().write("u4")
     assignment = core.claim(m.REBUILD)
-    assert (names(assignment.entries), assignment.held_back) == ("", (3, 4))
+    assert (names(assignment.entries), assignment.plan.held_back) == ("", (3, 4))
 
 
 def overtaken(**options):
@@ -425,7 +426,7 @@ def test_a_response_with_a_gap_reaches_to_its_last_item():
     assert names(overtaken(mode="previous_response_id").claim().entries) == "u1 u2 a3"
     core = overtaken(trigger_items=1)
     assignment = core.claim(m.AUTOMATIC)
-    assert (names(assignment.entries), assignment.response) == ("u1", None)
+    assert (names(assignment.entries), assignment.plan.response) == ("u1", None)
     core.send(m.Failed(assignment.attempt, "down"))
     assert [response.id for response in core.head.runs.responses] == ["resp"]
 

@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator import Policy, Reason
+from coordinator.compaction.selection import live_request
 from coordinator.core import spans
-from coordinator.core.cuts import carried, choose_cut, live_request, marked
-from coordinator.core.entry import HOSTED, MAY_STAY_OPEN
-from coordinator.core.pairing import leaders, open_calls, pair_calls, seams, with_partners
+from coordinator.core.cuts import choose_cut, marked
 from coordinator.core.records import Checkpoint
+from coordinator.items.entry import HOSTED, MAY_STAY_OPEN
+from coordinator.items.pairing import carried, leaders, open_calls, pair_calls, seams, with_partners
 from coordinator.usage import NO_USAGE
 from tests.test_core import entries, names
 
@@ -33,7 +34,7 @@ def test_spans_agree_with_sets():
         a, between = spans.of(ids), set(range(start, stop))
         assert (list(spans.members(a)), spans.count(a)) == (sorted(ids), len(ids))
         assert spans.holds(a, start) == (start in ids)
-        assert spans.remove(a, start, stop) == spans.of(ids - between)
+        assert spans.minus(a, (start, stop)) == spans.of(ids - between)
         if start <= stop:
             assert spans.add(a, start, stop) == spans.of(ids | between)
             assert spans.within(a, start, stop) == spans.of(ids & between)
@@ -43,13 +44,13 @@ def test_spans_agree_with_sets():
 @pytest.mark.parametrize(
     ("keys", "runs"),
     [
-        ([1, 2, 3, -1, -2, 7], (1, 3, -1, -2, 7, 7)),
-        ([5, 4, 9, 10, 9], (5, 4, 9, 10, 9, 9)),
-        ([1, 3, 4, 5, 4, 4], (1, 1, 3, 5, 4, 4, 4, 4)),
+        ([1, 2, 3, -2, -1, 7], (1, 4, -2, 0, 7, 8)),
+        ([5, 4, 9, 10, 9], (5, 6, 4, 5, 9, 11, 9, 10)),
+        ([1, 3, 4, 5, 4, 4], (1, 2, 3, 6, 4, 5, 4, 5)),
     ],
 )
 def test_a_checkpoint_keeps_its_keys_as_runs(keys, runs):
-    assert Checkpoint.runs_of(keys) == runs
+    assert spans.in_order(keys) == runs
     assert Checkpoint(0, 0, 0, runs, (0, 0), 0, 0, 0, NO_USAGE).window() == keys
 
 

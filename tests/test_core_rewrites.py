@@ -7,8 +7,8 @@ from coordinator import InvalidInput, OriginalsDropped, Reason
 from coordinator.core import messages as m
 from coordinator.core import rewrite, spans
 from coordinator.core.context import Due
-from coordinator.core.entry import ANY_GRAMMAR, CHAT, RESPONSES
 from coordinator.core.records import Followed, Marks
+from coordinator.items.entry import ANY_GRAMMAR, CHAT, RESPONSES
 from coordinator.usage import Usage
 from tests.test_core import Core, entries, names
 

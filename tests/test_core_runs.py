@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from coordinator import InvalidInput, Reason, SessionCleared
 from coordinator.core import messages as m
 from coordinator.core.context import Due
-from coordinator.core.entry import HOSTED
-from coordinator.core.records import Ceiling, Pause, ResponseRef, Size, Style
+from coordinator.core.records import Ceiling, Pause, ResponseRef, Size
 from coordinator.core.spans import LOWEST
 from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
+from coordinator.items.entry import HOSTED, Style
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING
 from coordinator.usage import NO_USAGE
 from tests.test_core import FORCE, Core, Run, entries, names
@@ -181,12 +181,12 @@ def test_the_limits_of_recent_models_are_kept_for_a_time():
 def test_runs_that_keep_dying_are_reported_once():
     core = Core()
     for alone in [False] + [True] * DEATHS_BEFORE_WARNING:
-        recorded = core.send(m.Opened(core.begin().run, entries("u1"), None, alone))
+        recorded = core.send(m.Opened(core.begin().run, entries("u1"), alone=alone))
         assert core.events() == []
     assert (recorded.head, names(recorded.entries), recorded.run.own) == (core.head, "u1", (4, 5))
     assert core.status.last_error == RUNS_KEEP_DYING
     for _ in range(2):
-        core.send(m.Opened(core.begin().run, entries("u1"), None, True))
+        core.send(m.Opened(core.begin().run, entries("u1"), alone=True))
     assert core.events() == [RunsDying("s", DEATHS_BEFORE_WARNING)]
     core.turn("a2")
     assert (core.status.last_error, core.head.runs.unanswered) == (None, 0)
@@ -197,7 +197,7 @@ def test_the_policy_is_asked_at_the_next_run_if_the_last_might_have_gone_on():
     core.turn("u1 a2 u3 a4", final=False)
     assert core.events() == []
     for name in ("u5", "u6"):
-        core.send(m.Opened(core.begin().run, entries(name), None, False))
+        core.send(m.Opened(core.begin().run, entries(name), alone=False))
     assert core.events() == [Due("s", m.AUTOMATIC, 50)]
 
 

@@ -12,9 +12,10 @@ from coordinator.compaction import folding, selection
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.core import attempts, checkpoints, cuts, marks, phases, rewrite, runs, spans, step
 from coordinator.core import messages as m
-from coordinator.core.entry import UNSAVED
 from coordinator.core.records import Compacting, Marks
 from coordinator.core.state import State
+from coordinator.items import pairing
+from coordinator.items.entry import UNSAVED
 from coordinator.requests.shortening import Shortened
 from coordinator.runtime import engine
 from coordinator.runtime.group_commit import GroupCommit
@@ -78,7 +79,7 @@ def the_summary_replaces_the_whole_history(patch):
 
 @breaks("2 lossless")
 def a_carried_call_leaves_its_reasoning_behind(patch):
-    patch.setattr(cuts, "with_partners", lambda entries, chosen: set(chosen))
+    patch.setattr(pairing, "with_partners", lambda entries, chosen: set(chosen))
 
 
 @breaks("3 stale")
@@ -172,7 +173,8 @@ def a_turn_takes_its_input_as_sent(patch):
 
 @breaks("7 valid")
 def a_call_is_folded_without_its_output(patch):
-    patch.setattr(cuts, "open_calls", lambda entries: [])
+    for module in (cuts, pairing):
+        patch.setattr(module, "open_calls", lambda entries: [])
 
 
 @breaks("8 deleted", needs="pop")

@@ -23,9 +23,9 @@ from coordinator.core import messages as m
 from coordinator.core import phases, spans
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
-from coordinator.core.entry import RESPONSES
 from coordinator.core.records import Checkpoint
 from coordinator.grammars.windows import assemble
+from coordinator.items.entry import RESPONSES
 from coordinator.runtime.replica import Replica
 from coordinator.runtime.rows import decode_head, decode_row
 from coordinator.testing.simulation.disk import Tables
@@ -111,7 +111,7 @@ class World:
         ids = dict(zip(had + own, (e.id for e in (*reading.entries, *entries(own))), strict=True))
         hides = spans.of([ids.pop(hidden)] if hidden in had else [])
         verdict = m.Verdict(spans.of(ids.values()), hides)
-        answer = self.send(run, m.Answered(reading.run, entries(own), verdict))
+        answer = self.send(run, m.Answered(reading.run, entries(own), verdict=verdict))
         may_write = expected.runs.pop(run)
         assert isinstance(answer, m.Recorded) == may_write
         if may_write:

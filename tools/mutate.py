@@ -1,4 +1,4 @@
-"""Mutate `coordinator/core/` with mutmut, in a copy of the tree, and list what survives.
+"""Mutate `core/` and `items/` with mutmut, in a copy of the tree, and list what survives.
 
     pip install mutmut
     python tools/mutate.py /tmp/mutants                 all of them
@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SETTINGS = """
 [tool.mutmut]
 source_paths = ["coordinator"]
-only_mutate = ["coordinator/core/*"]
+only_mutate = ["coordinator/core/*", "coordinator/items/*"]
 pytest_add_cli_args_test_selection = ["tests"]
 pytest_add_cli_args = ["--disable-plugin-autoload", "--assert=plain", "--tb=no"]
 timeout_multiplier = 5.0

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from coordinator.agents import exchange
 from coordinator.agents.exchange import ModelExchange, digest
 from coordinator.core import messages as m
-from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, tokens_of
 from coordinator.core.log import refuse_if_followed
-from coordinator.core.records import ResponseRef, Style
+from coordinator.core.records import ResponseRef
 from coordinator.errors import CoordinatorError, SessionCleared
 from coordinator.grammars.payloads import item_of, items_of
+from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style, tokens_of
 from coordinator.requests import sdk
 from coordinator.requests.coverage import CANNOT_TELL, judge_digests
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
@@ -123,7 +123,7 @@ class BareRun:
             pause = sdk.pause(cycle.cursor, sdk.open_links(cycle.cursor, entries))
             message = m.Added(cycle.cursor.run, entries, pause)
             if progress.opening:
-                message = m.Opened(cycle.cursor.run, entries, pause, self._opens_alone())
+                message = m.Opened(cycle.cursor.run, entries, pause, alone=self._opens_alone())
         try:
             response = (await cycle.write(message)).response
         except SessionCleared:

@@ -6,11 +6,10 @@ from typing import Any
 import attrs
 
 from coordinator.compactors.api import count_at
-from coordinator.core.entry import ANTHROPIC, CHAT, RESPONSES
-from coordinator.core.records import Style
 from coordinator.errors import InvalidInput, TurnError
 from coordinator.grammars.encoding import plain
 from coordinator.grammars.payloads import Item
+from coordinator.items.entry import ANTHROPIC, CHAT, RESPONSES, Style
 
 _ANTHROPIC_COUNTS = (
     "input_tokens",

@@ -8,9 +8,9 @@ import attrs
 
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
 from coordinator.compactors.api import check_client, is_anthropic, with_body
-from coordinator.core.entry import APIS, Entry, Kind
 from coordinator.errors import InvalidInput
 from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of, json_of
+from coordinator.items.entry import APIS, Entry, Kind
 from coordinator.splicing import Encoded, SplicingClient, can_splice
 
 Api = Literal["responses", "chat", "anthropic"]

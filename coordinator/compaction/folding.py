@@ -11,13 +11,11 @@ from msgspec.structs import replace
 
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.scheduler import Scheduler
-from coordinator.compaction.selection import Filtering, Selection, Selector
+from coordinator.compaction.selection import Filtering, Selection, Selector, live_request
 from coordinator.compactors.overflow import may_be_busy
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.cuts import live_request
-from coordinator.core.entry import Entry, Kind, apis_of, size_of, tokens_of
 from coordinator.core.records import ResponseRef
 from coordinator.errors import (
     CompactionError,
@@ -31,6 +29,7 @@ from coordinator.grammars.clipping import clamp
 from coordinator.grammars.encoding import encode_items
 from coordinator.grammars.payloads import BYTES_PER_TOKEN, items_of
 from coordinator.grammars.windows import assemble, replay
+from coordinator.items.entry import Entry, Kind, apis_of, size_of, tokens_of
 from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Reason
 from coordinator.runtime.environment import Runtime
@@ -79,7 +78,7 @@ class Folding:
             grammars=head.log.grammars & tenant.grammars,
             style=replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored),
             withheld=() if order.include_withheld else head.marks.withheld,
-            held_back=assignment.held_back,
+            held_back=assignment.plan.held_back,
             forms={},
         )
         self._applied: m.Applied | None = None
@@ -116,7 +115,8 @@ class Folding:
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
-        if assignment.response is not None and (done := await self._fold_by(assignment.response)):
+        response = assignment.plan.response
+        if response is not None and (done := await self._fold_by(response)):
             return done
         folded = await self._read_rows()
         base = () if self._order.rebuild else assignment.base
@@ -149,12 +149,12 @@ class Folding:
         prefix = [*assignment.base, *assignment.entries]
         absent = [i for i, entry in enumerate(prefix) if not spans.holds(response.holds, entry.id)]
         chosen = await self._compute(prefix, partial(self._selector.select, prefix, absent))
-        if chosen.carry and not assignment.by_response_only:
+        if chosen.carry and not assignment.plan.by_response_only:
             return None
         try:
             summary = await self._pay(partial(compactor.compact_response, response.id))
         except (ResponseNotFound, ContextOverflow):
-            if assignment.by_response_only:
+            if assignment.plan.by_response_only:
                 raise
             return None
         base = await self._assemble(chosen, summary, assignment.following)

@@ -15,10 +15,10 @@ import attrs
 
 from coordinator.compaction.folding import Folding, Services
 from coordinator.core import messages as m
-from coordinator.core.state import is_candidate
 from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
 from coordinator.events import CompactionSkipped
 from coordinator.grammars.payloads import items_of
+from coordinator.items.entry import CANDIDATES
 from coordinator.outcomes import Compacted, Reason, Skipped
 from coordinator.policy import CompactionContext, Policy
 from coordinator.runtime.backoff import doubling
@@ -217,7 +217,7 @@ class Jobs:
         entries = [*prospect.base, *prospect.tail]
         window = await self._services.runtime.compute(entries, lambda: items_of(entries))
         tail = zip(prospect.tail, window[len(prospect.base) :], strict=True)
-        candidates = [item for entry, item in tail if is_candidate(entry)]
+        candidates = [item for entry, item in tail if entry.kind in CANDIDATES]
         context = CompactionContext(session_id, prospect.tokens, window, candidates)
         hooks = self._services.hooks
         return await hooks.call("Policy.should_compact", policy.should_compact, context)

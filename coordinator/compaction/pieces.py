@@ -5,9 +5,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from coordinator.core.entry import Entry, Kind
-from coordinator.core.pairing import seams
 from coordinator.errors import CompactionError, ContextOverflow, RetainedOverflow
+from coordinator.items.entry import Entry, Kind
+from coordinator.items.pairing import seams
 
 LEAST_ROOM = 1 / 8
 """With less room than this share of what is retained, each call would pay mostly for old text."""

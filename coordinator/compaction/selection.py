@@ -7,13 +7,13 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.cuts import carried, marked
-from coordinator.core.entry import Entry
-from coordinator.core.records import Style
+from coordinator.core.cuts import marked
 from coordinator.core.spans import Spans
 from coordinator.grammars.encoding import encode_items
 from coordinator.grammars.payloads import items_of
 from coordinator.grammars.windows import recognise, replay
+from coordinator.items.entry import Entry, Kind, Style
+from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import InputFilter
 from coordinator.runtime.environment import Runtime
@@ -81,3 +81,12 @@ class Filtering:
             what,
             lambda: compute(entries, lambda: recognise(encode_items(output, self.limits), entries)),
         )
+
+
+def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | None:
+    """The user's message, if the cut after `prefix` falls inside the turn that it began."""
+    inside = (
+        prefix[-1].kind is Kind.OUTPUT if following is None else following.kind is not Kind.USER
+    )
+    asked = (entry for entry in reversed(prefix) if entry.kind is Kind.USER and entry.id > 0)
+    return next(asked, None) if inside else None

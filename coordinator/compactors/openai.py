@@ -14,12 +14,12 @@ from coordinator.compactors.api import (
     raw_json,
 )
 from coordinator.compactors.protocol import Summary
-from coordinator.core.cuts import carried
-from coordinator.core.entry import RESPONSES
 from coordinator.errors import CompactionError, InvalidInput
 from coordinator.grammars.encoding import as_items, encode_items
 from coordinator.grammars.payloads import Item, items_of
 from coordinator.grammars.windows import assemble, replay
+from coordinator.items.entry import RESPONSES
+from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
 from coordinator.splicing import Encoded, SplicingClient, can_splice

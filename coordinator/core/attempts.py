@@ -8,7 +8,7 @@ from coordinator.core.context import Context, Due
 from coordinator.core.cuts import marked
 from coordinator.core.records import BackingOff, Compacting, Idle
 from coordinator.core.state import State
-from coordinator.core.triggers import Plan, is_clogged, plan, skip, stall
+from coordinator.core.triggers import is_clogged, plan, skip, stall
 from coordinator.errors import OriginalsDropped
 from coordinator.events import (
     CompactionApplied,
@@ -25,7 +25,7 @@ MAX_DOUBLINGS = 8
 def suggest(state: State, message: m.Suggest, context: Context) -> None:
     state.amend("compaction", asked=True)
     verdict = plan(state, message.order, context)
-    if isinstance(verdict, Plan):
+    if isinstance(verdict, m.Plan):
         context.effects.append(Due(state.session_id, message.order, state.tokens))
     else:
         skip(state, verdict, context)
@@ -34,7 +34,7 @@ def suggest(state: State, message: m.Suggest, context: Context) -> None:
 def consider(state: State, message: m.Consider, context: Context) -> m.Prospect | Skipped | m.Busy:
     verdict = _assess(state, message.order, context)
     state.amend("compaction", asked=True)
-    if not isinstance(verdict, Plan):
+    if not isinstance(verdict, m.Plan):
         return verdict
     prospect = m.Prospect(state.tokens, state.head.checkpoints.keys)
     if _hook_decides(message.order, context):
@@ -47,49 +47,41 @@ def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Sk
     if _hook_decides(message.order, context) and message.checkpoints != head.checkpoints.keys:
         return skip(state, Reason.STALE, context)
     verdict = _assess(state, message.order, context)
-    if not isinstance(verdict, Plan):
+    if not isinstance(verdict, m.Plan):
         return verdict
     entries = window.tail[: verdict.stop]
     lease = Compacting(
         attempt=context.new_id(),
         cut=entries[-1].id + 1 if entries else head.checkpoints.cut,
-        renewed=context.now,
+        since=context.now,
         seconds=context.limits.lease_seconds,
         before=head.compaction.failure or Idle(),
     )
     state.amend("compaction", phase=lease)
     context.effects.append(CompactionStarted(state.session_id, lease.attempt, state.tokens))
-    return m.Assignment(
-        attempt=lease.attempt,
-        head=state.head,
-        base=window.base,
-        entries=entries,
-        following=next(iter(window.tail[verdict.stop : verdict.stop + 1]), None),
-        held_back=verdict.held_back,
-        forms={} if message.order.include_withheld else head.marks.forms,
-        response=verdict.response,
-        by_response_only=verdict.by_response_only,
-    )
+    following = window.tail[verdict.stop] if verdict.stop < len(window.tail) else None
+    forms = {} if message.order.include_withheld else head.marks.forms
+    return m.Assignment(lease.attempt, state.head, verdict, window.base, entries, following, forms)
 
 
 def _hook_decides(order: m.Order, context: Context) -> bool:
     return order.optional and context.setup.policy.should_compact is not None
 
 
-def _assess(state: State, order: m.Order, context: Context) -> Plan | Skipped | m.Busy:
+def _assess(state: State, order: m.Order, context: Context) -> m.Plan | Skipped | m.Busy:
     head = state.head
     if order.rebuild and head.log.dropped:
         raise OriginalsDropped("cannot rebuild a session whose originals were dropped")
     if left := head.compaction.lease_left(context.now):
         return m.Busy(left)
     verdict = plan(state, order, context)
-    return verdict if isinstance(verdict, Plan) else skip(state, verdict, context)
+    return verdict if isinstance(verdict, m.Plan) else skip(state, verdict, context)
 
 
 def renew(state: State, message: m.Renew, context: Context) -> bool:
     lease = phases.current(state, message.attempt)
     if lease is not None and lease.left(context.now) < lease.seconds * 5 / 6:
-        state.amend("compaction", phase=replace(lease, renewed=context.now))
+        state.amend("compaction", phase=replace(lease, since=context.now))
     return lease is not None
 
 
@@ -158,8 +150,7 @@ def failed(state: State, message: m.Failed, context: Context) -> float | None:
 def _back_off(
     state: State, error: str, context: Context, permanent: bool = False, interrupted: bool = False
 ) -> BackingOff:
-    compaction = state.head.compaction
-    last = compaction.failure or BackingOff(0, 0, 0, "")
+    last = state.head.compaction.failure or BackingOff(0, 0, 0, "")
     jitter = 0.5 + context.draw(16) / 2**17
     pause = BackingOff(
         failures=last.failures + 1,
@@ -169,10 +160,9 @@ def _back_off(
         refused_tokens=state.window.tail_tokens if permanent else 0,
         interruptions=last.interruptions + interrupted,
     )
-    phase = compaction.phase  # a hook may fail while another worker's attempt goes on
-    state.amend(
-        "compaction", phase=replace(phase, before=pause) if isinstance(phase, Compacting) else pause
-    )
+    phase = state.head.compaction.phase  # a hook may fail while another worker's attempt goes on
+    phase = replace(phase, before=pause) if isinstance(phase, Compacting) else pause
+    state.amend("compaction", phase=phase)
     return pause
 
 

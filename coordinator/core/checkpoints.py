@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from coordinator.core import marks, phases, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
-from coordinator.core.entry import Entry, tokens_of
 from coordinator.core.records import Checkpoint, Compacting, Idle
 from coordinator.core.state import State
 from coordinator.errors import OriginalsDropped
+from coordinator.items.entry import Entry, tokens_of
 from coordinator.outcomes import Compacted, Reason
 from coordinator.usage import Usage
 
@@ -21,26 +21,21 @@ def add(
 ) -> m.Applied:
     """Make `base` the window for all below `cut`. Only the entries that no row holds are stored."""
     head, window = state.head, state.window
-    chain, size = head.checkpoints, head.size
-    key = chain.last_made
-    shown = []
-    for entry in base:
-        if not entry.key:
-            key -= 1
-            entry = replace(entry, id=entry.id or key, key=key, time=context.now)
-            state.added.append(entry)
-        shown.append(entry)
+    chain, size, now = head.checkpoints, head.size, context.now
+    shown, new = list(base), [index for index, entry in enumerate(base) if not entry.key]
+    made = (chain.last_made - len(new), chain.last_made)
+    for key, index in enumerate(new, made[0]):
+        shown[index] = replace(base[index], id=base[index].id or key, key=key, time=now)
+        state.added.append(shown[index])
 
     covers = head.log.position(cut)
     after = tokens_of(shown) + window.tail_tokens - tokens_of(window.tail[: window.index_of(cut)])
-    runs = Checkpoint.runs_of(entry.key for entry in shown)
-    checkpoint = Checkpoint(
-        chain.next_key, cut, covers, runs, (key, chain.last_made), context.now, before, after, usage
-    )
+    rows = spans.in_order(entry.key for entry in shown)
+    checkpoint = Checkpoint(chain.next_key, cut, covers, rows, made, now, before, after, usage)
     state.added.append(checkpoint)
     window.set_base(checkpoint, shown)
     keys = spans.add(chain.keys, checkpoint.key, checkpoint.key + 1)
-    chain = replace(chain, keys=keys, next_key=checkpoint.key + 1, last_made=key)
+    chain = replace(chain, keys=keys, next_key=checkpoint.key + 1, last_made=made[0])
     state.change(checkpoints=chain.ending_at(checkpoint))
     # A limit that belongs to no model was a guess, made to get past what is now folded.
     ceilings = {model: ceiling for model, ceiling in size.ceilings.items() if model}

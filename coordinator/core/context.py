@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from coordinator.core.entry import Entry
 from coordinator.core.messages import Order, Setup
 from coordinator.core.records import Head
 from coordinator.events import Event
+from coordinator.items.entry import Entry
 from coordinator.limits import Limits
 from coordinator.policy import Policy
 

@@ -1,10 +1,10 @@
-"""Where the tail may be cut, and what is carried past the cut instead of being folded."""
+"""Where the tail may be cut."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from coordinator.core import spans
-from coordinator.core.entry import MAY_STAY_OPEN, PINNED, Entry, Kind, tokens_of
-from coordinator.core.pairing import open_calls, seams, with_partners
+from coordinator.items.entry import MAY_STAY_OPEN, Entry, Kind, tokens_of
+from coordinator.items.pairing import open_calls, seams
 from coordinator.outcomes import Reason
 from coordinator.policy import Policy
 
@@ -51,24 +51,6 @@ def _turn_start(tail: Sequence[Entry], index: int) -> int:
     while index > 0 and tail[index].kind is not Kind.USER:
         index -= 1
     return max(index, 0)
-
-
-def carried(prefix: Sequence[Entry], held_back: Iterable[int]) -> set[int]:
-    """The indexes that stay in the window: pinned items, unanswered calls and `held_back`.
-
-    A call whose output lies past the cut is unanswered here, so no cut parts a pair.
-    """
-    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.id > 0}
-    return pinned | with_partners(prefix, [*held_back, *open_calls(prefix)])
-
-
-def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | None:
-    """The user's message, if the cut after `prefix` falls inside the turn that it began."""
-    inside = (
-        prefix[-1].kind is Kind.OUTPUT if following is None else following.kind is not Kind.USER
-    )
-    asked = (entry for entry in reversed(prefix) if entry.kind is Kind.USER and entry.id > 0)
-    return next(asked, None) if inside else None
 
 
 def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:

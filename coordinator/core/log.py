@@ -8,10 +8,10 @@ from coordinator.core import messages as m
 from coordinator.core import spans, triggers
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
-from coordinator.core.entry import ANY_GRAMMAR, Entry, apis_of
 from coordinator.core.records import Head
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, KeyReused
+from coordinator.items.entry import ANY_GRAMMAR, Entry, narrowed
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING, Status
 
 KEY_BYTES = 16
@@ -28,9 +28,8 @@ def append(state: State, message: m.Append, context: Context) -> None:
     loose = spans.add(head.marks.loose, stored[0].id, head.log.next_id)
     state.head = replace(head, marks=replace(head.marks, loose=loose))
     if key is not None:
-        state.change(
-            append_keys=(head.append_keys + key)[-context.limits.append_keys * KEY_BYTES :]
-        )
+        room = context.limits.append_keys * KEY_BYTES
+        state.change(append_keys=(head.append_keys + key)[-room:])
     triggers.notice_neglect(state, context)
 
 
@@ -68,18 +67,6 @@ def store(
     if state.loaded:
         state.window.extend(stored)
     return stored
-
-
-def narrowed(held: int, declared: int, entries: Sequence[Entry] = ()) -> int:
-    """The grammars that suit both a session and what is new. Raises if none does."""
-    for grammars in (declared, *[entry.grammars for entry in entries]):
-        if not held & grammars:
-            raise InvalidInput(
-                f"one session cannot mix the shapes of two APIs: it holds "
-                f"{' or '.join(apis_of(held))} items, and these are for {apis_of(grammars)[0]}"
-            )
-        held &= grammars
-    return held
 
 
 def set_metadata(state: State, message: m.SetMetadata, context: Context) -> None:

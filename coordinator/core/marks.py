@@ -15,11 +15,11 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from coordinator.core import phases, spans
-from coordinator.core.entry import SHORTENED, Entry
 from coordinator.core.messages import Verdict
 from coordinator.core.records import Form, Head, Run
-from coordinator.core.spans import LOWEST, Spans
+from coordinator.core.spans import Spans
 from coordinator.core.state import State
+from coordinator.items.entry import SHORTENED, Entry
 
 
 def weigh(state: State, run: Run, verdict: Verdict) -> None:
@@ -35,7 +35,7 @@ def weigh(state: State, run: Run, verdict: Verdict) -> None:
     judged = spans.union(verdict.hidden, spans.of(form.id for form in verdict.forms))
     state.amend(
         "marks",
-        loose=spans.remove(marks.loose, LOWEST, run.read),
+        loose=spans.within(marks.loose, run.read),
         unseen=spans.minus(spans.minus(marks.unseen, verdict.shown), judged),
         horizon=horizon,
         blind=False,

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from coordinator.core.entry import ANY_GRAMMAR, Entry
-from coordinator.core.records import Ceiling, Form, Head, Pause, ResponseRef, Run, Style
+from coordinator.core.records import Ceiling, Form, Head, Pause, ResponseRef, Run
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
+from coordinator.items.entry import ANY_GRAMMAR, Entry, Style
 from coordinator.outcomes import Compacted, Reason, Skipped, Status
 from coordinator.policy import Mode, Policy
 from coordinator.usage import NO_USAGE, Usage
@@ -187,37 +187,31 @@ class Recorded(Value, frozen=True):
     """The run's own server-side compaction was applied."""
 
 
-class Opened(Message[Recorded], frozen=True):
-    """A run stores its input, ahead of a request that we will not see."""
+class Added(Message[Recorded], frozen=True):
+    """A run stores items. By itself, this says that the model has yet to see them."""
 
     run: Run
     entries: Sequence[Entry]
-    pause: Pause | None
+    pause: Pause | None = None
+    grammars: int = ANY_GRAMMAR
+
+
+class Opened(Added, frozen=True, kw_only=True):
+    """They are its input, ahead of a request that we will not see."""
+
     alone: bool
     """No other run is known to be waiting for its model, so those without an answer have died."""
 
 
-class Added(Message[Recorded], frozen=True):
-    """A run stores items that the model has yet to see."""
-
-    run: Run
-    entries: Sequence[Entry]
-    pause: Pause | None = None
-
-
-class Answered(Message[Recorded], frozen=True):
+class Answered(Added, frozen=True, kw_only=True):
     """A run result: a response, with the verdict on its request."""
 
-    run: Run
-    entries: Sequence[Entry]
     verdict: Verdict
     measure: Measure = Measure()
-    grammars: int = ANY_GRAMMAR
     style: Style | None = None
     response_id: str | None = None
     summary: tuple[int, Entry] | None = None
     """A server-side compaction, and how many of the entries came before it."""
-    pause: Pause | None = None
     final: bool = True
     """False if the run may go on to hide some of the history that it has just shown."""
 
@@ -304,19 +298,25 @@ class Consider(Message[Prospect | Skipped | Busy], frozen=True):
     order: Order
 
 
+class Plan(Value, frozen=True):
+    stop: int
+    """How many entries of the tail to fold."""
+    held_back: Spans = ()
+    """Never shown, and so not to be sent."""
+    response: ResponseRef | None = None
+    by_response_only: bool = False
+
+
 class Assignment(Value, frozen=True):
     attempt: int
     head: Head
+    plan: Plan
     base: Sequence[Entry]
     entries: Sequence[Entry]
     """The part of the tail to fold."""
     following: Entry | None
     """The first that is spared."""
-    held_back: Spans
-    """Never shown, and so not to be sent."""
     forms: dict[int, Form]
-    response: ResponseRef | None
-    by_response_only: bool
 
 
 class Claim(Message[Assignment | Skipped | Busy], frozen=True):

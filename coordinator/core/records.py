@@ -3,14 +3,13 @@
 All of them are immutable, so a change is a new head, and the actor cannot overlook it.
 """
 
-from collections.abc import Iterable
 from typing import Self
 
 import msgspec
 
 from coordinator.core import spans
-from coordinator.core.entry import ANY_GRAMMAR
 from coordinator.core.spans import Spans
+from coordinator.items.entry import ANY_GRAMMAR, Style
 from coordinator.outcomes import Reason
 from coordinator.usage import NO_USAGE, Usage
 
@@ -53,8 +52,8 @@ class Checkpoint(Record, frozen=True):
     """It stands for the originals below this id."""
     covers: int
     """How many those are."""
-    runs: tuple[int, ...]
-    """Its window: the first and last key of each run of keys that rise or fall by one."""
+    shown: tuple[int, ...]
+    """The keys of its window, as ranges in the window's order."""
     made: tuple[int, int]
     """The range of keys that it added. Whatever else it shows, it shares with older rows."""
     made_at: float
@@ -63,21 +62,7 @@ class Checkpoint(Record, frozen=True):
     usage: Usage
 
     def window(self) -> list[int]:
-        return [
-            key
-            for first, last in spans.ranges(self.runs)
-            for key in (range(first, last + 1) if first <= last else range(first, last - 1, -1))
-        ]
-
-    @staticmethod
-    def runs_of(keys: Iterable[int]) -> tuple[int, ...]:
-        runs: list[int] = []
-        for key in keys:
-            if runs and abs(key - runs[-1]) == 1 and abs(key - runs[-2]) > abs(runs[-1] - runs[-2]):
-                runs[-1] = key
-            else:
-                runs += (key, key)
-        return tuple(runs)
+        return list(spans.members(self.shown))
 
 
 class Checkpoints(Record, frozen=True):
@@ -126,14 +111,6 @@ class Marks(Record, frozen=True):
     mark has voided one, automatic cuts stay behind the newest mark, which is this id."""
     blind: bool = False
     """We could not tell what the latest request held."""
-
-
-class Style(Record, frozen=True):
-    """How a session's runs replay reasoning."""
-
-    omit_reasoning_ids: bool = False
-    unstored: bool = False
-    """Some responses were not stored, so the service cannot look their reasoning up by id."""
 
 
 class Run(Record, frozen=True):
@@ -204,34 +181,32 @@ class Idle(Record, frozen=True, tag=0):
     pass
 
 
-class BackingOff(Record, frozen=True, tag=1):
+class Timed(Record, frozen=True):
+    since: float
+    seconds: float
+
+    def left(self, now: float) -> float:
+        # A start far in the future comes from a wrong clock, and must not block us for that long.
+        return max(0.0, self.seconds - abs(now - self.since))
+
+
+class BackingOff(Timed, frozen=True, tag=1):
     """The last attempt failed. The pause may be over."""
 
     failures: int
-    since: float
-    seconds: float
     error: str
     refused_tokens: int = 0
     """The size of the tail if the error was permanent."""
     interruptions: int = 0
     """How many of the failures were a host closing."""
 
-    def left(self, now: float) -> float:
-        return max(0.0, self.seconds - abs(now - self.since))
 
-
-class Compacting(Record, frozen=True, tag=2):
-    """The one attempt whose result may apply."""
+class Compacting(Timed, frozen=True, tag=2):
+    """The lease of the one attempt whose result may apply."""
 
     attempt: int
     cut: int
-    renewed: float
-    seconds: float
     before: Idle | BackingOff
-
-    def left(self, now: float) -> float:
-        # A renewal far in the future comes from a wrong clock, and must not block us for that long.
-        return max(0.0, self.seconds - abs(now - self.renewed))
 
 
 class Compaction(Record, frozen=True):

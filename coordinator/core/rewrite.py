@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from coordinator.core import checkpoints, log, marks, phases, runs, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
-from coordinator.core.entry import ANY_GRAMMAR, Entry
-from coordinator.core.pairing import with_partners
 from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, Head, Log
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
+from coordinator.items.entry import ANY_GRAMMAR, Entry, narrowed
+from coordinator.items.pairing import with_partners
 
 REACH = 2_000
 """How far from an item an erase looks for its partners. Replay drops any that are further."""
@@ -56,19 +56,15 @@ def pop(state: State, message: m.Pop, context: Context) -> Entry | None:
 
 
 def truncate(state: State, message: m.Truncate, context: Context) -> int:
-    return remove_from(state, message.id)
-
-
-def remove_from(state: State, id: int) -> int:
-    _check_present(state.head.log, id)
-    ids = spans.within(state.head.log.ids, id)
+    check_present(state.head.log, message.id)
+    ids = spans.within(state.head.log.ids, message.id)
     rewrite(state, ids)
     return spans.count(ids)
 
 
 def erase(state: State, message: m.Erase, context: Context) -> list[tuple[int, Entry]]:
     transcript, id = state.head.log, message.id
-    _check_present(transcript, id)
+    check_present(transcript, id)
     near = state.originals(spans.within(transcript.ids, id - REACH, id + REACH))
     chosen = [index for index, entry in enumerate(near) if entry.id == id]
     gone = [near[index] for index in sorted(with_partners(near, chosen, whole_responses=True))]
@@ -76,7 +72,7 @@ def erase(state: State, message: m.Erase, context: Context) -> list[tuple[int, E
     return [(transcript.position(entry.id), entry) for entry in gone]
 
 
-def _check_present(transcript: Log, id: int) -> None:
+def check_present(transcript: Log, id: int) -> None:
     if 0 < id < transcript.floor:
         raise OriginalsDropped(
             f"item {id} lives on only in a summary, whose originals were dropped; to be rid of it, "
@@ -130,9 +126,7 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
         )
     if (head.incarnation, head.log) != (message.known.incarnation, message.known.log):
         return None
-    log.narrowed(
-        head.log.grammars if message.kept else ANY_GRAMMAR, message.grammars, message.entries
-    )
+    narrowed(head.log.grammars if message.kept else ANY_GRAMMAR, message.grammars, message.entries)
     followed = head.followed or Followed()
     if message.kept < head.log.dropped:
         clear(state, m.Clear(), context)

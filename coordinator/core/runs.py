@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from coordinator.core import checkpoints, log, marks, phases, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
-from coordinator.core.cuts import carried, marked
-from coordinator.core.entry import ANY_GRAMMAR, HOSTED, MODEL_MADE, UNSAVED, Entry
-from coordinator.core.pairing import leaders, open_calls, pair_calls
-from coordinator.core.records import Head, Pause, ResponseRef, Run, Style
+from coordinator.core.cuts import marked
+from coordinator.core.records import Head, Pause, ResponseRef, Run
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, SessionCleared
 from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
+from coordinator.items.entry import HOSTED, MODEL_MADE, UNSAVED, Entry, Style
+from coordinator.items.pairing import carried, leaders, open_calls, pair_calls
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 from coordinator.usage import NO_USAGE
 
@@ -57,8 +57,23 @@ def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     return m.Reading(head, run, window, policy, certain=False)
 
 
+def added(state: State, message: m.Added, context: Context) -> m.Recorded:
+    run, first = message.run, state.head.log.next_id
+    if not _same_incarnation(state.head, run):
+        raise SessionCleared("the session was cleared or deleted after this run read it")
+    if message.entries:
+        log.refuse_if_followed(state.head)
+    stored = log.store(state, message.entries, context, message.grammars)
+    head, stop = state.head, first + len(stored)
+    state.amend("marks", unseen=spans.add(head.marks.unseen, first, stop))
+    run = replace(run, incarnation=head.incarnation, own=spans.add(run.own, first, stop))
+    if head.runs.pauses or message.pause is not None:
+        state.amend("runs", pauses=_pauses(head.runs.pauses, run, stored, message.pause))
+    return m.Recorded(state.head, run, stored)
+
+
 def opened(state: State, message: m.Opened, context: Context) -> m.Recorded:
-    run, stored = _store(state, message, context)
+    recorded = added(state, message, context)
     runs = state.head.runs
     if message.alone:
         state.amend("runs", unanswered=runs.unanswered + 1)
@@ -66,17 +81,13 @@ def opened(state: State, message: m.Opened, context: Context) -> m.Recorded:
             context.effects.append(RunsDying(state.session_id, runs.unanswered))
     if runs.deferred:
         triggers.ask_policy(state, context)
-    return m.Recorded(state.head, run, stored)
-
-
-def added(state: State, message: m.Added, context: Context) -> m.Recorded:
-    run, stored = _store(state, message, context)
-    return m.Recorded(state.head, run, stored)
+    return replace(recorded, head=state.head)
 
 
 def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
     first = state.head.log.next_id
-    run, stored = _store(state, message, context, message.grammars)
+    recorded = added(state, message, context)
+    run, stored = recorded.run, recorded.entries
     verdict = _numbered(message.verdict, first)
     marks.weigh(state, run, verdict)
     style = state.head.runs.style
@@ -120,26 +131,6 @@ def responded(state: State, message: m.Responded, context: Context) -> None:
         state.amend("runs", style=replace(head.runs.style, unstored=True))
     elif message.response is not None and message.run.revision == head.log.revision:
         _remember(state, message.response)
-
-
-def _store(
-    state: State,
-    message: m.Opened | m.Added | m.Answered,
-    context: Context,
-    grammars: int = ANY_GRAMMAR,
-) -> tuple[Run, list[Entry]]:
-    run, first = message.run, state.head.log.next_id
-    if not _same_incarnation(state.head, run):
-        raise SessionCleared("the session was cleared or deleted after this run read it")
-    if message.entries:
-        log.refuse_if_followed(state.head)
-    stored = log.store(state, message.entries, context, grammars)
-    head, stop = state.head, first + len(stored)
-    state.amend("marks", unseen=spans.add(head.marks.unseen, first, stop))
-    run = replace(run, incarnation=head.incarnation, own=spans.add(run.own, first, stop))
-    if head.runs.pauses or message.pause is not None:
-        state.amend("runs", pauses=_pauses(head.runs.pauses, run, stored, message.pause))
-    return run, stored
 
 
 def _same_incarnation(head: Head, run: Run) -> bool:

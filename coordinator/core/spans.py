@@ -20,10 +20,6 @@ def add(spans: Spans, start: int, stop: int) -> Spans:
     return _paint(spans, start, stop, outside=0)
 
 
-def remove(spans: Spans, start: int, stop: int) -> Spans:
-    return _paint(spans, start, stop, outside=1)
-
-
 def _paint(spans: Spans, start: int, stop: int, outside: int) -> Spans:
     if start >= stop:
         return spans
@@ -37,7 +33,7 @@ def _paint(spans: Spans, start: int, stop: int, outside: int) -> Spans:
 
 
 def within(spans: Spans, start: int = LOWEST, stop: int = HIGHEST) -> Spans:
-    return remove(remove(spans, LOWEST, start), stop, HIGHEST)
+    return _paint(_paint(spans, LOWEST, start, outside=1), stop, HIGHEST, outside=1)
 
 
 def ranges(spans: Spans) -> Iterable[tuple[int, int]]:
@@ -76,7 +72,7 @@ def union(spans: Spans, more: Spans) -> Spans:
 
 def minus(spans: Spans, fewer: Spans) -> Spans:
     if len(fewer) == 2:
-        return remove(spans, *fewer)
+        return _paint(spans, *fewer, outside=1)
     if not (spans and fewer):
         return spans
     return _where(lambda id: holds(spans, id) and not holds(fewer, id), spans + fewer)
@@ -95,8 +91,13 @@ def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
 
 
 def of(ids: Iterable[int]) -> Spans:
+    return in_order(sorted(set(ids)))
+
+
+def in_order(ids: Iterable[int]) -> tuple[int, ...]:
+    """Ranges whose `members` are these ids as they come."""
     bounds: list[int] = []
-    for id in sorted(set(ids)):
+    for id in ids:
         if bounds and bounds[-1] == id:
             bounds[-1] += 1
         else:

@@ -10,13 +10,12 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry, Kind, size_of, tokens_of
 from coordinator.core.records import NO_HEAD, Checkpoint, Head
 from coordinator.core.spans import Spans
+from coordinator.items.entry import CANDIDATES, Entry, size_of, tokens_of
 
 Row = Entry | Checkpoint
 
-_NOT_CANDIDATES = (Kind.USER, Kind.COMPACTION)
 _id = attrgetter("id")
 
 
@@ -25,10 +24,6 @@ class Missing(Exception):
 
     def __init__(self, keys: Spans) -> None:
         self.keys = keys
-
-
-def is_candidate(entry: Entry) -> bool:
-    return entry.kind not in _NOT_CANDIDATES
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -78,7 +73,7 @@ class Window:
         for entry in entries:
             self.tail_tokens += sign * entry.tokens
             self.size += sign * len(entry.body)
-            if entry.kind not in _NOT_CANDIDATES:
+            if entry.kind in CANDIDATES:
                 self.candidates += sign
 
 

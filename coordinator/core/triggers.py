@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 
-import msgspec
-
 from coordinator.core import spans
 from coordinator.core.context import Context, Due
 from coordinator.core.cuts import choose_cut, marked
-from coordinator.core.entry import Entry, Kind, tokens_of
-from coordinator.core.messages import AUTOMATIC, Order
+from coordinator.core.messages import AUTOMATIC, Order, Plan
 from coordinator.core.records import BackingOff, Followed, ResponseRef
-from coordinator.core.spans import LOWEST, Spans
-from coordinator.core.state import State, is_candidate
+from coordinator.core.spans import LOWEST
+from coordinator.core.state import State
 from coordinator.events import CompactionSkipped, CompactionStalled
+from coordinator.items.entry import CANDIDATES, Entry, Kind, tokens_of
 from coordinator.outcomes import Reason, Skipped
 from coordinator.policy import Policy
 
@@ -22,14 +20,6 @@ STALLS_BEFORE_WARNING = 3
 MOST_CALM_CALLS = 64
 
 _STALLING = {Reason.UNKNOWN_COVERAGE, Reason.UNCONFIRMED, Reason.NO_RUN_RESULT, Reason.UNSETTLED}
-
-
-class Plan(msgspec.Struct, frozen=True, gc=False):
-    stop: int
-    """How many entries of the tail to fold."""
-    held_back: Spans = ()
-    response: ResponseRef | None = None
-    by_response_only: bool = False
 
 
 def ask_policy(state: State, context: Context, order: Order = AUTOMATIC) -> None:
@@ -129,7 +119,8 @@ def _plan_by_input(
     unjudged = spans.union(marks.unseen, marks.loose) if order.automatic else held_back
     if order.urgent:  # waiting for a request to judge them would not do, so they are carried
         held_back, unjudged = spans.union(held_back, spans.within(unjudged, marks.horizon)), ()
-    barrier = _first_in_tail(state, spans.within(unjudged, marks.horizon))
+    unjudged = spans.within(unjudged, max(marks.horizon, state.head.checkpoints.cut))
+    barrier = window.index_of(unjudged[0]) if unjudged else len(window.tail)
     settled = len(window.tail) if order.force else _settled(state)
 
     keep_turns = 0 if order.force else 1 if order.urgent else policy.keep_turns
@@ -142,12 +133,6 @@ def _plan_by_input(
         stop = _behind_frontier(state, stop, policy)
     exact = response is not None and _holds_exactly(state, response, stop)
     return Plan(stop, held_back, response if exact else None)
-
-
-def _first_in_tail(state: State, ids: Spans) -> int:
-    """The index of the first of these ids, or else the length of the tail."""
-    later = spans.within(ids, state.head.checkpoints.cut)
-    return state.window.index_of(later[0]) if later else len(state.window.tail)
 
 
 def is_calm(followed: Followed) -> bool:
@@ -208,7 +193,7 @@ def _has_grown(state: State, stop: int, policy: Policy) -> bool:
         return True
     spared = window.tail[stop:]
     if policy.trigger_items and policy.past_items(window.candidates):
-        candidates = window.candidates - sum(map(is_candidate, spared))
+        candidates = window.candidates - sum(entry.kind in CANDIDATES for entry in spared)
         if candidates >= policy.trigger_items * GROWTH:
             return True
     if policy.trigger_tokens and policy.past_tokens(state.tokens):

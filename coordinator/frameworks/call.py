@@ -12,11 +12,11 @@ from zlib import crc32
 
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator
-from coordinator.core.entry import CHAT
 from coordinator.errors import ContextOverflow, InvalidInput
 from coordinator.frameworks.items import as_text, estimate, has_provider_parts
 from coordinator.grammars.payloads import Item, encode_json
 from coordinator.host import Coordinator
+from coordinator.items.entry import CHAT
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.mirror import Mirror
 

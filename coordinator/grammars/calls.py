@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 
-from coordinator.core.entry import Entry, Kind
-from coordinator.core.pairing import pair_calls
+from coordinator.items.entry import Entry, Kind
+from coordinator.items.pairing import pair_calls
 
 _LONGEST_STEM = 52
 """With a suffix, a call id stays within the 64 characters that services allow."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Container, Sequence
 
-from coordinator.core.entry import Entry, Kind
 from coordinator.grammars.calls import paired_in_place
 from coordinator.grammars.envelopes import changed, chat_link
 from coordinator.grammars.payloads import item_of
+from coordinator.items.entry import Entry, Kind
 
 
 def replay(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from coordinator.core.entry import SHORTENED, UNSAVED, Entry, Kind
 from coordinator.grammars.envelopes import changed
 from coordinator.grammars.payloads import (
     BYTES_PER_TOKEN,
@@ -15,6 +14,7 @@ from coordinator.grammars.payloads import (
     is_media,
     item_of,
 )
+from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind
 
 SHORTEST = 200
 """Characters of one text."""

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from coordinator.core.entry import UNSAVED, Entry, Kind
 from coordinator.errors import InvalidInput, InvalidItem
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import Item, encode_json
+from coordinator.items.entry import UNSAVED, Entry, Kind
 from coordinator.limits import Limits
 
 _MAX_INTEGER_BITS = 4_096

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from coordinator.core.entry import (
+from coordinator.grammars.payloads import Item, encode_json, estimate_tokens
+from coordinator.items.entry import (
     ANTHROPIC,
     ANY_GRAMMAR,
     CHAT,
@@ -13,7 +14,6 @@ from coordinator.core.entry import (
     Entry,
     Kind,
 )
-from coordinator.grammars.payloads import Item, encode_json, estimate_tokens
 
 _ROLES = {
     "user": Kind.USER,

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.core.entry import THINKS, Entry
+from coordinator.items.entry import THINKS, Entry
 
 Item = dict[str, Any]
 

@@ -5,7 +5,11 @@ from collections.abc import Callable, Container, Sequence
 
 from msgspec.structs import replace
 
-from coordinator.core.entry import (
+from coordinator.grammars import anthropic, chat
+from coordinator.grammars.payloads import fingerprint
+from coordinator.grammars.responses import replay as responses
+from coordinator.grammars.responses.pinned import distinct, merged_configuration
+from coordinator.items.entry import (
     ANTHROPIC,
     ANY_GRAMMAR,
     CHAT,
@@ -14,13 +18,9 @@ from coordinator.core.entry import (
     RESPONSES,
     Entry,
     Kind,
+    Style,
 )
-from coordinator.core.pairing import leaders
-from coordinator.core.records import Style
-from coordinator.grammars import anthropic, chat
-from coordinator.grammars.payloads import fingerprint
-from coordinator.grammars.responses import replay as responses
-from coordinator.grammars.responses.pinned import distinct, merged_configuration
+from coordinator.items.pairing import leaders
 
 PLAIN = Style()
 

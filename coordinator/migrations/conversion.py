@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.records import Log
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import decode_item
+from coordinator.items.entry import ANY_GRAMMAR, Entry
 from coordinator.migrations import format1
 from coordinator.migrations.heads import new_head, new_log, new_usage
 from coordinator.runtime.importing import ChainBuilder, settled_grammars

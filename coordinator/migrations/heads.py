@@ -14,8 +14,8 @@ from coordinator.core.records import (
     Run,
     Runs,
     Size,
-    Style,
 )
+from coordinator.items.entry import Style
 from coordinator.migrations import format1
 from coordinator.outcomes import Reason
 from coordinator.usage import Usage
@@ -90,6 +90,6 @@ def _runs(old: format1.Head, incarnation: int, last_made: int) -> Runs:
 def _compaction(old: format1.Head) -> Compaction:
     phase: Idle | BackingOff = Idle()
     if (last := old.failure) is not None:
-        phase = BackingOff(last.count, last.at, last.backoff, last.error, last.refused_tokens)
+        phase = BackingOff(last.at, last.backoff, last.count, last.error, last.refused_tokens)
     skip = _REASONS.get(old.last_skip)
     return Compaction(phase, new_usage(old.usage), old.asked, skip, old.stalls)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from coordinator.core import spans
-from coordinator.core.entry import Kind
 from coordinator.grammars.payloads import encode_json
+from coordinator.items.entry import Kind
 from coordinator.recall.index import best_passage
 from coordinator.recall.texts import HEADING, READ, SEARCH
 from coordinator.recall.views import Page

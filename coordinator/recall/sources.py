@@ -6,11 +6,11 @@ from functools import partial
 import attrs
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry, Kind
 from coordinator.core.records import Head
 from coordinator.core.spans import Spans
 from coordinator.grammars.encoding import encode_items
 from coordinator.grammars.payloads import items_of
+from coordinator.items.entry import Entry, Kind
 from coordinator.policy import InputFilter
 from coordinator.recall.shelf import Shelf
 from coordinator.recall.texts import text_of, without_recall

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from coordinator.core.entry import Entry
 from coordinator.grammars.envelopes import block_link, changed, chat_link
 from coordinator.grammars.payloads import Item, encode_json, item_of, texts_in
+from coordinator.items.entry import Entry
 
 SEARCH = "search_history"
 READ = "read_history"

@@ -5,9 +5,9 @@ from typing import Self
 import attrs
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry
 from coordinator.core.records import Head, Log
 from coordinator.core.spans import Spans
+from coordinator.items.entry import Entry
 from coordinator.policy import InputFilter
 
 

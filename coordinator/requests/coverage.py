@@ -6,9 +6,9 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import NO_ID, SHORTENED, Entry, Kind
 from coordinator.core.messages import Verdict
 from coordinator.grammars.payloads import encode_json, fingerprint, item_of, texts_in
+from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind
 
 CANNOT_TELL = Verdict(blind=True)
 

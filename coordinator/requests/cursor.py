@@ -19,19 +19,20 @@ from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.entry import (
+from coordinator.core.marks import changed_forms
+from coordinator.core.records import Ceiling, Head, Run
+from coordinator.grammars.windows import replay
+from coordinator.items.entry import (
     HOSTED,
     NO_ID,
     RESPONSES,
     UNSAVED,
     Entry,
     Kind,
+    Style,
     tokens_of,
 )
-from coordinator.core.marks import changed_forms
-from coordinator.core.pairing import open_calls
-from coordinator.core.records import Ceiling, Head, Run, Style
-from coordinator.grammars.windows import replay
+from coordinator.items.pairing import open_calls
 from coordinator.policy import Policy
 from coordinator.requests.reuse import replay_reusing
 from coordinator.requests.shortening import Shortened
@@ -283,7 +284,14 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         run = replace(self.run, revision=-1 if foreign else request.revision)
         entries += after
         return m.Answered(
-            run, entries, verdict, measure, self.grammars, reply.style, reply.id, summary
+            run,
+            entries,
+            verdict=verdict,
+            measure=measure,
+            grammars=self.grammars,
+            style=reply.style,
+            response_id=reply.id,
+            summary=summary,
         )
 
 

@@ -6,8 +6,8 @@ In the Responses grammar, turns that share no id and no link do not affect each 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from coordinator.core.entry import Entry, Kind
-from coordinator.core.pairing import open_calls
+from coordinator.items.entry import Entry, Kind
+from coordinator.items.pairing import open_calls
 
 Replay = Callable[[Sequence[Entry]], list[Entry]]
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import RESPONSES, SHORTENED, Entry, Kind
-from coordinator.core.pairing import pair_calls
-from coordinator.core.records import Pause, Style
+from coordinator.core.records import Pause
 from coordinator.grammars.envelopes import changed
 from coordinator.grammars.payloads import item_of
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID, survivors
+from coordinator.items.entry import RESPONSES, SHORTENED, Entry, Kind, Style
+from coordinator.items.pairing import pair_calls
 from coordinator.requests.cursor import Cursor, Draft, Way
 
 INPUT = (Kind.USER, Kind.INSTRUCTION)

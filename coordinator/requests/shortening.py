@@ -7,11 +7,11 @@ the live request always stay, and the summary and the latest round go last.
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from coordinator.core.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
-from coordinator.core.pairing import seams
 from coordinator.grammars.clipping import preview
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import ACKNOWLEDGEMENT
+from coordinator.items.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
+from coordinator.items.pairing import seams
 
 PREVIEW_TOKENS = 500
 NOTICE_TOKENS = 100

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from coordinator.core import spans
-from coordinator.core.entry import tokens_of
 from coordinator.core.messages import Reading
+from coordinator.items.entry import tokens_of
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 
 FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from coordinator.core import spans
-from coordinator.core.entry import NO_ID, PINNED, Entry, Kind
 from coordinator.core.messages import Reading
 from coordinator.grammars.payloads import fingerprint
+from coordinator.items.entry import NO_ID, PINNED, Entry, Kind
 
 
 def swapped(

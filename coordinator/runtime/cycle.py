@@ -21,11 +21,10 @@ from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compactors.api import is_unreadable
 from coordinator.compactors.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.core import messages as m
-from coordinator.core.entry import ANY_GRAMMAR, tokens_of
-from coordinator.core.log import narrowed
 from coordinator.core.records import Ceiling
 from coordinator.errors import CompactionError, ContextOverflow, CoordinatorError
 from coordinator.events import RequestShortened, TurnWaited
+from coordinator.items.entry import ANY_GRAMMAR, narrowed, tokens_of
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request
 from coordinator.requests.sizing import learn
 from coordinator.runtime.backoff import doubling

@@ -9,8 +9,8 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from coordinator.core.entry import Entry, size_of
 from coordinator.grammars.encoding import encode_each
+from coordinator.items.entry import Entry, size_of
 from coordinator.limits import Limits
 from coordinator.runtime.reply import Loop
 from coordinator.runtime.store_thread import StoreThread

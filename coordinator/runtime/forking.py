@@ -16,6 +16,7 @@ def forked(snapshot: Snapshot, before: int | None) -> Restore:
     state.start_over(replace(head, compaction=Compaction(), runs=Runs(head.runs.style), staged=()))
     state.shelf = snapshot.rows
     if before is not None:
-        rewrite.remove_from(state, before)
+        rewrite.check_present(head.log, before)
+        rewrite.rewrite(state, spans.within(head.log.ids, before))
     rows = [row for key, row in sorted(snapshot.rows.items()) if not spans.holds(state.doomed, key)]
     return Restore(state.head, rows, snapshot.metadata)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import RESPONSES, Entry
 from coordinator.core.records import Checkpoint, Checkpoints, Log
 from coordinator.core.state import Row
+from coordinator.items.entry import RESPONSES, Entry
 from coordinator.usage import Usage
 
 
@@ -29,24 +29,21 @@ class ChainBuilder:
     ) -> list[Row]:
         """The rows for the next checkpoint, which shares what it can with the one before."""
         log, chain = self._log, self.checkpoints
-        rows: list[Row] = []
-        keys = []
-        for entry in base:
-            if (key := self._shown.get((entry.id, entry.body))) is None:
-                key = chain.last_made - len(rows) - 1
-                rows.append(replace(entry, key=key))
-            keys.append(key)
+        keys = [self._shown.get((entry.id, entry.body), 0) for entry in base]
+        new = [index for index, key in enumerate(keys) if not key]
+        made = (chain.last_made - len(new), chain.last_made)
+        for key, index in enumerate(new, made[0]):
+            keys[index] = key
         self._shown = {(entry.id, entry.body): key for entry, key in zip(base, keys, strict=True)}
 
         covered = spans.part(log.ids, 0, covers - log.dropped)
         cut = covered[-1] if covered else log.floor
-        made = (chain.last_made - len(rows), chain.last_made)
         figures = (made_at, tokens_before, tokens_after, usage)
-        added = Checkpoint(chain.next_key, cut, covers, Checkpoint.runs_of(keys), made, *figures)
+        added = Checkpoint(chain.next_key, cut, covers, spans.in_order(keys), made, *figures)
         longer = spans.add(chain.keys, added.key, added.key + 1)
         chain = replace(chain, keys=longer, next_key=added.key + 1, last_made=made[0])
         self.checkpoints = chain.ending_at(added)
-        return [*rows, added]
+        return [*(replace(base[index], key=keys[index]) for index in new), added]
 
     def leave_out(self, count: int) -> None:
         """Keep the places of checkpoints that were lost, so that going back to one is an error."""

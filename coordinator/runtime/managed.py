@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.marks import changed_forms
-from coordinator.core.records import Style
 from coordinator.errors import SessionCleared
 from coordinator.grammars.encoding import encode_like
 from coordinator.grammars.payloads import fingerprint, item_of, items_of, json_of
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID
+from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style
 from coordinator.requests import sdk
 from coordinator.requests.coverage import judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.entry import ANY_GRAMMAR, Entry
 from coordinator.core.records import Head
 from coordinator.errors import CoordinatorError
 from coordinator.grammars.encoding import check_list, plain
 from coordinator.grammars.payloads import Item, item_of, items_of
+from coordinator.items.entry import ANY_GRAMMAR, Entry
 from coordinator.requests.coverage import all_shown
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle

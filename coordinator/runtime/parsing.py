@@ -6,9 +6,9 @@ from operator import attrgetter
 import anyio.lowlevel
 import msgspec
 
-from coordinator.core.entry import Entry, size_of
 from coordinator.core.messages import GetWindow
 from coordinator.grammars.payloads import Item, decode_item, items_of
+from coordinator.items.entry import Entry, size_of
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS
 from coordinator.runtime.registry import Registry
 

@@ -6,11 +6,11 @@ from typing import cast
 import attrs
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry
 from coordinator.core.records import NO_HEAD, Checkpoint, Head
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
 from coordinator.errors import SessionDamaged
+from coordinator.items.entry import Entry
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.replica import PAGE_ROWS
 from coordinator.runtime.rows import decode_head, decode_row

@@ -10,11 +10,11 @@ from typing import cast
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.entry import Entry, size_of
 from coordinator.core.records import FORM_KEYS, NO_HEAD, Checkpoint, Head, Log
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
 from coordinator.errors import SessionDamaged, StoreError, StoreUnavailable
+from coordinator.items.entry import Entry, size_of
 from coordinator.runtime.rows import decode_head, decode_row, encode_head, encode_row
 from coordinator.stores.protocol import Page, Read, Write
 

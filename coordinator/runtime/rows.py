@@ -5,10 +5,10 @@ from zlib import crc32
 
 import msgspec
 
-from coordinator.core.entry import Entry
 from coordinator.core.records import CHECKPOINT_KEYS, Checkpoint, Head
 from coordinator.core.state import Row
 from coordinator.errors import SessionDamaged
+from coordinator.items.entry import Entry
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import attrs
 
 from coordinator.compactors.protocol import Compactor, ResponseCompactor
-from coordinator.core.entry import ANY_GRAMMAR, APIS
 from coordinator.core.messages import Setup
 from coordinator.errors import CompactionError, InvalidInput
+from coordinator.items.entry import ANY_GRAMMAR, APIS
 from coordinator.policy import Policy, check_mode
 from coordinator.runtime.hooks import Hooks
 

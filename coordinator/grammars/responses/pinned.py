@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from coordinator.core.entry import Entry, Kind
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import Item, fingerprint, item_of
+from coordinator.items.entry import Entry, Kind
 
 ToolName = tuple[str, ...]
 """From the widest to the narrowest, so that a namespace or server is a prefix of its members."""

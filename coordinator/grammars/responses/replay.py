@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Container, Sequence
 from hashlib import blake2b
 
-from coordinator.core.entry import MAY_STAY_OPEN, MODEL_MADE, Entry, Kind
-from coordinator.core.pairing import leaders, pair_calls
-from coordinator.core.records import Style
 from coordinator.grammars.calls import repeated_ids
 from coordinator.grammars.envelopes import changed
 from coordinator.grammars.payloads import ACKNOWLEDGEMENT, OUTPUT_ONLY, Item, encode_json, item_of
+from coordinator.items.entry import MAY_STAY_OPEN, MODEL_MADE, Entry, Kind, Style
+from coordinator.items.pairing import leaders, pair_calls
 
 # Unanswered calls of other families may be hosted ones that need no output, so they pass through.
 PAIRED_FAMILIES = frozenset(

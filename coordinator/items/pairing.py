@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from coordinator.core.entry import HOSTED, MODEL_MADE, Entry, Kind
+from coordinator.items.entry import HOSTED, MODEL_MADE, PINNED, Entry, Kind
 
 
 class Pairs(NamedTuple):
@@ -120,3 +120,12 @@ def with_partners(
                 found.add(partner)
                 frontier.append(partner)
     return found
+
+
+def carried(prefix: Sequence[Entry], held_back: Iterable[int]) -> set[int]:
+    """The indexes that stay in the window: pinned items, unanswered calls and `held_back`.
+
+    A call whose output lies past the cut is unanswered here, so no cut parts a pair.
+    """
+    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.id > 0}
+    return pinned | with_partners(prefix, [*held_back, *open_calls(prefix)])

@@ -1,10 +1,12 @@
-"""An item in its envelope. The core reads the envelope, and never opens the body."""
+"""An item in its envelope. Decisions read the envelope, and never open the body."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Final
 
 import msgspec
+
+from coordinator.errors import InvalidInput
 
 NO_ID: Final = 0
 """Of an entry that is not one of the session's: a new summary, a notice, a filter's addition."""
@@ -46,6 +48,8 @@ class Kind(IntEnum):
 PINNED: Final = frozenset({Kind.INSTRUCTION, Kind.TOOLS, Kind.CONFIGURATION})
 """Kinds that a compactor would lose or reject."""
 MODEL_MADE: Final = frozenset({Kind.ASSISTANT, Kind.REASONING, Kind.CALL, Kind.OTHER})
+CANDIDATES: Final = frozenset(Kind) - {Kind.USER, Kind.COMPACTION}
+"""Kinds that count towards `Policy.trigger_items`."""
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -79,6 +83,14 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """It is known to have no field that the service would refuse."""
 
 
+class Style(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """How a session's runs replay reasoning."""
+
+    omit_reasoning_ids: bool = False
+    unstored: bool = False
+    """Some responses were not stored, so the service cannot look their reasoning up by id."""
+
+
 def tokens_of(entries: Iterable[Entry]) -> int:
     return sum([entry.tokens for entry in entries])
 
@@ -89,3 +101,15 @@ def size_of(entries: Iterable[Entry]) -> int:
 
 def apis_of(grammars: int) -> list[str]:
     return [api for api, grammar in APIS.items() if grammars & grammar]
+
+
+def narrowed(held: int, declared: int, entries: Sequence[Entry] = ()) -> int:
+    """The grammars that suit both a session and what is new. Raises if none does."""
+    for grammars in (declared, *[entry.grammars for entry in entries]):
+        if not held & grammars:
+            raise InvalidInput(
+                f"one session cannot mix the shapes of two APIs: it holds "
+                f"{' or '.join(apis_of(held))} items, and these are for {apis_of(grammars)[0]}"
+            )
+        held &= grammars
+    return held
