@@ -18,7 +18,7 @@ from coordinator.runtime.environment import Runtime
 from coordinator.runtime.lanes import Lane, Request, Waiter, WriteLane
 from coordinator.runtime.reply import Reply
 from coordinator.runtime.sweeper import Sweeper
-from coordinator.stores.protocol import Page, Read, Refusal, Store, Write, size_of
+from coordinator.stores.protocol import Page, Read, Refusal, Remote, Store, Write, size_of
 from coordinator.stores.sqlite import SQLiteStore
 
 T = TypeVar("T")
@@ -37,6 +37,9 @@ class GroupCommit:
         self._landed = landed
         self._local = type(store) is SQLiteStore
         self._runtime = runtime
+        if isinstance(store, Remote):
+            store.on_sent = runtime.store_thread.hand_back
+            runtime.store_thread.store_hands_back = True
         self._patience = patience
         self._writes = WriteLane()
         self._checks: Lane[Check, bool] = Lane(sys.maxsize)

@@ -13,7 +13,7 @@ from coordinator.runtime.reply import Loop, Reply
 
 T = TypeVar("T")
 
-HANDOVER_SECONDS = 0.001
+HANDOVER_SECONDS = 0.003
 
 
 class StoreThread:
@@ -23,7 +23,9 @@ class StoreThread:
         self._calls: dict[Reply[Any], Callable[[], Any]] = {}
         self._thread: threading.Thread | None = None
         self._sent = self._finished = 0
-        self._begun = threading.Lock()
+        self._handover = threading.Lock()
+        self.store_hands_back = False
+        """It calls `hand_back` once its request is on its way. Otherwise we do as it starts."""
 
     @property
     def idle(self) -> bool:
@@ -40,22 +42,26 @@ class StoreThread:
         reply: Reply[T] = self._loop.new_reply()
         self._calls[reply] = call
         self._sent += 1
-        self._begun.acquire(blocking=False)
+        self._handover.acquire(blocking=False)
         self._replies.put(reply)
         if busy:
-            self._begun.acquire(timeout=HANDOVER_SECONDS)
+            self._handover.acquire(timeout=HANDOVER_SECONDS)
         try:
             return await reply.wait()
         finally:
             self._calls.pop(reply, None)
+
+    def hand_back(self) -> None:
+        if self._handover.locked():
+            self._handover.release()
 
     def close(self) -> None:
         self._replies.put(None)
 
     def _serve(self) -> None:
         while (reply := self._replies.get()) is not None:
-            if self._begun.locked():
-                self._begun.release()
+            if not self.store_hands_back:
+                self.hand_back()
             self._answer(reply)
 
     def _answer(self, reply: Reply[Any]) -> None:
@@ -65,5 +71,6 @@ class StoreThread:
         except BaseException as error:
             deliver, answer = reply.fail, error
         self._finished += 1
+        self.hand_back()
         with suppress(RuntimeError):  # an abandoned call can outlive the loop
             self._loop.call_from_thread(deliver, answer)

@@ -5,7 +5,7 @@ and deleted. Heads, rows and metadata are arbitrary bytes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Protocol, runtime_checkable
 
@@ -128,6 +128,14 @@ class Store(Protocol):
 
         True if more remain, not counting those that another transaction holds.
         """
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """A store whose driver gives up the GIL many times in sending one request. A busy event loop
+    stands aside until it calls `on_sent`, so that the server then works while the loop does."""
+
+    on_sent: Callable[[], None]
 
 
 def size_of(write: Write) -> int:

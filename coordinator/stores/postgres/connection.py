@@ -7,7 +7,7 @@ a transaction-mode pooler would not keep a session's settings.
 import os
 import selectors
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -49,7 +49,8 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 class Connection:
     """Connects when it is first used, and again after a fault."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, on_sent: Callable[[], None]) -> None:
+        self._on_sent = on_sent
         self._options: dict[str, Any] = {"connect_timeout": 5, **_parse(url)}
         self._options["client_encoding"] = "UTF8"
         self._connection: psycopg.Connection[Any] | None = None
@@ -82,7 +83,7 @@ class Connection:
             if locks:
                 wire.send_query_params(b"FETCH ALL FROM work", None, result_format=pq.Format.BINARY)
             wire.send_query_params(b"COMMIT", None)
-            *_, answer, _ = _exchange(wire)
+            *_, answer, _ = _exchange(wire, self._on_sent)
             adapter.set_pgresult(answer)
             return adapter.load_rows(0, answer.ntuples, tuple)
 
@@ -138,7 +139,7 @@ def oids(names: str) -> list[int]:
     return [psycopg.postgres.types.get_oid(name) for name in names.split()]
 
 
-def _exchange(wire: pq.abc.PGconn) -> list[pq.abc.PGresult]:
+def _exchange(wire: pq.abc.PGconn, on_sent: Callable[[], None]) -> list[pq.abc.PGresult]:
     """Send what is queued and gather its results. psycopg's own pipeline sends each statement by
     itself, so a worker that froze before its COMMIT would keep its locks."""
     results: list[pq.abc.PGresult] = []
@@ -149,6 +150,7 @@ def _exchange(wire: pq.abc.PGconn) -> list[pq.abc.PGresult]:
             selector.select()
             wire.consume_input()
         selector.modify(wire.socket, selectors.EVENT_READ)
+        on_sent()
         while True:
             while wire.is_busy():
                 selector.select()

@@ -1,7 +1,7 @@
 """The PostgreSQL store. Every call is one statement, and one round trip."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -73,11 +73,12 @@ class PostgresStore:
         self._create = create
         self._connection: Connection | None = None
         self._composed: dict[str, bytes] = {}
+        self.on_sent: Callable[[], None] = lambda: None
 
     def open(self) -> None:
         if len(self._schema.encode()) > 63 or any(sign in self._schema for sign in "%$\0"):
             raise StoreError("a schema name has at most 63 bytes, and no '%', '$' or NUL")
-        self._connection = self._connection or Connection(self._url)
+        self._connection = self._connection or Connection(self._url, lambda: self.on_sent())
         if not self._run(_EXISTS):
             if not self._create:
                 raise IncompatibleStore(f"the schema {self._schema} has no coordinator tables")
