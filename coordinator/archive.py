@@ -15,7 +15,7 @@ from coordinator.core.records import FORM_KEYS, Compaction, Followed, Form, Head
 from coordinator.core.state import Row
 from coordinator.errors import InvalidInput
 from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
+from coordinator.grammars.payloads import Item, item_of, items_of
 from coordinator.items.entry import ANY_GRAMMAR, Entry, Style
 from coordinator.limits import Limits
 from coordinator.runtime.importing import ChainBuilder, settled_grammars
@@ -72,7 +72,7 @@ class Archive(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: dict[str, Any] = {}
 
 
-def pack(session_id: str, snapshot: Snapshot) -> Archive:
+def pack(snapshot: Snapshot) -> ArchivedState:
     head, marks = snapshot.head, snapshot.head.marks
     originals = snapshot.entries(spans.members(head.log.ids))
     checkpoints = []
@@ -84,7 +84,7 @@ def pack(session_id: str, snapshot: Snapshot) -> Archive:
             ArchivedCheckpoint(checkpoint.covers, items_of(base), ids, checkpoint.made_at, *figures)
         )
     forms = snapshot.entries(form.key for form in marks.forms.values())
-    state = ArchivedState(
+    return ArchivedState(
         serials=head.log.ids,
         dropped=head.log.dropped,
         checkpoints=tuple(checkpoints),
@@ -98,7 +98,6 @@ def pack(session_id: str, snapshot: Snapshot) -> Archive:
         forms=tuple(ArchivedForm(e.id, item_of(e), marks.forms[e.id].ours) for e in forms),
         followed=head.followed is not None,
     )
-    return Archive(session_id, items_of(originals), state, decode_item(snapshot.metadata or b"{}"))
 
 
 def unpack(archive: Archive, limits: Limits) -> Restore:

@@ -33,6 +33,7 @@ from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
 from coordinator.runtime.forking import forked
 from coordinator.runtime.mirror import Mirror
+from coordinator.runtime.parsing import drain
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
 from coordinator.turn import Turn
 
@@ -109,7 +110,7 @@ class Session:
 
         engine = await self._flushed()
         _, entries = await read_originals(engine.store, self.session_id, choose)
-        return await engine.runtime.compute(entries, partial(items_of, entries))
+        return await drain(entries)
 
     async def originals(
         self, *, before: int | None = None, limit: int | None = None
@@ -247,9 +248,11 @@ class Session:
         """The transcript, checkpoints, marks and metadata, as of one moment."""
         engine = await self._flushed()
         snapshot = await read_everything(engine.store, self.session_id)
-        return await engine.runtime.compute_on(
-            len(snapshot.rows), partial(pack, self.session_id, snapshot)
-        )
+        state = await engine.runtime.compute_on(len(snapshot.rows), partial(pack, snapshot))
+        originals = snapshot.entries(spans.members(snapshot.head.log.ids))
+        snapshot.rows.clear()
+        metadata = decode_item(snapshot.metadata or b"{}")
+        return Archive(self.session_id, await drain(originals), state, metadata)
 
     async def restore(self, archive: Archive) -> bool:
         """Fill an empty session, all at once. False if it already begins with these items."""

@@ -1,4 +1,4 @@
-"""Hand a window to its readers as dicts. A crowd that asks together shares the parsing."""
+"""Hand entries to their readers as dicts. A crowd that asks together shares the parsing."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -17,6 +17,22 @@ CROWD = 8
 INLINE_COPIES = 4 * INLINE_ITEMS
 
 _body = attrgetter("body")
+
+
+async def drain(entries: list[Entry]) -> list[Item]:
+    """Their items. It empties the list as it goes, so that a long history is not held twice."""
+    items = []
+    count = _slice_length(len(entries), size_of(entries))
+    while entries:
+        await anyio.lowlevel.checkpoint()
+        items += items_of(entries[:count])
+        del entries[:count]
+    return items
+
+
+def _slice_length(count: int, size: int) -> int:
+    """A thread would hold the GIL all the same, so many entries go a slice at a time."""
+    return count // (max(count // INLINE_ITEMS, size // INLINE_BYTES) + 1) + 1
 
 
 class _Shared(dict[bytes, Item]):
@@ -51,18 +67,15 @@ class Readers:
         finally:
             joined = waiting.pop(session_id, None)
         shared = joined if shared is None else shared
-        parse = shared.copies if shared is not None and shared.readers >= CROWD else items_of
+        make = shared.copies if shared is not None and shared.readers >= CROWD else items_of
         entries = window.entries
-
-        # A thread would hold the GIL all the same, so a large window goes a slice at a time.
-        size = window.most_bytes if limit is None else size_of(entries)
-        slices = max(len(entries) // INLINE_ITEMS, size // INLINE_BYTES) + 1
-        if slices == 1:
-            return parse(entries)
-        items, step = [], len(entries) // slices + 1
+        step = _slice_length(len(entries), window.most_bytes if limit is None else size_of(entries))
+        if step > len(entries):
+            return make(entries)
+        items = []
         for start in range(0, len(entries), step):
             known = len(shared or ())
-            items += parse(entries[start : start + step])
+            items += make(entries[start : start + step])
             if not shared or len(shared) > known or len(entries) > INLINE_COPIES:
                 await anyio.lowlevel.checkpoint()
         return items
