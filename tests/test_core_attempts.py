@@ -435,3 +435,12 @@ def test_the_latest_turn_may_be_a_lone_question():
     core = Core(trigger_items=1, keep_turns=0)
     core.turn("u1 c2 u3")
     assert core.plan() == "u1 u3"
+
+
+def test_an_old_permanent_failure_does_not_hold_back_the_order_after_a_newer_attempt():
+    core = due()
+    core.send(m.Failed(core.claim().attempt, "never", permanent=True))
+    core.claim()
+    core.events()
+    core.turn("u5")
+    assert [type(event) for event in core.events()] == [Due]
