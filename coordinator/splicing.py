@@ -5,11 +5,12 @@ the rest of a turn. Its own `create` still builds the request, sends it and pars
 """
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
 from coordinator.grammars.encoding import plain
+from coordinator.items.entry import Entry
 
 _BUILDS_REQUESTS = ("post", "request", "_prepare_options", "_build_request")
 
@@ -19,13 +20,9 @@ _encode = msgspec.json.Encoder(enc_hook=plain).encode
 class Encoded(list[Any]):
     """Items with their JSON, to go in `extra_body`. A `SplicingClient` reads only the JSON."""
 
-    def __init__(self, items: Iterable[Any], json: bytes) -> None:
+    def __init__(self, entries: Iterable[Entry], items: Iterable[Any] = ()) -> None:
         super().__init__(items)
-        self.json = json
-
-    @classmethod
-    def of(cls, items: list[Any]) -> Self:
-        return cls(items, _encode(items))
+        self.json = [msgspec.Raw(entry.body) for entry in entries]
 
 
 def can_splice(client: Any, resource: Any) -> bool:
@@ -58,7 +55,7 @@ class SplicingClient:
         if not any(isinstance(value, Encoded) for value in extra.values()):
             return await self._client.post(path, body=body, options=options, **rest)
         fields = {
-            name: msgspec.Raw(value.json) if isinstance(value, Encoded) else value
+            name: value.json if isinstance(value, Encoded) else value
             for name, value in {**body, **extra}.items()
             if not isinstance(value, NotGiven | Omit)
         }

@@ -9,7 +9,7 @@ import attrs
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
 from coordinator.compactors.api import check_client, is_anthropic, with_body
 from coordinator.errors import InvalidInput
-from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of, json_of
+from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of
 from coordinator.items.entry import APIS, Entry, Kind
 from coordinator.splicing import Encoded, SplicingClient, can_splice
 
@@ -56,7 +56,7 @@ class Target:
             resource = client.responses if self.api == "responses" else client.chat.completions
         items: list[Any]
         if self.api != "anthropic" and can_splice(client, resource):
-            resource, items = type(resource)(SplicingClient(client)), Encoded((), json_of(window))
+            resource, items = type(resource)(SplicingClient(client)), Encoded(window)
         else:
             items = items_of(window)
         if self.api == "responses":

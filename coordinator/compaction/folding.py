@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.compaction.selection import Filtering, Selection, Selector, live_request
+from coordinator.compactors.openai import entry_taker
 from coordinator.compactors.overflow import may_be_busy
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
@@ -208,9 +209,14 @@ class Folding:
         return await filtering.select(self._selector, prefix)
 
     async def _send(self, sent: list[Entry]) -> list[Entry]:
-        items = await self._compute(sent, partial(items_of, sent))
+        call: Callable[[], Awaitable[Summary]]
+        if (take_entries := entry_taker(self._compactor)) is not None:
+            call = partial(take_entries, sent)
+        else:
+            items = await self._compute(sent, partial(items_of, sent))
+            call = partial(self._compactor.compact, items)
         try:
-            return await self._pay(partial(self._compactor.compact, items))
+            return await self._pay(call)
         except UnreadableSummary:
             # The originals' reasoning was encrypted for the old account too.
             reasoning = {index for index, entry in enumerate(sent) if entry.kind is Kind.REASONING}

@@ -1,6 +1,6 @@
 """Compaction through `POST /responses/compact`."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -18,7 +18,7 @@ from coordinator.errors import CompactionError, InvalidInput
 from coordinator.grammars.encoding import as_items, encode_items
 from coordinator.grammars.payloads import Item, items_of
 from coordinator.grammars.windows import assemble, replay
-from coordinator.items.entry import RESPONSES
+from coordinator.items.entry import RESPONSES, Entry
 from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
@@ -74,7 +74,10 @@ class OpenAICompactor:
         self.max_input_tokens = max_input_tokens
 
     async def compact(self, items: list[Item]) -> Summary:
-        return await self._summary({"input": Encoded.of(items) if self._splices else items})
+        return await self._summary({"input": items})
+
+    async def _compact_entries(self, window: Sequence[Entry]) -> Summary:
+        return await self._summary({"input": Encoded(window)})
 
     async def compact_response(self, response_id: str) -> Summary:
         return await self._summary({"previous_response_id": response_id})
@@ -82,6 +85,18 @@ class OpenAICompactor:
     async def _summary(self, source: Item) -> Summary:
         reply = await _post(self._responses, self._options, source)
         return Summary(reply.items, reply.usage)
+
+
+_COMPACT = OpenAICompactor.compact
+
+
+def entry_taker(compactor: Any) -> Callable[[Sequence[Entry]], Awaitable[Summary]] | None:
+    """Its `compact` for a window that is still JSON, unless anything would look at the items."""
+    method = compactor.compact
+    if getattr(method, "__func__", None) is not _COMPACT:
+        return None
+    own: OpenAICompactor = method.__self__
+    return own._compact_entries if own._splices else None
 
 
 async def compact_context(

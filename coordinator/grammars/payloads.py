@@ -44,10 +44,6 @@ def item_of(entry: Entry) -> Item:
     return decode_item(entry.body)
 
 
-def json_of(entries: Iterable[Entry]) -> bytes:
-    return b"[%b]" % b",".join([entry.body for entry in entries])
-
-
 def items_of(entries: Iterable[Entry]) -> list[Item]:
     return [decode_item(entry.body) for entry in entries]
 

@@ -13,7 +13,7 @@ from coordinator.core.log import refuse_if_followed
 from coordinator.core.marks import changed_forms
 from coordinator.errors import SessionCleared
 from coordinator.grammars.encoding import encode_like
-from coordinator.grammars.payloads import fingerprint, item_of, items_of, json_of
+from coordinator.grammars.payloads import fingerprint, item_of, items_of
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style
 from coordinator.requests import sdk
@@ -57,7 +57,7 @@ class Call:
             return items
         if any("provider_data" in item for item in items):
             return items
-        return Encoded(items, json_of(entries))
+        return Encoded(entries, items)
 
 
 @attrs.frozen
