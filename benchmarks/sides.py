@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+import anyio
 from agents import (
     Agent,
     OpenAIResponsesCompactionSession,
@@ -16,6 +17,7 @@ from agents import (
 )
 
 from benchmarks.canned import MODEL, CannedService
+from benchmarks.ceiling import HoldsDicts, HoldsJson, Journal
 from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
 
@@ -128,6 +130,15 @@ async def peer_postgres(setting):
     await engine.dispose()
 
 
+@asynccontextmanager
+async def ceiling(setting, holding):
+    journal = Journal(setting.folder / "db")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(journal.run)
+        yield Side(lambda _: holding(journal), None, None, lambda: 0)
+        tasks.cancel_scope.cancel()
+
+
 OURS = "coordinator"
 RESPOND = "coordinator, respond"
 BARE = "coordinator, Runner.run(session=)"
@@ -136,6 +147,8 @@ OFF = "coordinator, compaction off"
 WIDE = f"coordinator, Limits(compactions={SLOTS})"
 SQLITE_PEER = "SDK SQLiteSession"
 POSTGRES_PEER = "SDK SQLAlchemySession"
+JSON_CEILING = "ceiling, holding JSON"
+DICT_CEILING = "ceiling, holding dicts"
 
 SIDES = {
     OURS: ours,
@@ -146,4 +159,6 @@ SIDES = {
     WIDE: partial(ours, compactions=SLOTS),
     SQLITE_PEER: peer_sqlite,
     POSTGRES_PEER: peer_postgres,
+    JSON_CEILING: partial(ceiling, holding=HoldsJson),
+    DICT_CEILING: partial(ceiling, holding=HoldsDicts),
 }

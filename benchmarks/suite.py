@@ -60,7 +60,7 @@ ROWS = {
         read_and_append,
         {"sessions": 1_000, "writers": 1, "turns": 10},
         {"sessions": 10, "turns": 2},
-        (OURS, SQLITE_PEER, sides.TRIO),
+        (OURS, SQLITE_PEER, sides.TRIO, sides.JSON_CEILING),
     ),
     "postgres": Row(
         "400 sessions, PostgreSQL",
@@ -84,7 +84,7 @@ ROWS = {
         read_and_append,
         {"sessions": 1, "writers": 32, "turns": 3},
         {"turns": 1},
-        (OURS, SQLITE_PEER),
+        (OURS, SQLITE_PEER, sides.DICT_CEILING),
     ),
     "single": Row(
         "One caller, SQLite",
