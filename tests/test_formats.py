@@ -60,9 +60,12 @@ def db(request, sqlite_path):
 
 @pytest.fixture
 def expected(db):
-    return json.loads(
-        (FOLDER / f"v1-{'postgres' if is_postgres(db) else 'sqlite'}.json").read_text()
-    )
+    return expected_of("v1", db)
+
+
+def expected_of(version, db):
+    store = "postgres" if is_postgres(db) else "sqlite"
+    return json.loads((FOLDER / f"{version}-{store}.json").read_text())
 
 
 def like(found, expected):
@@ -130,6 +133,20 @@ async def test_a_released_database_opens_whole(open_host, service, db, expected)
         with pytest.raises(OriginalsDropped):
             await folded.undo_compaction()
     assert old_tables(db) == set()
+
+
+@pytest.mark.parametrize("db", ["v2-sqlite", "v2-postgres"], indirect=True)
+async def test_format_2_opens_whole(open_host, service, db):
+    expected = expected_of("v2", db)
+    async with open_host(db) as host:
+        assert like(await contents(host), expected) == expected
+        await host.session("plain").add_items(expected["plain"]["window"], key="k")
+        assert await host.session("plain").get_items() == expected["plain"]["window"]
+        for name in ("folded", "edited"):
+            assert await host.session(name).undo_compaction()
+            assert (await host.session(name).compact()).covers == expected[name]["status"]["items"]
+    sent = sent_to_compactor(service)
+    assert "card ****" in sent and "card 1234" not in sent and "SECRET" not in sent
 
 
 @asyncio_only
