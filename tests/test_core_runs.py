@@ -11,6 +11,8 @@ from coordinator.core.spans import LOWEST
 from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
 from coordinator.items.entry import HOSTED, Style
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING
+from coordinator.requests.coverage import all_shown
+from coordinator.requests.cursor import Cursor, Reply, Request
 from coordinator.usage import NO_USAGE
 from tests.test_core import FORCE, Core, Run, entries, names
 
@@ -240,6 +242,23 @@ def test_after_a_compaction_a_resumed_run_is_judged_only_on_the_originals():
     core.compact("u4'1 S8")
     reading = resume(core, "o5")
     assert (names(reading.entries), reading.run.revision) == ("c5", 1)
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_resumed_run_leaves_no_response_id_once_something_was_deleted(deleted):
+    """Its copy of the deleted item may have passed for another with the same text."""
+    core = Core("u1 a2")
+    pause_on(core, "u3 c4")
+    core.compact("S5")
+    cursor = Cursor.at(resume(core, "o4"))
+    core.add("u6")
+    if deleted:
+        core.send(m.Pop())
+    cursor = cursor.taking_up(core.send(m.Begin()))
+    request = Request(cursor.newer.entries, cursor.revision, 0, 0)
+    reply = Reply(entries("a7"), id="resp")
+    core.send(cursor.answered(request, all_shown(request.entries), (), reply))
+    assert [response.id for response in core.head.runs.responses] == ["resp"] * (not deleted)
 
 
 def test_a_pause_keeps_the_revision_of_what_the_run_had_and_not_of_its_last_request():

@@ -278,8 +278,9 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             measure = replace(measure, correction=None)
         # A run that was resumed after a change may hold deleted items, which we no longer know.
         reading = self.reading
-        foreign = reading.head.log.rewritten > max(reading.run.revision, 0) or (
-            reading.is_stale and any(entry.id == NO_ID for entry in request.entries)
+        foreign = reading.is_stale and (
+            self.head.log.rewritten > max(reading.run.revision, 0)
+            or any(entry.id == NO_ID for entry in request.entries)
         )
         run = replace(self.run, revision=-1 if foreign else request.revision)
         entries += after
