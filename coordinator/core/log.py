@@ -24,12 +24,10 @@ def append(state: State, message: m.Append, context: Context) -> None:
         return
     refuse_if_followed(state.head)
     stored = store(state, message.entries, context)
-    head = state.head
-    loose = spans.add(head.marks.loose, stored[0].id, head.log.next_id)
-    state.head = replace(head, marks=replace(head.marks, loose=loose))
+    state.amend("marks", loose=spans.add(state.head.marks.loose, stored[0].id, stored[-1].id + 1))
     if key is not None:
         room = context.limits.append_keys * KEY_BYTES
-        state.change(append_keys=(head.append_keys + key)[-room:])
+        state.change(append_keys=(state.head.append_keys + key)[-room:])
     triggers.notice_neglect(state, context)
 
 
@@ -54,8 +52,7 @@ def store(
     state: State, entries: Sequence[Entry], context: Context, grammars: int = ANY_GRAMMAR
 ) -> list[Entry]:
     """Number the entries and add them to the transcript."""
-    head, now = state.head, context.now
-    log = head.log
+    head, log, now = state.head, state.head.log, context.now
     grammars = narrowed(log.grammars, grammars, entries)
     stored = [
         replace(entry, id=id, key=id, time=now) for id, entry in enumerate(entries, log.next_id)

@@ -56,15 +56,19 @@ def pop(state: State, message: m.Pop, context: Context) -> Entry | None:
 
 
 def truncate(state: State, message: m.Truncate, context: Context) -> int:
-    check_present(state.head.log, message.id)
-    ids = spans.within(state.head.log.ids, message.id)
+    return remove_from(state, message.id)
+
+
+def remove_from(state: State, id: int) -> int:
+    _check_present(state.head.log, id)
+    ids = spans.within(state.head.log.ids, id)
     rewrite(state, ids)
     return spans.count(ids)
 
 
 def erase(state: State, message: m.Erase, context: Context) -> list[tuple[int, Entry]]:
     transcript, id = state.head.log, message.id
-    check_present(transcript, id)
+    _check_present(transcript, id)
     near = state.originals(spans.within(transcript.ids, id - REACH, id + REACH))
     chosen = [index for index, entry in enumerate(near) if entry.id == id]
     gone = [near[index] for index in sorted(with_partners(near, chosen, whole_responses=True))]
@@ -72,7 +76,7 @@ def erase(state: State, message: m.Erase, context: Context) -> list[tuple[int, E
     return [(transcript.position(entry.id), entry) for entry in gone]
 
 
-def check_present(transcript: Log, id: int) -> None:
+def _check_present(transcript: Log, id: int) -> None:
     if 0 < id < transcript.floor:
         raise OriginalsDropped(
             f"item {id} lives on only in a summary, whose originals were dropped; to be rid of it, "

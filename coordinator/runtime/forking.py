@@ -16,7 +16,6 @@ def forked(snapshot: Snapshot, before: int | None) -> Restore:
     state.start_over(replace(head, compaction=Compaction(), runs=Runs(head.runs.style), staged=()))
     state.shelf = snapshot.rows
     if before is not None:
-        rewrite.check_present(head.log, before)
-        rewrite.rewrite(state, spans.within(head.log.ids, before))
+        rewrite.remove_from(state, before)
     rows = [row for key, row in sorted(snapshot.rows.items()) if not spans.holds(state.doomed, key)]
     return Restore(state.head, rows, snapshot.metadata)
