@@ -19,7 +19,8 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.stores import Listing, Read, Refusal, Write, store_for
-from tests.databases import Watched, on_disk, on_small_disk, outsider, python, until
+from coordinator.stores.protocol import ENDED_SECONDS
+from tests.databases import Watched, is_postgres, on_disk, on_small_disk, outsider, python, until
 from tests.formats.make import FOLDER
 from tests.support import gather, user
 
@@ -426,3 +427,41 @@ def test_a_store_by_itself_refuses_format_1(sqlite_path):
     shutil.copy(FOLDER / "v1-sqlite.db", sqlite_path)
     with pytest.raises(IncompatibleStore, match="version 1"):
         opened(sqlite_path)
+
+
+@pytest.mark.parametrize("then", ["nothing", "made again", "cleared first"])
+async def test_a_first_write_whose_answer_was_lost_does_not_outlive_a_delete(
+    open_host, any_db, then
+):
+    store = Watched(any_db)
+
+    def lose(writes):
+        store.real.commit(writes)
+        with BlockingCoordinator(any_db) as other:
+            session = other.session("s")
+            assert session.get_items() == [user("deleted")]
+            if then == "cleared first":
+                session.clear_session()
+            session.delete()
+        if then == "made again":
+            with BlockingCoordinator(any_db) as third:
+                third.session("s").add_items([user("new")])
+        raise StoreUnavailable("the connection dropped")
+
+    store.faults = [lose]
+    async with open_host(store) as host:
+        await host.session("s").add_items([user("deleted")])
+        assert await host.session("s").get_items() == [user("new")] * (then == "made again")
+
+
+async def test_an_ended_log_is_forgotten_only_after_a_day(any_db):
+    ended = "coordinator_ended" if is_postgres(any_db) else "ended"
+    async with group_commit(store_for(any_db)) as (group, commit):
+        for log, then_passes in ((7, ENDED_SECONDS - 600), (6, 1_200), (5, 0)):
+            assert await commit(change("s", log=log))
+            assert await commit(change("s", 1, head=None))
+            await group.finish_sweeping()
+            with outsider(any_db) as other:
+                [(held,)] = other.execute(f"SELECT count(*) FROM {ended}").fetchall()
+                other.execute(f"UPDATE {ended} SET swept = swept - {then_passes}")
+            assert held == {7: 1, 6: 2, 5: 2}[log]

@@ -96,7 +96,7 @@ class Batch:
                 return [StoreUnavailable(str(error))]  # an earlier try may have landed
             raise
         answers: dict[str, bool | Refusal | StoreError] = {
-            session_id: why if why is Refusal.LOCKED else False
+            session_id: why if why is Refusal.LOCKED else why is Refusal.REPEATED
             for session_id, why in refused.items()
         }
         # The conflict may be with our own earlier try, whose answer was lost.

@@ -18,6 +18,9 @@ FORMAT_VERSION = 2
 PAGE_BYTES = 16 * 2**20
 """Where our stores stop a call to `read`, so that large rows cannot add up to a huge answer."""
 
+ENDED_SECONDS = 86_400
+"""For how long a store remembers a log that it has swept, which is far longer than we retry."""
+
 Row = tuple[int, bytes]
 """Key and value. A key is a signed 63-bit number, and is never reused within a log."""
 
@@ -32,8 +35,7 @@ class Write(msgspec.Struct, gc=False):
     touched: float
     log: int
     """A random 62-bit number that names the session's rows. If it is not the stored one, every row
-    of the stored one is doomed. A write that would make a session on a log that is still doomed is
-    a conflict: it is a second try, and the first landed and was deleted."""
+    of the stored one is doomed, and that log has ended."""
     head: bytes | None
     """None deletes the session with its metadata, and dooms every row of its stored log."""
     rows: Sequence[Row] = ()
@@ -91,6 +93,9 @@ class SessionRow(msgspec.Struct, gc=False):
 class Refusal(Enum):
     CONFLICT = auto()
     """The stored version is not the expected one."""
+    REPEATED = auto()
+    """It would make a session on a log that has ended, so an earlier try of it landed. This comes
+    before `CONFLICT`, and holds until `ENDED_SECONDS` after the log was swept."""
     LOCKED = auto()
     """Another transaction holds the session. The write may be tried again."""
 

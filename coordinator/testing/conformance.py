@@ -157,12 +157,17 @@ class StoreConformance:
             assert page.rows == _rows(-1, 0, 4, 5, 6, 7, 2**40)
             assert _page(store, "other", (-9, 99)).rows == rows
 
-    def test_a_session_is_not_made_again_on_a_doomed_log(self, make_store: MakeStore) -> None:
+    def test_a_session_is_not_made_again_on_an_ended_log(self, make_store: MakeStore) -> None:
         first = _write("s", 0, rows=_rows(0))
         with _opened(make_store) as store:
             store.commit([first])
             store.commit([_write("s", 1, head=None)])
-            assert store.commit([first, _write("other", 0)]) == _conflicts("s")
+            assert store.commit([first, _write("other", 0)]) == {"s": Refusal.REPEATED}
+            _sweep(store)
+            assert store.commit([first]) == {"s": Refusal.REPEATED}
+            assert store.commit([_write("s", 0, log=1)]) == {}
+            assert store.commit([first]) == {"s": Refusal.REPEATED}
+            assert (_page(store, "s").log, _page(store, "s").rows) == (1, [])
 
     def test_a_new_log_dooms_the_whole_old_one(self, make_store: MakeStore) -> None:
         ranges = [(key, key + 1) for key in (_FIRST_KEY, 0, 1, _LAST_KEY)]
@@ -185,7 +190,8 @@ class StoreConformance:
             assert (_page(store, "s"), _ids(store)) == (Page(rows=[]), [])
             assert store.commit([_write("s", 1)]) == _conflicts("s")
             _sweep(store)
-            assert store.commit([_write("s", 0)]) == {}
+            assert store.commit([_write("s", 0, log=1)]) == {}
+            store.commit([_write("s", 1)])  # back to the old log, to look at it
             [row] = store.sessions(Listing())
             assert (_page(store, "s").rows, row.metadata, row.active) == ([], b"", 0)
 

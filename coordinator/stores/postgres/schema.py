@@ -4,9 +4,9 @@ A function keeps its plans from call to call, which a prepared statement cannot 
 pooler. None of them waits for a row that another transaction holds.
 """
 
-from coordinator.stores.protocol import FORMAT_VERSION, PAGE_BYTES
+from coordinator.stores.protocol import ENDED_SECONDS, FORMAT_VERSION, PAGE_BYTES
 
-WON, CONFLICT, LOCKED, _NEW = range(4)
+WON, CONFLICT, LOCKED, REPEATED, _NEW = range(5)
 METADATA_LOG = -1
 SCHEMA_LOCK = 1131365231
 
@@ -29,7 +29,10 @@ CREATE TABLE {schema}.coordinator_doomed (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     log bigint NOT NULL, start bigint NOT NULL, stop bigint NOT NULL);
 CREATE INDEX coordinator_doomed_by_log ON {schema}.coordinator_doomed (log);
+CREATE TABLE {schema}.coordinator_ended (log bigint PRIMARY KEY, swept float8 NOT NULL);
 """
+
+_WHOLE_LOG = f"{-(2**63)}, {2**63 - 1}"
 
 # A plan made while the tables were small must still be right when they are large.
 _BY_INDEX = """LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off
@@ -52,14 +55,17 @@ DECLARE
 BEGIN
     SELECT array_agg(CASE
             WHEN held.version = expected[n] THEN {WON}
+            WHEN expected[n] = 0 AND EXISTS (
+                SELECT FROM {{schema}}.coordinator_doomed
+                WHERE log = logs[n] AND (start, stop) = ({_WHOLE_LOG})
+                UNION ALL SELECT FROM {{schema}}.coordinator_ended WHERE log = logs[n])
+                THEN {REPEATED}
             WHEN held.version IS NOT NULL THEN {CONFLICT}
             WHEN expected[n] != coalesce(
                 (SELECT version FROM {{schema}}.coordinator_heads WHERE id = w.id), 0)
                 THEN {CONFLICT}
             WHEN expected[n] != 0 THEN {LOCKED}
             WHEN w.head IS NULL THEN {WON}
-            WHEN EXISTS (SELECT FROM {{schema}}.coordinator_doomed WHERE log = logs[n])
-                THEN {CONFLICT}
             ELSE {_NEW} END ORDER BY n),
         array_agg(held.log ORDER BY n), array_agg(held.metadata ORDER BY n)
     INTO outcomes, old_logs, old_notes
@@ -121,7 +127,7 @@ BEGIN
     SELECT logs[n], start, stop FROM unnest(range_writes, starts, stops) AS d(n, start, stop)
     WHERE outcomes[n] = {WON}
     UNION ALL
-    SELECT old_logs[n], {-(2**63)}, {2**63 - 1} FROM won WHERE deleted OR old_logs[n] != logs[n]
+    SELECT old_logs[n], {_WHOLE_LOG} FROM won WHERE deleted OR old_logs[n] != logs[n]
     UNION ALL
     SELECT {METADATA_LOG}, old_notes[n], old_notes[n] + 1 FROM won
     WHERE old_notes[n] IS NOT NULL AND (deleted OR notes[n] IS NOT NULL);
@@ -230,6 +236,15 @@ BEGIN
         SELECT count(*), coalesce(sum(bytes), 0) INTO deleted, size FROM gone;
 
         DELETE FROM {{schema}}.coordinator_doomed WHERE number = d.number;
+        IF (d.start, d.stop) = ({_WHOLE_LOG}) THEN
+            INSERT INTO {{schema}}.coordinator_ended VALUES (d.log, date_part('epoch', now()))
+            ON CONFLICT DO NOTHING;
+            -- Logs are random, so forgetting among each one's neighbours needs no index by time.
+            DELETE FROM {{schema}}.coordinator_ended
+            WHERE swept < date_part('epoch', now()) - {ENDED_SECONDS} AND log = ANY (array(
+                SELECT log FROM {{schema}}.coordinator_ended WHERE log > d.log
+                ORDER BY log LIMIT 4 FOR UPDATE SKIP LOCKED));
+        END IF;
         INSERT INTO {{schema}}.coordinator_doomed (log, start, stop)
         SELECT log, key, d.stop FROM {{schema}}.coordinator_rows
         WHERE log = d.log AND key > last AND key < d.stop ORDER BY key LIMIT 1;

@@ -56,7 +56,11 @@ _SWEEP: Statement = (
     "SELECT {schema}.coordinator_sweep(), set_config('synchronous_commit', 'off', true)",
     (),
 )
-_REFUSALS = {tables.CONFLICT: Refusal.CONFLICT, tables.LOCKED: Refusal.LOCKED}
+_REFUSALS = {
+    tables.CONFLICT: Refusal.CONFLICT,
+    tables.LOCKED: Refusal.LOCKED,
+    tables.REPEATED: Refusal.REPEATED,
+}
 
 
 class PostgresStore:

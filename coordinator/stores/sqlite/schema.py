@@ -14,7 +14,8 @@ from coordinator.stores.upgrading import Outdated
 APPLICATION_ID = int.from_bytes(b"CoCo")
 
 # `minus_active` is negated so that the order of recency ascends in both of its columns, and one
-# comparison resumes it. `doomed` holds half-open ranges of slots' names.
+# comparison resumes it. `doomed` holds half-open ranges of slots' names, and `ended` keeps
+# the end of each range that was a whole log.
 TABLES = """
     CREATE TABLE heads (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, version INTEGER NOT NULL,
@@ -26,7 +27,8 @@ TABLES = """
     );
     CREATE INDEX log_slots_by_name ON log_slots (name);
     CREATE TABLE doomed (number INTEGER PRIMARY KEY, start BLOB NOT NULL, stop BLOB NOT NULL);
-    CREATE INDEX doomed_by_stop ON doomed (stop)"""
+    CREATE INDEX doomed_by_stop ON doomed (stop);
+    CREATE TABLE ended (stop BLOB PRIMARY KEY, swept INTEGER NOT NULL) WITHOUT ROWID"""
 
 
 def initialise(path: str, create: bool, db: apsw.Connection) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import apsw
 import msgspec
 
-from coordinator.stores.protocol import Refusal, Row, Write, doomed_ranges
+from coordinator.stores.protocol import ENDED_SECONDS, Refusal, Row, Write, doomed_ranges
 from coordinator.stores.sqlite import slots
 from coordinator.stores.sqlite.database import transaction
 
@@ -31,7 +31,9 @@ _DOOM_LOG = """
     INSERT INTO doomed (start, stop)
     VALUES (unhex(printf('%016x', old.log)), unhex(printf('%016x', old.log + 1)))"""
 
-_IS_DOOMED = "SELECT 1 FROM doomed WHERE stop = unhex(printf('%016x', {} + 1))"
+_HAS_ENDED = """
+    EXISTS (SELECT 1 FROM doomed WHERE stop = unhex(printf('%016x', {0} + 1))
+        UNION ALL SELECT 1 FROM ended WHERE stop = unhex(printf('%016x', {0} + 1)))"""
 
 # Times come as fractions, because SQLite may read a decimal as a neighbouring number.
 PROCEDURES = f"""
@@ -40,7 +42,13 @@ PROCEDURES = f"""
         {_DOOM_LOG};
     END;
     CREATE TEMP TRIGGER head_made AFTER INSERT ON heads BEGIN
-        SELECT RAISE(ABORT, 'conflict') WHERE EXISTS ({_IS_DOOMED.format("new.log")});
+        SELECT RAISE(ABORT, 'conflict') WHERE {_HAS_ENDED.format("new.log")};
+    END;
+    CREATE TEMP TRIGGER log_swept AFTER DELETE ON doomed WHEN length(old.stop) = 8 BEGIN
+        INSERT OR REPLACE INTO ended VALUES (old.stop, unixepoch());
+        -- Logs are random, so forgetting among each one's neighbours needs no index by time.
+        DELETE FROM ended WHERE swept < unixepoch() - {ENDED_SECONDS}
+            AND stop IN (SELECT stop FROM ended WHERE stop > old.stop ORDER BY stop LIMIT 4);
     END;
     CREATE TEMP TRIGGER head_deleted AFTER DELETE ON heads BEGIN
         {_DOOM_LOG};
@@ -97,11 +105,13 @@ def commit(db: apsw.Connection, writes: Sequence[Write]) -> dict[str, Refusal]:
         db.execute(_APPLY, _arguments(writes))
         return {}
     with transaction(db):
-        refused = stale(db, {write.session_id: write.expected for write in writes})
-        made = (write for write in writes if not write.expected)
-        refused |= {w.session_id for w in made if db.execute(_IS_DOOMED.format("?"), (w.log,)).get}
+        versions = {write.session_id: write.expected for write in writes}
+        refused = dict.fromkeys(stale(db, versions), Refusal.CONFLICT)
+        for w in writes:
+            if not w.expected and db.execute(f"SELECT {_HAS_ENDED.format('?1')}", (w.log,)).get:
+                refused[w.session_id] = Refusal.REPEATED
         db.execute(_APPLY, _arguments([w for w in writes if w.session_id not in refused]))
-    return dict.fromkeys(refused, Refusal.CONFLICT)
+    return refused
 
 
 def stale(db: apsw.Connection, versions: Mapping[str, int]) -> set[str]:

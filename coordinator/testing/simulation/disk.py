@@ -27,6 +27,7 @@ class Tables:
     logs: dict[int, dict[int, bytes]] = attrs.Factory(lambda: defaultdict(dict))
     doomed: list[tuple[int, float, float]] = attrs.Factory(list)
     """A log, and a range of its keys."""
+    ended: set[int] = attrs.Factory(set)
 
     def version(self, session: str) -> int:
         return self.heads[session].version if session in self.heads else 0
@@ -35,6 +36,7 @@ class Tables:
         old = self.heads.pop(write.session_id, None)
         if old is not None and (write.head is None or write.log != old.log):
             self.doomed.append((old.log, -math.inf, math.inf))
+            self.ended.add(old.log)
         if write.head is not None:
             self.heads[write.session_id] = write
             self.logs[write.log].update(write.rows)
@@ -74,11 +76,12 @@ class Disk:
         self._attempts: dict[str, int | None] = {}
 
     def commit(self, writes: Sequence[Write], host: str, sent: int) -> dict[str, Refusal]:
-        refused = self.stale({write.session_id: write.expected for write in writes})
-        doomed = {log for log, _, _ in self.tables.doomed}
+        stale = self.stale({write.session_id: write.expected for write in writes})
+        refused = dict.fromkeys(sorted(stale), Refusal.CONFLICT)
         for write in writes:
-            if write.session_id in refused or (not write.expected and write.log in doomed):
-                refused.add(write.session_id)
+            if not write.expected and write.log in self.tables.ended:
+                refused[write.session_id] = Refusal.REPEATED
+            if write.session_id in refused:
                 self._history.counts["conflict"] += 1
                 continue
             keys = {(write.log, key) for key, _ in write.rows}
@@ -87,7 +90,7 @@ class Disk:
             self._used |= keys
             self.tables.apply(write)
             self._note(write, host, sent)
-        return dict.fromkeys(sorted(refused), Refusal.CONFLICT)
+        return refused
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
         return {session for session, v in versions.items() if self.tables.version(session) != v}
