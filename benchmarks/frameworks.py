@@ -24,7 +24,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai_harness.compaction import SummarizingCompaction
 
-from benchmarks import traffic
+from benchmarks import processor, traffic
 from coordinator import Coordinator, Policy, SummaryCompactor
 from coordinator.langchain import CompactionMiddleware
 from coordinator.pydantic_ai import BackgroundCompaction
@@ -149,16 +149,16 @@ async def added_cost(path, shrink):
     for framework in (LangChain, PydanticAI):
         policy = Policy(trigger_tokens=None)
         async with Coordinator(f"{path}-{framework.name}", policy=policy) as host:
-            samples = {}
+            samples, processor_time = {}, processor.clock()
             for plugins in ([], framework.ours(host)):
                 conversation = framework(traffic.chat_history(count))
                 conversation.start(Endpoint(), plugins)
                 samples[conversation] = []
             for _ in range(1 + (21 if shrink == 1 else 1)):
                 for conversation, seconds in samples.items():
-                    began = time.process_time()
+                    began = processor_time()
                     await conversation.turn("Go on.")
-                    seconds.append(time.process_time() - began)
+                    seconds.append(processor_time() - began)
         alone, ours = (statistics.median(seconds[1:]) * 1e3 for seconds in samples.values())
         figures[f"{framework.name}, a turn on {count:,} messages"] = {
             "Alone, processor ms": alone,

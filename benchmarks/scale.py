@@ -1,8 +1,6 @@
 """How cost grows with sessions, transcripts and windows. Ours alone; each returns named figures."""
 
 import gc
-import os
-import resource
 import statistics
 import time
 from functools import partial
@@ -11,6 +9,7 @@ import anyio
 
 from benchmarks.workloads import exchange, together
 from coordinator import Coordinator, Limits, Policy, Summary
+from coordinator.stress import footprint
 
 
 class Instant:
@@ -25,8 +24,7 @@ class Instant:
 
 def resident_bytes():
     gc.collect()
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize()
+    return footprint.resident_bytes()
 
 
 async def median_ms(call, times=21, before=None):
@@ -52,13 +50,12 @@ async def live_sessions(path, shrink):
     count = 100_000 // shrink
     async with Coordinator(path, limits=Limits(live_sessions=count)) as host:
         await host.session("0").get_items()
-        memory, files = resident_bytes(), len(os.listdir("/proc/self/fd"))
+        memory, files = resident_bytes(), footprint.descriptors()
         await touch(host, iter(range(count)))
         assert host.stats().live_sessions == count
         return {
             f"{count:,} live sessions: KB each": (resident_bytes() - memory) / count / 1e3,
-            f"{count:,} live sessions: further file descriptors": len(os.listdir("/proc/self/fd"))
-            - files,
+            f"{count:,} live sessions: further file descriptors": footprint.descriptors() - files,
         }
 
 

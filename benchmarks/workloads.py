@@ -8,7 +8,7 @@ from functools import partial
 
 import anyio
 
-from benchmarks import traffic
+from benchmarks import processor, traffic
 from coordinator.testing import texts
 
 _FILLER = "The quick brown fox jumps over the lazy dog. " * 10
@@ -29,14 +29,15 @@ class Meter:
         self._side, self._setting, self._latencies = side, setting, []
 
     async def run(self, callers):
+        processor_time = processor.clock()
         with self._setting.profiler:
-            began, processor = time.perf_counter(), time.process_time()
+            began, used = time.perf_counter(), processor_time()
             await together(callers)
-            seconds, processor = time.perf_counter() - began, time.process_time() - processor
+            seconds, used = time.perf_counter() - began, processor_time() - used
         ordered = sorted(self._latencies)
         return {
             "turns_per_second": len(ordered) / seconds,
-            "processor_ms": processor / len(ordered) * 1e3,
+            "processor_ms": used / len(ordered) * 1e3,
             "p50_ms": ordered[len(ordered) // 2] * 1e3,
             "p99_ms": ordered[len(ordered) * 99 // 100] * 1e3,
             "compactions": self._side.applied(),

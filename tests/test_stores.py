@@ -24,7 +24,8 @@ from coordinator import (
 )
 from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import Runtime
-from coordinator.stores import SQLiteStore, store_for
+from coordinator.stores import store_for
+from coordinator.stores.sqlite.direct import DirectStore
 from coordinator.testing import folded_texts, texts
 from coordinator.testing.conformance import StoreConformance
 from tests.databases import everything_stored
@@ -130,13 +131,13 @@ async def test_a_locked_file_gives_a_typed_error_and_then_recovers(open_host, sq
 
 
 async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_path):
-    class Small(SQLiteStore):
+    class Small(DirectStore):
         def open(self):
             super().open()
-            with self._db.reading() as db:
+            with self.database.reading() as db:
                 db.pragma("max_page_count", 50)
 
-    async with Coordinator(Small(sqlite_path)) as host:
+    async with Coordinator(Small(sqlite_path, sqlite_path, True)) as host:
         a, b = host.session("a"), host.session("b")
         full, fine = await gather(a.add_items([user("x" * 10**6)]), b.add_items(chat(1)))
         assert isinstance(full, StoreError) and "full" in str(full) and fine is None
@@ -145,13 +146,14 @@ async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_path):
 
 
 async def test_the_file_is_private_and_durable(open_host, sqlite_path):
-    store = SQLiteStore(sqlite_path)
-    async with open_host(store) as host:
+    async with open_host() as host:
         await host.session("s").add_items(chat(1))
         modes = [stat.S_IMODE(p.stat().st_mode) for p in Path(sqlite_path).parent.iterdir()]
         assert modes == [0o600] * 3
-        settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
-        with store._db.reading() as db:
+    settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
+    with closing(DirectStore(sqlite_path, sqlite_path, False)) as store:  # what the child runs
+        store.open()
+        with store.database.reading() as db:
             assert db.execute(settings).get == ("wal", 2)
 
 
@@ -187,14 +189,14 @@ DIE_WHILE_STORING = """
 import os, signal, sys
 from coordinator import Summary
 from coordinator.blocking import BlockingCoordinator
-from coordinator.stores import SQLiteStore
+from coordinator.stores.sqlite.direct import DirectStore
 
-class Dying(SQLiteStore):
+class Dying(DirectStore):
     def commit(self, writes):
         if not writes[0].rows:
             return super().commit(writes)
         if sys.argv[2] == "before the commit":
-            with self._db.reading() as db:
+            with self.database.reading() as db:
                 db.set_commit_hook(die)
         super().commit(writes)
         die()
@@ -206,7 +208,7 @@ class Compactor:
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
-with BlockingCoordinator(Dying(sys.argv[1]), compactor=Compactor()) as host:
+with BlockingCoordinator(Dying(sys.argv[1], sys.argv[1], False), compactor=Compactor()) as host:
     host.session("s").compact()
 """
 

@@ -12,9 +12,8 @@ from coordinator.errors import HostClosed, StoreError, StoreUnavailable
 from coordinator.migrations.conversion import convert
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
-from coordinator.stores.upgrading import NewRow, NewSession, Outdated
+from coordinator.stores.upgrading import BATCH_BYTES, BATCH_ROWS, NewRow, NewSession, Outdated
 
-BATCH_ROWS, BATCH_BYTES = 2_000, 4 * 2**20
 WAIT_SECONDS = 0.25
 
 logger = logging.getLogger("coordinator")

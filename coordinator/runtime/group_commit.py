@@ -35,7 +35,7 @@ class GroupCommit:
     def __init__(self, store: Store, runtime: Runtime, patience: float, landed: Landed) -> None:
         self._store = store
         self._landed = landed
-        self._local = type(store) is SQLiteStore
+        self._in_memory = type(store) is SQLiteStore and store.in_memory
         self._runtime = runtime
         if isinstance(store, Remote):
             store.on_sent = runtime.store_thread.hand_back
@@ -95,8 +95,10 @@ class GroupCommit:
         raise self._give_up()
 
     async def close(self) -> None:
-        with anyio.move_on_after(self._patience, shield=True):
+        with anyio.move_on_after(self._patience, shield=True) as wait:
             await self._runtime.run_in_store_thread(self._store.close)
+        if wait.cancelled_caught:
+            self._store.interrupt()
 
     async def run(self) -> None:
         try:
@@ -157,10 +159,11 @@ class GroupCommit:
         return waiters
 
     def _made_inline(self, batch: Batch) -> bool:
-        """Asking a local file about a few sessions takes less time than waking the thread."""
+        """Asking a database in memory about a few sessions takes less time than waking the
+        thread. A file is another process's, which the loop must never wait for."""
         if batch.writes or batch.reads or batch.calls or len(batch.checks) > MAX_INLINE_CHECKS:
             return False
-        if self._local and self._runtime.store_thread.idle:
+        if self._in_memory and self._runtime.store_thread.idle:
             with suppress(StoreUnavailable):
                 batch.make()
                 return True

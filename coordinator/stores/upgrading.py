@@ -8,6 +8,9 @@ import msgspec
 
 from coordinator.errors import IncompatibleStore
 
+BATCH_ROWS, BATCH_BYTES = 2_000, 4 * 2**20
+"""How much of a database a migration moves at a time."""
+
 
 class OldSession(msgspec.Struct, gc=False):
     session_id: str

@@ -1,6 +1,7 @@
 """Worker processes as the driver sees them. One that is killed is replaced."""
 
 import itertools
+import os
 import random
 import signal
 import socket
@@ -44,17 +45,21 @@ class Worker:
         await self.perform(Measure())
 
     async def kill(self) -> None:
+        """With its SQLite child, which may be in the middle of a commit."""
         self._killed, death = True, self._died
-        self._process.kill()
+        self._signal_group(signal.SIGKILL)
         await death.wait()
 
     async def pause(self, seconds: float) -> None:
-        self._process.send_signal(signal.SIGSTOP)
+        self._signal_group(signal.SIGSTOP)
         try:
             await anyio.sleep(seconds)
         finally:
-            with suppress(ProcessLookupError):
-                self._process.send_signal(signal.SIGCONT)
+            self._signal_group(signal.SIGCONT)
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError, PermissionError):  # macOS, for a group that has ended
+            os.killpg(self._process.pid, number)
 
     async def run(self) -> None:
         while True:
@@ -74,12 +79,15 @@ class Worker:
                     stderr=None,
                     start_new_session=True,  # so that Ctrl-C reaches only the driver
                 )
-            # Leaving this block by cancellation kills the process, even a paused one.
             async with self._process, anyio.create_task_group() as tasks:
                 self._channel = Channel(stream)
                 self._channel.send(Start(self._plan, random.getrandbits(62)))
                 tasks.start_soon(self._channel.transmit)
-                await self._listen()
+                try:
+                    await self._listen()
+                except BaseException:
+                    self._signal_group(signal.SIGKILL)  # a paused child would not end by itself
+                    raise
                 tasks.cancel_scope.cancel()
 
     async def _listen(self) -> None:

@@ -1,11 +1,9 @@
 """One host with its own simulated model, performing calls through the public API."""
 
-import os
 import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import anyio
 import msgspec
@@ -24,7 +22,7 @@ from coordinator import (
     is_compaction,
 )
 from coordinator.grammars.payloads import Item
-from coordinator.stress import calls
+from coordinator.stress import calls, footprint
 from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
 from coordinator.stress.confinement import ConfinedStore
 from coordinator.stress.plan import MARK_PREFIX, Plan
@@ -94,15 +92,11 @@ class Station:
                     await turn.record({"output": [reply]}, sent=turn.input)
 
     def _gauges(self) -> Gauges:
-        stats, process = self._host.stats(), Path("/proc/self")
-        memory = descriptors = 0
-        if process.exists():
-            memory = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            descriptors = len(os.listdir(process / "fd"))
+        stats = self._host.stats()
         return Gauges(
-            memory,
+            footprint.resident_bytes(),
             len(anyio.get_running_tasks()),
-            descriptors,
+            footprint.descriptors(),
             stats.live_sessions,
             stats.mailbox_messages,
             stats.waiting_senders,

@@ -1,30 +1,23 @@
-"""A connection to a SQLite file, and the care of that file: its log, its locks and forks.
+"""A connection to a SQLite database, and the care of its log and its disk.
 
 It uses `apsw`, which brings a current SQLite. Python's own may be older than 3.51.3, where
 processes that write and checkpoint at the same moment can corrupt a database.
 """
 
-import ctypes
-import logging
 import math
 import os
-import shutil
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from enum import Enum, auto
 
 import apsw
 
 from coordinator.errors import IncompatibleStore, StoreError, StoreUnavailable
-from coordinator.stores.sqlite.claims import claim
-
-MEMORY = ":memory:"
+from coordinator.stores.sqlite import files
+from coordinator.stores.sqlite.files import MEMORY, FileId
 
 _LOCK_WAIT_MS = 250
 _READER_WAIT_MS = 20  # short, because every worker's writes wait meanwhile
-_ERASE_RETRY_SECONDS = 0.25
 _RESERVE_BYTES = 2**20  # of the disk, left for the log of a deletion
 _SETTINGS = """
     PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
@@ -33,50 +26,59 @@ _SETTINGS = """
     SELECT count(*) FROM sqlite_schema"""
 _PASSING = (apsw.BusyError, apsw.LockedError, apsw.IOError, apsw.ProtocolError)
 
-logger = logging.getLogger("coordinator")
 
-FileId = tuple[int, int]
+class Log(Enum):
+    """Whether the write-ahead log holds text that has been deleted."""
 
-_opening = threading.Lock()  # held to open or close a database, and across a fork
-_open: set["Database"] = set()
-_claims: dict[FileId, ExitStack] = {}  # one for each file, however many connections it has
+    CLEAN = auto()
+    UNKNOWN = auto()
+    """It has not been emptied since we came, and a worker that was killed may have left some."""
+    HOLDS_DELETED_TEXT = auto()
 
 
 class Database:
     def __init__(
-        self, path: str, create: bool, initialise: Callable[[apsw.Connection], None], script: str
+        self,
+        name: str,
+        path: str,
+        initialise: Callable[[apsw.Connection], None],
+        script: str,
+        *,
+        create: bool = False,
+        file: FileId | None = None,
     ) -> None:
         """`initialise` sees the file before anything has changed it, and may refuse it. `script`
-        makes the connection's temporary objects."""
-        self._name = path
-        self._busy = threading.Lock()
-        self._file: FileId | None = None
-        self._log: FileId | None = None
-        self.log_holds_deleted_text = False
-        with _opening, self._translated(), ExitStack() as undo:
-            self._path = path if path == MEMORY else _prepare_file(path, create)
-            self._connection = apsw.Connection(self._path, statementcachesize=32)
+        makes the connection's temporary objects. With `file`, no other file will do."""
+        self._name, self._path = name, path
+        self._committing = False
+        with self._translated(), ExitStack() as undo:
+            if path != MEMORY:
+                files.prepare(name, path, create)
+            self._connection = apsw.Connection(
+                path, apsw.SQLITE_OPEN_READWRITE, statementcachesize=32
+            )
             undo.callback(self._connection.close)
+            self.file = None if path == MEMORY else files.identify(path)
+            if file not in (None, self.file):
+                raise files.gone(name)
             self._connection.set_busy_timeout(_LOCK_WAIT_MS)
             # Or a statement is compiled again for each value of its LIMIT.
             self._connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
             initialise(self._connection)
             self._connection.execute(f"{_SETTINGS}; {script}").fetchall()
-            if path != MEMORY:
-                self._file, self._log = _identify(self._path), _identify(f"{self._path}-wal")
-                if self._file is not None and self._file not in _claims:
-                    _claims[self._file] = claim(self._path)
-            _open.add(self)
+            self._connection.set_commit_hook(self._note_commit)
+            self._log_file = None if path == MEMORY else files.identify(f"{path}-wal")
             undo.pop_all()
+        self.log = Log.UNKNOWN
         with suppress(StoreError):
-            self._empty_log()  # a worker that was killed may have left deleted text in it
+            self.empty_log()
 
     @contextmanager
     def reading(self) -> Iterator[apsw.Connection]:
-        with self._using() as connection:
-            if self._has_moved():
-                raise self._gone()
-            yield connection
+        with self._translated():
+            if self._path != MEMORY and files.identify(self._path) != self.file:
+                raise files.gone(self._name)
+            yield self._connection
 
     @contextmanager
     def writing(self, size: int, *, deleting: bool) -> Iterator[apsw.Connection]:
@@ -86,18 +88,16 @@ class Database:
         has room to grow. So the file stops growing a little before the disk is full.
         """
         needed = 4 * size + (0 if deleting else _RESERVE_BYTES)
-        if self.room() < needed + _RESERVE_BYTES:
-            self._empty_log()
-            if self.room() < needed:
-                with self._using() as connection:
-                    most = connection.pragma("max_page_count")
-                    connection.pragma("max_page_count", 1)  # which means its present size
-                    try:
-                        yield connection
-                    finally:
-                        connection.pragma("max_page_count", most)
-                return
-        with self._using() as connection:
+        may_grow = self.room() >= needed + _RESERVE_BYTES
+        if not may_grow:
+            self.empty_log()
+            may_grow = self.room() >= needed
+        with self._translated(), ExitStack() as restore:
+            connection = self._connection
+            if not may_grow:
+                most = connection.pragma("max_page_count")
+                restore.callback(connection.pragma, "max_page_count", most)
+                connection.pragma("max_page_count", 1)  # which means its present size
             yield connection
 
     def room(self) -> float:
@@ -109,79 +109,47 @@ class Database:
             try:
                 log = os.stat(f"{self._path}-wal")
             except FileNotFoundError:
-                raise self._gone() from None
-            if (log.st_dev, log.st_ino) != self._log:
-                raise self._gone()
-            return shutil.disk_usage(os.path.dirname(self._path)).free - log.st_size
+                raise files.gone(self._name) from None
+            if (log.st_dev, log.st_ino) != self._log_file:
+                raise files.gone(self._name)
+            return files.free_bytes(os.path.dirname(self._path)) - log.st_size
 
-    def erase_log(self) -> bool:
-        """Rid the log of deleted text. False if another connection is in the way."""
-        if self.log_holds_deleted_text and self._empty_log():
-            self.log_holds_deleted_text = False
-        return not self.log_holds_deleted_text
-
-    def close(self) -> None:
-        with ExitStack() as finish:
-            finish.callback(self._disconnect)
-            if not self._empty_log() and self.log_holds_deleted_text:
-                logger.warning(
-                    "%s still holds deleted text, because another program is using it or the "
-                    "disk is full. The text is erased when that ends, or else when a host next "
-                    "opens the file",
-                    self._name,
-                )
-                threading.Thread(target=self._erase_later, name="erase", daemon=True).start()
-                finish.pop_all()
-
-    def _erase_later(self) -> None:
-        with suppress(StoreError):
-            while not self.erase_log():
-                time.sleep(_ERASE_RETRY_SECONDS)
-        self._disconnect()
-
-    def _empty_log(self) -> bool:
-        with self._using() as connection:
-            connection.set_busy_timeout(_READER_WAIT_MS)
+    def empty_log(self) -> None:
+        """Leaves `log` as it is if another connection is in the way, or the disk is full."""
+        with self._translated(), suppress(apsw.BusyError, apsw.FullError):
+            self._connection.set_busy_timeout(_READER_WAIT_MS)
             try:
                 # The first does the copying, and holds up no writer.
-                connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
-                connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
-            except (apsw.BusyError, apsw.FullError):
-                return False
+                self._connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
+                self._connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
             finally:
-                connection.set_busy_timeout(_LOCK_WAIT_MS)
-        return True
+                self._connection.set_busy_timeout(_LOCK_WAIT_MS)
+            self.log = Log.CLEAN
 
-    def _disconnect(self) -> None:
-        with _opening, self._busy:
-            _open.discard(self)
-            if self._file in _claims and all(other._file != self._file for other in _open):
-                _claims.pop(self._file).close()  # first, or SQLite would leave its log behind
+    def close(self) -> None:
+        try:
+            self.empty_log()
+        finally:
             self._connection.close()
 
-    def _has_moved(self) -> bool:
-        """Asks SQLite, because `os.stat` gives up the GIL."""
-        moved = ctypes.c_int()
-        self._connection.file_control("main", apsw.SQLITE_FCNTL_HAS_MOVED, ctypes.addressof(moved))
-        return bool(moved.value)
-
-    def _gone(self) -> StoreError:
-        return StoreError(f"{self._name} or its log was deleted or replaced while it was open")
-
-    @contextmanager
-    def _using(self) -> Iterator[apsw.Connection]:
-        with self._busy, self._translated():
-            yield self._connection
+    def _note_commit(self) -> bool:
+        self._committing = True
+        return False  # True would undo the transaction
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        self._committing = False
         try:
             yield
-        except apsw.NotADBError:
-            raise IncompatibleStore(f"{self._name} is not a coordinator database") from None
         except apsw.Error as error:
-            kind = StoreUnavailable if isinstance(error, _PASSING) else StoreError
-            raise kind(f"{self._name}: {error}") from None
+            # Once a commit has begun, any error leaves it in doubt but that of a full disk: the
+            # frame that marks a commit is the last to be written.
+            in_doubt = self._committing and not isinstance(error, apsw.FullError)
+            if in_doubt or isinstance(error, _PASSING):
+                raise StoreUnavailable(f"{self._name}: {error}") from None
+            if isinstance(error, apsw.NotADBError):
+                raise IncompatibleStore(f"{self._name} is not a coordinator database") from None
+            raise StoreError(f"{self._name}: {error}") from None
         except OSError as error:
             raise StoreError(f"cannot open {self._name}: {error.strerror}") from None
 
@@ -195,51 +163,3 @@ def transaction(connection: apsw.Connection) -> Iterator[None]:
     finally:
         if connection.in_transaction:
             connection.execute("ROLLBACK")
-
-
-def _prepare_file(name: str, create: bool) -> str:
-    path = Path(os.path.realpath(name))
-    if path.is_dir():
-        raise StoreError(f"{name!r} is a folder, not a database file")
-    if not path.parent.is_dir():
-        raise StoreError(f"cannot open {name}: the folder {path.parent} does not exist")
-    if create:
-        with suppress(FileExistsError):
-            path.touch(mode=0o600, exist_ok=False)
-    elif not path.exists():
-        raise StoreError(f"{name} does not exist")
-    return str(path)
-
-
-def _identify(path: str) -> FileId | None:
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _pause_for_fork() -> None:
-    _opening.acquire()
-    for database in _open:
-        database._busy.acquire()
-
-
-def _resume() -> None:
-    for database in _open:
-        database._busy.release()
-    _opening.release()
-
-
-def _disown() -> None:
-    """A child inherits SQLite's record of its locks, but not the locks. Left in place, that record
-    would keep the child's own connections from taking them."""
-    inherited = list(_open)
-    _resume()
-    for database in inherited:
-        database._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-        database._disconnect()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume, after_in_child=_disown)

@@ -31,21 +31,21 @@ TABLES = """
     CREATE TABLE ended (stop BLOB PRIMARY KEY, swept INTEGER NOT NULL) WITHOUT ROWID"""
 
 
-def initialise(path: str, create: bool, db: apsw.Connection) -> None:
-    if not _is_empty(path, db):
+def initialise(name: str, create: bool, db: apsw.Connection) -> None:
+    if not _is_empty(name, db):
         return
     if not create:
-        raise IncompatibleStore(f"{path} is not a coordinator database")
+        raise IncompatibleStore(f"{name} is not a coordinator database")
     if db.filename:
         os.chmod(db.filename, 0o600)
     with transaction(db):
-        if _is_empty(path, db):
+        if _is_empty(name, db):
             db.execute(TABLES)
             db.pragma("application_id", APPLICATION_ID)
             db.pragma("user_version", FORMAT_VERSION)
 
 
-def _is_empty(path: str, db: apsw.Connection) -> bool:
+def _is_empty(name: str, db: apsw.Connection) -> bool:
     """Raises unless the database is empty or one that this release can use."""
     application, version, tables = db.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)"
@@ -53,10 +53,10 @@ def _is_empty(path: str, db: apsw.Connection) -> bool:
     ).get
     if application == APPLICATION_ID:
         if version == 1:
-            raise Outdated(path, partial(upgrading.begin, path, TABLES))
-        check_format(version, path)
+            raise Outdated(name, partial(upgrading.begin, name, db.filename, TABLES))
+        check_format(version, name)
         return False
     # SQLite takes a file of one byte for an empty database.
     if application or version or tables or (db.filename and os.stat(db.filename).st_size == 1):
-        raise IncompatibleStore(f"{path} is not a coordinator database")
+        raise IncompatibleStore(f"{name} is not a coordinator database")
     return True

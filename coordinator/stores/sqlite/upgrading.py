@@ -44,8 +44,8 @@ _ROWS_PER_DELETE, _BYTES_PER_DELETE = 2_000, 4 * 2**20
 
 
 @contextmanager
-def begin(path: str, new_tables: str) -> Iterator[Upgrade | None]:
-    database = Database(path, False, lambda _: None, "")
+def begin(name: str, path: str, new_tables: str) -> Iterator[Upgrade | None]:
+    database = Database(name, path, lambda _: None, "")
     with closing(database), database.reading() as db, transaction(db):
         if db.pragma("user_version") != 1:
             yield None
