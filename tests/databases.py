@@ -29,12 +29,20 @@ def python(script, *arguments):
 
 
 def on_small_disk(script, folder, *arguments):
-    """Run the script with 8 MiB mounted on the folder, which is its first argument."""
+    """Run the script with 8 MiB mounted on the folder, which is its first argument. It does not
+    run as root, so it may start PostgreSQL."""
     mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"']
-    if not shutil.which("unshare") or subprocess.run([*mount, folder, "true"]).returncode:
+    mount += [folder, "unshare", "--map-user=1", "--map-group=1"]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"]).returncode:
         pytest.skip("cannot mount a small file system of the test's own")
     command = [sys.executable, "-c", script, folder, *map(str, arguments)]
-    assert subprocess.run([*mount, folder, *command]).returncode == 0
+    assert subprocess.run([*mount, *command], cwd=Path(__file__).parents[1]).returncode == 0
+
+
+def opened(db):
+    store = store_for(db)
+    store.open()
+    return closing(store)
 
 
 def is_postgres(db):

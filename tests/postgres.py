@@ -40,7 +40,7 @@ class Server:
 
     @classmethod
     @contextmanager
-    def throwaway(cls):
+    def throwaway(cls, *initdb_options):
         find_program("initdb")
         with tempfile.TemporaryDirectory(prefix="coordinator-pg-") as folder:
             server = cls(Path(folder))
@@ -48,7 +48,7 @@ class Server:
                 shutil.chown(folder, cls.user)
             (server.folder / "password").write_text(PASSWORD)
             options = "-D data -U tests --pwfile password -A scram-sha-256 -E UTF8 --no-sync"
-            server._run("initdb", *options.split())
+            server._run("initdb", *options.split(), *initdb_options)
             server.start()
             try:
                 yield server

@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import sqlite3
-import sys
 import time
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
@@ -20,7 +19,16 @@ from coordinator.runtime import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.stores import Listing, Read, Refusal, Write, store_for
 from coordinator.stores.protocol import ENDED_SECONDS
-from tests.databases import Watched, is_postgres, on_disk, on_small_disk, outsider, python, until
+from tests.databases import (
+    Watched,
+    is_postgres,
+    on_disk,
+    on_small_disk,
+    opened,
+    outsider,
+    python,
+    until,
+)
 from tests.formats.make import FOLDER
 from tests.support import gather, user
 
@@ -140,7 +148,6 @@ with BlockingCoordinator(sys.argv[1]) as host:
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
 def test_pythons_own_sqlite_may_read_the_file_in_the_hosts_process(sqlite_path):
     with BlockingCoordinator(sqlite_path) as host:
         for n in range(1, 3):
@@ -180,12 +187,6 @@ def test_text_that_a_reader_pins_is_erased_when_it_lets_go(sqlite_path, caplog):
 def change(name, expected=0, rows=(), **fields):
     fields = {"log": int.from_bytes(name.encode()), "head": b"head", **fields}
     return Write(name, expected, expected + 1, 1.0, rows=rows, **fields)
-
-
-def opened(db):
-    store = store_for(db)
-    store.open()
-    return closing(store)
 
 
 def sweep(store):

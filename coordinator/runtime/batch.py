@@ -89,16 +89,16 @@ class Batch:
         doubts = [pending for pending in batch if pending.in_doubt]
         try:
             refused = self._store.commit([pending.write for pending in batch])
+            answers: dict[str, bool | Refusal | StoreError] = {
+                session_id: why if why is Refusal.LOCKED else why is Refusal.REPEATED
+                for session_id, why in refused.items()
+            }
         except BaseException as error:
             if isinstance(error, StoreUnavailable) or not isinstance(error, StoreError):
                 _doubt(batch)  # an error that we do not know may have come after the commit
             elif doubts and len(batch) == 1:
                 return [StoreUnavailable(str(error))]  # an earlier try may have landed
             raise
-        answers: dict[str, bool | Refusal | StoreError] = {
-            session_id: why if why is Refusal.LOCKED else why is Refusal.REPEATED
-            for session_id, why in refused.items()
-        }
         # The conflict may be with our own earlier try, whose answer was lost.
         doubts = [pending for pending in doubts if answers.get(pending.write.session_id) is False]
         try:

@@ -39,6 +39,11 @@ _IDLE_LIMIT = b"SET LOCAL idle_in_transaction_session_timeout = '5min'"
 # and a server that was demoted to read-only.
 _PASSING = ("08", "40", "57", "53300", "55P03", "25006")
 _REFUSED_LOGIN = ("authentication failed", "does not exist", "no password supplied", "pg_hba.conf")
+_DISK_FULL = "53100"
+_HOW_TO_GET_ROOM = (
+    "; even a deletion needs a little room, so stop the writers and free or add some on the "
+    "server's disk, then delete or expire sessions and run VACUUM"
+)
 _BAD_URL = "the PostgreSQL URL is not valid; percent-encode any '@', '/', '?' or '%' in a password"
 
 Transaction = psycopg.Connection[Any]
@@ -82,10 +87,20 @@ class Connection:
             wire.send_query_params(statement, dumped, types, adapter.formats, pq.Format.BINARY)
             if locks:
                 wire.send_query_params(b"FETCH ALL FROM work", None, result_format=pq.Format.BINARY)
+        with self._translated(in_doubt=True):
             wire.send_query_params(b"COMMIT", None)
-            *_, answer, _ = _exchange(wire, self._on_sent)
-            adapter.set_pgresult(answer)
-            return adapter.load_rows(0, answer.ntuples, tuple)
+            *earlier, last = _exchange(wire, self._on_sent)
+            if last.status != pq.ExecStatus.FATAL_ERROR:
+                adapter.set_pgresult(earlier[-1])
+                return adapter.load_rows(0, earlier[-1].ntuples, tuple)
+        # Only a plain error of a statement before the COMMIT shows that nothing was committed. A
+        # FATAL or a PANIC can come at any moment, even once the commit is on disk.
+        before_commit = len(earlier) < (4 if locks else 3)
+        severity = last.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
+        with self._translated(in_doubt=not (before_commit and severity == b"ERROR")):
+            if last.error_field(pq.DiagnosticField.SQLSTATE) is None:
+                raise psycopg.OperationalError(last.get_error_message())
+            raise psycopg.errors.error_from_result(last)
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
@@ -97,7 +112,8 @@ class Connection:
             )
             db.execute(b";".join([_BEGIN, _SETTINGS, _IDLE_LIMIT]))
             yield db
-            db.execute(b"COMMIT")
+            with self._translated(in_doubt=True):
+                db.execute(b"COMMIT")
 
     def close(self) -> None:
         if self._connection is not None:
@@ -113,7 +129,8 @@ class Connection:
                 duplicate.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translated(self, *, in_doubt: bool = False) -> Iterator[None]:
+        """`in_doubt` says that the transaction may be committed in spite of an error."""
         try:
             yield
         except psycopg.Error as error:
@@ -121,13 +138,19 @@ class Connection:
             message = error.diag.message_primary or str(error).partition("\n")[0]
             if password := self._options.get("password"):
                 message = message.replace(password, "***").replace(unquote(password), "***")
+            if error.sqlstate == _DISK_FULL:
+                message += _HOW_TO_GET_ROOM
             if error.sqlstate:
                 passing = error.sqlstate.startswith(_PASSING)
             else:
                 refused = any(sign in str(error) for sign in _REFUSED_LOGIN)
                 passing = isinstance(error, psycopg.OperationalError) and not refused
             self.close()  # which also ends the failed transaction
-            raise (StoreUnavailable if passing else StoreError)(f"PostgreSQL: {message}") from None
+            kind = StoreUnavailable if passing or in_doubt else StoreError
+            raise kind(f"PostgreSQL: {message}") from None
+        except BaseException:
+            self.close()  # or the next call would read this one's results
+            raise
 
 
 def compose(template: str, schema: str) -> bytes:
@@ -140,8 +163,9 @@ def oids(names: str) -> list[int]:
 
 
 def _exchange(wire: pq.abc.PGconn, on_sent: Callable[[], None]) -> list[pq.abc.PGresult]:
-    """Send what is queued and gather its results. psycopg's own pipeline sends each statement by
-    itself, so a worker that froze before its COMMIT would keep its locks."""
+    """Send what is queued and gather its results, up to the first error. psycopg's own pipeline
+    sends each statement by itself, so a worker that froze before its COMMIT would keep its
+    locks."""
     results: list[pq.abc.PGresult] = []
     wire.pipeline_sync()
     with _Selector() as selector:
@@ -159,11 +183,9 @@ def _exchange(wire: pq.abc.PGconn, on_sent: Callable[[], None]) -> list[pq.abc.P
                 continue
             if result.status == pq.ExecStatus.PIPELINE_SYNC:
                 return results
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                if result.error_field(pq.DiagnosticField.SQLSTATE) is None:
-                    raise psycopg.OperationalError(result.get_error_message())
-                raise psycopg.errors.error_from_result(result)
             results.append(result)
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                return results
 
 
 def _parse(url: str) -> dict[str, Any]:
