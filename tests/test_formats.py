@@ -1,13 +1,17 @@
 """Every released format opens whole, and can be carried on with."""
 
 import json
+import os
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
 import tracemalloc
 from contextlib import ExitStack
+from pathlib import Path
 
 import anyio
 import apsw
@@ -29,6 +33,7 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.migrations import opening
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import Read, store_for
+from coordinator.stress.footprint import sqlite_children
 from tests.databases import everything_stored, is_postgres, outsider, python, tables, until
 from tests.formats.make import FOLDER, contents, fill
 from tests.support import (
@@ -272,12 +277,13 @@ import os, signal, sys
 from coordinator import Limits
 from coordinator.blocking import BlockingCoordinator
 from coordinator.migrations import opening
+from coordinator.stores.sqlite.direct import DirectStore
 
 events = 0
 def count(frame, event, _):
     # The points are the calls and returns of the functions that a store migrates with.
     global events
-    if frame.f_code.co_name in ("begin", "put", "_drop_old_tables", "transaction"):
+    if frame.f_code.co_name in ("begin", "_migration", "put", "_drop_old_tables", "transaction"):
         if event in ("call", "return") and (events := events + 1) == int(sys.argv[2]):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -288,20 +294,27 @@ def migrate(*arguments, real=opening._migrate):
 opening._migrate, opening.BATCH_ROWS = migrate, 30
 print(flush=True)
 sys.stdin.readline()
-with BlockingCoordinator(sys.argv[1]) as host:
+db = sys.argv[1]
+# A SQLite file's child runs a `DirectStore`, so one in this process has the child's steps.
+with BlockingCoordinator(DirectStore(db, db, False) if "child" in sys.argv else db) as host:
     host.session("new").add_items([{"n": 1}])
 """
 
 
 @asyncio_only
-async def test_a_migration_survives_a_kill_at_every_step(db, expected):
+@pytest.mark.parametrize(
+    ("db", "steps_of", "steps"),
+    [("v1-postgres", "host", 8), ("v1-sqlite", "host", 6), ("v1-sqlite", "child", 8)],
+    indirect=["db"],
+)
+async def test_a_migration_survives_a_kill_at_every_step(db, expected, steps_of, steps):
     kills = 0
     while old_tables(db):
         kills += 1
-        with python(MIGRATE, db, kills) as worker:
+        with python(MIGRATE, db, kills, steps_of) as worker:
             worker.stdin.close()
             assert worker.wait() == -9
-    assert kills >= 8
+    assert kills >= steps
     async with Coordinator(db) as host:
         found = await contents(host)
     assert found.keys() == expected.keys() and like(found, expected) == expected
@@ -354,6 +367,30 @@ async def test_neither_migrating_nor_waiting_has_a_time_limit(db, held, caplog):
     assert counts == [4, 4]
 
 
+@asyncio_only
+@pytest.mark.parametrize("db", ["v1-sqlite"], indirect=True)
+@pytest.mark.parametrize("at", ["the first batch", "the last batch", "the commit"])
+async def test_a_migration_survives_a_failure_of_the_sqlite_process(db, expected, monkeypatch, at):
+    def die(converted, real=opening._batches):
+        [child] = set(sqlite_children()) - others
+        if at != "the first batch":
+            yield from real(converted)
+        if at == "the commit":  # which then fails when it has written a part of the log
+            resource.prlimit(child, resource.RLIMIT_FSIZE, (4_096, 4_096))
+        else:
+            os.kill(child, signal.SIGKILL)
+        if at == "the first batch":
+            yield from real(converted)
+
+    others = set(sqlite_children())
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="could not migrate"):
+        patch.setattr(opening, "_batches", die)
+        BlockingCoordinator(db).open()
+    assert old_tables(db) == OLD_TABLES
+    async with Coordinator(db) as host:
+        assert like(await contents(host), expected) == expected
+
+
 async def test_cancelling_undoes_a_migration(db, held):
     (arrived, go), counts = held, []
     async with anyio.create_task_group() as tasks:
@@ -400,10 +437,14 @@ def test_a_migration_that_fails_says_why_and_changes_nothing(db):
 @pytest.mark.parametrize("sessions", [1, 400])
 def test_memory_does_not_follow_the_database(db, sessions):
     add_old(db, {str(n): [user("x" * 100_000)] * (400 // sessions) for n in range(sessions)})
+    others = set(sqlite_children())
     tracemalloc.start()
     try:
         with BlockingCoordinator(db):
             assert tracemalloc.get_traced_memory()[1] < 20e6
+            for child in set(sqlite_children()) - others:
+                status = Path(f"/proc/{child}/status").read_text()
+                assert int(status.partition("VmHWM:")[2].split()[0]) < 90_000  # KiB
     finally:
         tracemalloc.stop()
 
