@@ -8,13 +8,13 @@ import apsw
 import psycopg
 import pytest
 
-from coordinator import Limits, StoreError, StoreUnavailable
+from coordinator import Coordinator, Limits, StoreError, StoreUnavailable
 from coordinator.blocking import BlockingCoordinator
 from coordinator.stores import Read, Write
 from coordinator.stores.sqlite import writing
 from tests.databases import Watched, on_small_disk, opened, outsider
 from tests.postgres import find_program
-from tests.support import user
+from tests.support import gather, user
 
 
 class Relay:
@@ -128,13 +128,15 @@ def test_a_sqlite_error_after_the_commit_is_in_doubt(monkeypatch, error):
         assert store.read([Read("s")])[0].head == b"head"
 
 
-def test_a_stores_senseless_answer_does_not_double_a_write():
+@pytest.mark.anyio
+async def test_a_stores_senseless_answer_doubles_no_write():
     store = Watched(":memory:")
-    store.faults = [lambda writes: store.real.commit(writes) or None]
-    with BlockingCoordinator(store) as host:
-        with pytest.raises(StoreUnavailable):
-            host.session("s").add_items([user("once")])
-        assert host.session("s").get_items() == [user("once")]
+    async with Coordinator(store) as host:
+        sessions = [host.session(name) for name in "ab"]
+        await gather(*(session.get_items() for session in sessions))
+        store.faults = [lambda writes: store.real.commit(writes) or None]
+        await gather(*(session.add_items([user("once")]) for session in sessions))
+        assert [await session.get_items() for session in sessions] == [[user("once")]] * 2
 
 
 FILL_THE_LOG_DISK = """

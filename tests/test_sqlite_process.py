@@ -41,6 +41,10 @@ def open_files(pid):
     return {os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").glob("*")}
 
 
+def holds_a_lock(pid, path):
+    return re.search(rf" {pid} \S+:{os.stat(path).st_ino} ", Path("/proc/locks").read_text())
+
+
 @contextmanager
 def ending(pid):
     """On leaving, waits until the process has ended."""
@@ -69,7 +73,7 @@ def test_the_hosts_process_never_opens_the_file(sqlite_path, monkeypatch, sample
     with BlockingCoordinator(sqlite_path) as host:
         host.session("s").add_items([user("a")])
         [child] = children(sqlite_path)
-        assert f" {os.getpid()} " not in Path("/proc/locks").read_text()
+        assert holds_a_lock(child, sqlite_path) and not holds_a_lock(os.getpid(), sqlite_path)
     assert connections == []
     assert not os.path.exists(f"/proc/{child}")  # not even as a zombie
     assert sqlite_path not in open_files("self")
@@ -90,8 +94,7 @@ def test_closing_leaves_the_applications_own_locks(sqlite_path):
         db = sqlite3.connect(sqlite_path)
         db.execute("CREATE TABLE own (n)")
     with closing(db):
-        inode = os.stat(sqlite_path).st_ino
-        assert re.search(rf" {os.getpid()} \S+:{inode} ", Path("/proc/locks").read_text())
+        assert holds_a_lock(os.getpid(), sqlite_path)
 
 
 ELSEWHERE = """
@@ -333,14 +336,12 @@ def test_text_that_a_dead_child_deleted_leaves_the_log(sqlite_path, then):
 @pytest.mark.parametrize("call", ["read", "large write"])
 async def test_a_stopped_child_hangs_nothing_and_is_replaced(sqlite_path, call):
     async with Coordinator(sqlite_path, limits=Limits(store_seconds=2)) as host:
-        session = host.session("s")
+        session, large = host.session("s"), [user("x" * 2**21)]
         await session.add_items([user("before")])
         [child] = children(sqlite_path)
         os.kill(child, signal.SIGSTOP)
         with pytest.raises(StoreUnavailable):
-            await (
-                session.get_items() if call == "read" else session.add_items([user("x" * 2**21)])
-            )
+            await (session.get_items() if call == "read" else session.add_items(large))
         await session.add_items([user("after")])
         assert texts(await session.get_items()) == ["before", "after"]
         assert not os.path.exists(f"/proc/{child}")
