@@ -7,6 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 from agents import SQLiteSession
+from agents.extensions.memory import AdvancedSQLiteSession
 
 from coordinator import Session
 from coordinator.testing import folded_texts
@@ -147,6 +148,22 @@ def test_an_sdk_file_with_its_own_table_names(cli, tmp_path, sqlite_path):
     assert "no such column" in cli("import", source, "--db", "x", "--messages-table=chats").error
     cli("import", source, "--db", sqlite_path, "--messages-table", "lines")
     assert transcripts(sqlite_path) == SESSIONS
+
+
+def test_each_branch_of_an_sdk_session_becomes_a_session(cli, tmp_path, sqlite_path):
+    async def branch_out():
+        c = AdvancedSQLiteSession(session_id="c", db_path=source, create_tables=True)
+        with closing(c):
+            await c.add_items(chat(2))
+            await c.create_branch_from_turn(2, "retry")
+            await c.add_items(chat(1, 7))
+            await c.switch_to_branch("main")
+            await c.add_items(chat(1, 2))
+
+    source = write_sdk_file(tmp_path / "sdk.db")
+    anyio.run(branch_out)
+    assert cli("import", source, "--db", sqlite_path).status == 0
+    assert transcripts(sqlite_path) == {**SESSIONS, "c": chat(3), "c/retry": chat(1) + chat(1, 7)}
 
 
 def test_a_damaged_sdk_row_keeps_its_whole_session_out(cli, tmp_path, sqlite_path):

@@ -20,6 +20,23 @@ SDK_TABLE = "agent_messages"
 _LINE = '{"session_id": "...", "items": [...]}'
 _SQLITE_HEADER = b"SQLite format 3\0"
 
+_MAIN = "main"
+_PLAIN = f"""
+    SELECT m.session_id, '{_MAIN}', m.id, CAST(m.message_data AS BLOB)
+    FROM {{}} AS m ORDER BY m.session_id, m.id"""
+# An `AdvancedSQLiteSession` keeps the messages of all its branches in the one table, and their
+# places in another. Plain sessions may share the file, and have no places.
+_HAS_BRANCHES = """
+    SELECT 1 FROM pragma_foreign_key_list('message_structure')
+    WHERE "from" = 'message_id' AND "table" = ? COLLATE NOCASE"""
+_BRANCHED = f"""
+    SELECT m.session_id, coalesce(s.branch_id, '{_MAIN}') AS branch, m.id,
+        CAST(m.message_data AS BLOB)
+    FROM {{}} AS m
+        LEFT JOIN message_structure AS s ON s.message_id = m.id AND s.session_id = m.session_id
+    WHERE s.id IS NOT NULL OR m.session_id NOT IN (SELECT session_id FROM message_structure)
+    ORDER BY m.session_id, branch, s.sequence_number, m.id"""
+
 
 class Record(NamedTuple):
     place: str
@@ -81,17 +98,16 @@ def _query(db: sqlite3.Connection, table: str) -> tuple[sqlite3.Cursor, int]:
         )
     quoted = '"{}"'.format(table.replace('"', '""'))
     [(total,)] = db.execute(f"SELECT count(*) FROM {quoted}")
-    rows = db.execute(
-        "SELECT m.session_id, m.id, CAST(m.message_data AS BLOB)"
-        f" FROM {quoted} AS m ORDER BY m.session_id, m.id"
-    )
-    return rows, total
+    branched = db.execute(_HAS_BRANCHES, [table]).fetchall()
+    return db.execute((_BRANCHED if branched else _PLAIN).format(quoted)), total
 
 
 def _sdk_sessions(cursor: sqlite3.Cursor, total: int) -> Iterator[Record]:
     read = 0
-    for session_id, group in groupby(cursor, itemgetter(0)):
-        rows = [(row_id, data or b"") for _, row_id, data in group]
+    for (session_id, branch), group in groupby(cursor, itemgetter(0, 1)):
+        if branch != _MAIN:
+            session_id = f"{session_id}/{branch}"
+        rows = [(row_id, data or b"") for _, _, row_id, data in group]
         read += len(rows)
         size = sum(len(data) for _, data in rows)
         decode = partial(_decode_rows, session_id, rows)
