@@ -6,41 +6,50 @@ from typing import Any, Literal
 import attrs
 
 from coordinator.compactors.api import (
+    DEFAULT_PAUSE,
     anthropic_usage,
     as_arguments,
     count_at,
     openai_usage,
     raw_json,
 )
-from coordinator.errors import CompactionError
+from coordinator.compactors.overflow import overflow_of
+from coordinator.errors import CompactionError, ContextOverflow
 from coordinator.grammars.payloads import Item
 from coordinator.usage import Usage
 
-Ending = Literal["finished", "cut off", "refused"]
+Ending = Literal["finished", "unstated", "cut off", "refused", "not finished"]
 
-_ENDINGS: dict[str, Ending] = {
-    "length": "cut off",
-    "model_length": "cut off",
-    "max_tokens": "cut off",
-    "model_context_window_exceeded": "cut off",
-    "content_filter": "refused",
-    "refusal": "refused",
+# Compatible servers pass on their engines' own words, in either case. Any other is "not finished".
+_ENDINGS: dict[Ending, tuple[str, ...]] = {
+    "finished": (
+        *("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end"),
+        *("complete", "completed", "finish", "finished", "normal"),
+    ),
+    "unstated": ("", "none", "null"),
+    "cut off": ("length", "model_length", "max_tokens", "model_context_window_exceeded"),
+    "refused": ("content_filter", "refusal"),
 }
-# Some templates open the tag in the prompt, so the reply only closes it.
-_THINKING = re.compile(
-    r"\A\s*(<(think|thinking|thought)>.*?(</\2>|\Z)|\[THINK\].*?(\[/THINK\]|\Z)"
-    r"|(?:(?!<think>).)*?^</think>)",
-    re.DOTALL | re.MULTILINE,
-)
+_USE_THE_SUCCESSOR = re.compile(r"unsupported|not supported|instead", re.IGNORECASE)
 
 
 @attrs.frozen
 class Answer:
     text: str = attrs.field(repr=False)
+    """It may hold thinking, in the tags of the model's template."""
     ending: Ending
     thought: bool
-    """Whether the model spent part of the reply's tokens on thinking."""
+    """Whether the server says that part of the reply's tokens went on thinking."""
     usage: Usage
+
+
+class _ErrorInReply(Exception):
+    """An error in a 200, in the shape of the clients' own errors."""
+
+    def __init__(self, body: object) -> None:
+        super().__init__()
+        self.body = body
+        self.status_code = count_at(body, "code") or None
 
 
 class OpenAIChat:
@@ -50,30 +59,45 @@ class OpenAIChat:
         self._limit_field = limit_field
 
     async def ask(self, system: str, text: str, max_tokens: int) -> Answer:
-        field = self._limit_field
         messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-        arguments = as_arguments(self._options, {field: max_tokens})
+
+        async def post(field: str) -> Item:
+            arguments = as_arguments(self._options, {field: max_tokens})
+            return await raw_json(self._create(messages=messages, **arguments))
+
+        field = self._limit_field
         try:
-            reply = await raw_json(self._create(messages=messages, **arguments))
+            reply = await post(field)
         except CompactionError as error:
             # Every server knows `max_tokens`, but OpenAI's reasoning models ask for its successor.
-            wants_successor = error.permanent and "max_completion_tokens" in str(error.__cause__)
-            if field != "max_tokens" or not wants_successor:
+            said = str(error.__cause__)
+            wants_successor = "max_completion_tokens" in said and _USE_THE_SUCCESSOR.search(said)
+            if field != "max_tokens" or not (error.permanent and wants_successor):
                 raise
-            self._limit_field = "max_completion_tokens"
-            return await self.ask(system, text, max_tokens)
+            reply = await post("max_completion_tokens")
+            self._limit_field = "max_completion_tokens"  # only now, as an error may quote a session
+        return self._read(reply)
 
+    def _read(self, reply: Item) -> Answer:
         usage = openai_usage(reply, self._options["model"], "prompt_tokens", "completion_tokens")
+        # Gemini bills its thinking, but counts it only in the total.
+        total = count_at(reply, "usage", "total_tokens")
+        unlisted = max(total - usage.total_tokens, 0) if usage.input_tokens else 0
+        usage = attrs.evolve(usage, output_tokens=usage.output_tokens + unlisted)
+        _check(reply, usage)
         match reply:
-            case {"choices": [{"message": dict(message)} as choice, *_]}:
+            case {"choices": [dict(choice), *_]}:
+                _check(choice, usage)
+                message = choice["message"] if isinstance(choice.get("message"), dict) else {}
                 reason = "refusal" if message.get("refusal") else choice.get("finish_reason")
                 thought = (
-                    message.get("reasoning_content")
+                    unlisted
+                    or message.get("reasoning_content")
                     or message.get("reasoning")
                     or count_at(reply, "usage", "completion_tokens_details", "reasoning_tokens")
                 )
                 return _answer(message.get("content"), reason, bool(thought), usage)
-        return Answer("", "finished", False, usage)
+        return Answer("", "unstated", False, usage)
 
 
 class AnthropicChat:
@@ -93,7 +117,20 @@ class AnthropicChat:
             )
         )
         usage = anthropic_usage(reply, self._options["model"])
+        _check(reply, usage)
         return _answer(reply.get("content"), reply.get("stop_reason"), False, usage)
+
+
+def _check(holder: Item, usage: Usage) -> None:
+    """A gateway that has already sent its status reports a failure in the body."""
+    if not holder.get("error"):
+        return
+    cause = _ErrorInReply(holder["error"])
+    said = "the service answered 200 with an error"
+    if overflow_of(cause):
+        raise ContextOverflow(said, usage=usage) from cause
+    pause = DEFAULT_PAUSE if cause.status_code == 429 else None
+    raise CompactionError(said, retry_after=pause, usage=usage) from cause
 
 
 def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Answer:
@@ -104,5 +141,6 @@ def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Ans
                 text += part
             case {"type": "thinking" | "redacted_thinking" | "reasoning"}:
                 thought = True
-    text, tags = _THINKING.subn("", text)
-    return Answer(text.strip(), _ENDINGS.get(str(reason), "finished"), thought or tags > 0, usage)
+    word = str(reason).lower()
+    endings = (ending for ending, words in _ENDINGS.items() if word in words)
+    return Answer(text, next(endings, "not finished"), thought, usage)

@@ -1,15 +1,17 @@
-"""Whether a reply is a summary, judged by how much of the record it holds.
+"""Whether a reply is a summary.
 
-A refusal, an apology or a chatty answer shares few words with the record, in any language, and
-hardly any of its names and numbers.
+A refusal is told by its wording. A reply in the form that was asked for needs no other proof. One
+without the form may be anything, so it must also show that it is about the record: a chatty answer,
+or a refusal in words that we do not know, shares few words with it and no names or numbers.
 """
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+import unicodedata
+from collections import Counter
 
-from coordinator.compactors.record import Record
+from coordinator.compactors.record import Record, texts_in
+from coordinator.compactors.refusals import is_refusal, speaks_to_the_reader
 
 TINY_BYTES = 1_200
 """A summary of less than this may well be longer than what it folds."""
@@ -17,50 +19,74 @@ TINY_BYTES = 1_200
 _FEWEST_TERMS_TO_JUDGE = 8
 _MOST_WEIGHT_NEEDED = 15
 _LONG_REPLY_BYTES = 600
+_PLACEHOLDER_BYTES = 40
+_ECHO_CHARACTERS = 60
+_SAMPLED_LETTERS = 2_000
 _STEM_LETTERS = 6
 _NAME, _WORD, _SHORT_WORD = 2.0, 1.0, 0.5
 
-_STRUCTURE = ("type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "status")
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean are compared by pairs of characters.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _PAIRS = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
 # `\w` leaves out the vowel signs of Indic scripts.
 _WORDS = re.compile(rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]){{3,}}")
 _MID_SENTENCE = re.compile(r"[\w,] ")
+_THE_USER = re.compile(
+    r"\b(the user|usu[aá]ri[oa]|utilisat(eur|rice)|utilizador|utente|(be)?nutzer|gebruiker"
+    r"|användaren|użytkowni|uživatel|kullanici|pengguna|người dùng|пользовател|користувач)",
+    re.IGNORECASE,
+)
 
 
-def fault_of(summary: str, record: Record) -> str | None:
+def fault_of(summary: str, record: Record, *, in_form: bool, instructions: str) -> str | None:
     """Why the reply cannot stand for the record, if it cannot."""
     if not summary:
         return "the summary is empty"
     size = len(summary.encode())
     if size >= max(len(record.text.encode()), TINY_BYTES):
         return "the summary is no shorter than what it folds"
-    source = _terms("\n".join(_texts(record.items)))
-    if len(source) < _FEWEST_TERMS_TO_JUDGE:
-        return None
-    held = [min(weight, source[term]) for term, weight in _terms(summary).items() if term in source]
-    names = sum(weight == _NAME for weight in source.values())
-    names_held = held.count(_NAME)
-    needed = min(math.sqrt(len(source)) * 0.6, _MOST_WEIGHT_NEEDED)
-    if names >= 4 and not names_held:
-        needed *= 2  # a long apology shares many common words with a polite conversation
-    if sum(held) >= needed:
-        return None
-    # A summary in another language than the record's shares only names and numbers with it.
-    if names_held >= (min(names // 4, 3) if size >= _LONG_REPLY_BYTES else 3):
+    source = "\n".join(texts_in(record.items))
+    if _echoes(summary, instructions, source):
+        return "the reply repeats the instructions"
+    if is_refusal(summary):
+        return "the model declined to write a summary"
+    if (in_form and size > _PLACEHOLDER_BYTES) or _is_about(summary, source):
         return None
     return "the reply holds almost nothing of the history; the model may have declined"
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for part in value:
-            yield from _texts(part)
-    elif isinstance(value, dict):
-        yield from _texts([part for key, part in value.items() if key not in _STRUCTURE])
+def _echoes(summary: str, instructions: str, source: str) -> bool:
+    """Whether it opens with their words. Later on it may, as under headings that they ask for."""
+    opening = summary[:_ECHO_CHARACTERS]
+    return len(opening) > _PLACEHOLDER_BYTES and opening in instructions and opening not in source
+
+
+def _is_about(summary: str, source: str) -> bool:
+    terms = _terms(source)
+    if len(terms) < _FEWEST_TERMS_TO_JUDGE:
+        return True
+    held = [min(weight, terms[term]) for term, weight in _terms(summary).items() if term in terms]
+    names = sum(weight == _NAME for weight in terms.values())
+    names_held = held.count(_NAME)
+    needed = min(math.sqrt(len(terms)) * 0.6, _MOST_WEIGHT_NEEDED)
+    if names >= 4 and not names_held:
+        needed *= 2  # a long apology shares many common words with a polite conversation
+    if sum(held) >= needed:
+        return True
+    # A summary in another language than the record's shares at most names and numbers with it.
+    if names_held >= (min(names // 4, 3) if len(summary.encode()) >= _LONG_REPLY_BYTES else 3):
+        return True
+    return not speaks_to_the_reader(summary) and bool(
+        names_held or _THE_USER.search(summary) or _script(summary) != _script(source)
+    )
+
+
+def _script(text: str) -> str:
+    """The one that most of its letters are in, such as "LATIN"."""
+    letters = filter(str.isalpha, text[:: len(text) // _SAMPLED_LETTERS + 1])
+    scripts = Counter(unicodedata.name(letter, "").partition(" ")[0] for letter in letters)
+    scripts["CJK"] += scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
+    return scripts.most_common(1)[0][0]
 
 
 def _terms(text: str) -> dict[str, float]:

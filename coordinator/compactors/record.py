@@ -1,6 +1,7 @@
 """Items of any grammar as the text that a summariser reads, and a summary as items."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -25,6 +26,7 @@ _BARE_BASE64 = re.compile(
     r"(?<![\w+/-])(?:[\w+/-]{1000,}|(?:[\w+/]{60,76}\r?\n){12,}[\w+/]*)=*", re.ASCII
 )
 _OMITTED = "[binary data]"
+_STRUCTURE = ("type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "status")
 
 
 @attrs.frozen
@@ -61,6 +63,17 @@ def summary_items(summary: str, names: list[str]) -> list[Item]:
         {"role": "user", "content": PREAMBLE + listed + encode_json(summary).decode()},
         {"role": "assistant", "content": ACKNOWLEDGEMENT},
     ]
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """What was said in some of a record's items."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for part in value:
+            yield from texts_in(part)
+    elif isinstance(value, dict):
+        yield from texts_in([part for key, part in value.items() if key not in _STRUCTURE])
 
 
 def _unquote(item: Item) -> tuple[str, list[str]] | None:

@@ -1,0 +1,86 @@
+"""The form that a summary is asked in, and the summary that a reply holds.
+
+Markers around a summary set it apart from thinking in any style, and show that it is whole. Small
+models ignore them, so a reply without markers is read too.
+"""
+
+import re
+from itertools import count
+
+import attrs
+
+from coordinator.compactors import thinking
+from coordinator.compactors.record import Record, texts_in
+
+_CLOSING = (
+    "\n\nThe record ends here. Summarise it in at most {words} words.{reminder} "
+    "Begin your reply with <{marker}> and end it with </{marker}>."
+)
+_AFTER_A_SETBACK = " Be brief, and state its facts, names and numbers."
+
+
+@attrs.frozen
+class Reading:
+    text: str | None = attrs.field(repr=False)
+    """None if the summary cannot be told from the thinking around it."""
+    opened: bool
+    """Whether the summary follows an opening marker."""
+    closed: bool
+    """Whether it stands between both markers."""
+    thought: bool
+
+
+@attrs.frozen
+class Form:
+    marker: str
+    """A tag's name that the record does not hold, so that no quotation is taken for a marker."""
+    tags_are_discussed: bool
+
+    def closing(self, words: int, after_a_setback: bool) -> str:
+        """It follows the record, so that it holds under a user's own prompt too."""
+        reminder = _AFTER_A_SETBACK if after_a_setback else ""
+        return _CLOSING.format(words=words, reminder=reminder, marker=self.marker)
+
+    def read(self, reply: str) -> Reading:
+        head, inside, tail = self._parts(reply)
+        # A model that takes the marker for HTML puts only a title in it.
+        closed = tail is not None and len(tail.strip()) <= len(inside)
+        body = (inside if closed else inside + (tail or "")).strip()
+        if closed and self.tags_are_discussed and not thinking.starts_thinking(body):
+            text: str | None = body
+        else:
+            text = thinking.without_thinking(body, self.tags_are_discussed)
+        thought = text != body or thinking.last_end(head or "") > 0
+        if text is not None:
+            text = re.sub(f"</?{self.marker}>", "", text, flags=re.IGNORECASE).strip()
+        return Reading(text, head is not None, closed, thought)
+
+    def _parts(self, reply: str) -> tuple[str | None, str, str | None]:
+        """What is before, between and after the markers. None stands for a missing marker."""
+        # A marker in the middle of a sentence is the model speaking of its instructions.
+        pattern = rf"(?:^|(?<=[^\w\s`'\"(,])|(?<=assistantfinal))[ \t*]*<{self.marker}>"
+        openings = list(re.finditer(pattern, reply, re.IGNORECASE | re.MULTILINE))
+        if not openings:
+            return None, reply, None
+        thought_to = thinking.last_end(reply[: openings[-1].end()])
+        opening = next(found for found in openings if found.end() > thought_to)
+        head, rest = reply[: opening.start()], reply[opening.end() :]
+        closings = list(re.finditer(f"</{self.marker}>", rest, re.IGNORECASE))
+        inside = rest[: closings[-1].start()] if closings else rest
+        tail = rest[closings[-1].end() :] if closings else None
+        is_a_draft = thinking.starts_thinking(head) and not thought_to
+        if is_a_draft or thinking.last_end(tail or ""):
+            return None, reply, None
+        return head, inside, tail
+
+
+def form_for(record: Record) -> Form:
+    text = record.text.lower()
+    names = ("summary" if number == 1 else f"summary{number}" for number in count(1))
+    taken = set(re.findall(r"</?(summary\d*)", text))
+    said = [item for item in record.items if item.get("role") == "assistant"]
+    others = [item for item in record.items if item.get("role") != "assistant"]
+    return Form(
+        next(name for name in names if name not in taken),
+        thinking.are_discussed(texts_in(said), texts_in(others)),
+    )
