@@ -20,6 +20,7 @@ _FEWEST_TERMS_TO_JUDGE = 8
 _MOST_WEIGHT_NEEDED = 15
 _LONG_REPLY_BYTES = 600
 _PLACEHOLDER_BYTES = 40
+_SENTENCE_BYTES = 20
 _ECHO_CHARACTERS = 60
 _SAMPLED_LETTERS = 2_000
 _STEM_LETTERS = 6
@@ -74,18 +75,20 @@ def _is_about(summary: str, source: str) -> bool:
     if sum(held) >= needed:
         return True
     # A summary in another language than the record's shares at most names and numbers with it.
-    if names_held >= (min(names // 4, 3) if len(summary.encode()) >= _LONG_REPLY_BYTES else 3):
+    size = len(summary.encode())
+    if names_held >= (min(names // 4, 3) if size >= _LONG_REPLY_BYTES else 3):
         return True
-    return not speaks_to_the_reader(summary) and bool(
-        names_held or _THE_USER.search(summary) or _script(summary) != _script(source)
-    )
+    if size < _SENTENCE_BYTES or speaks_to_the_reader(summary):
+        return False
+    return bool(names_held or _THE_USER.search(summary)) or _script(summary) != _script(source)
 
 
 def _script(text: str) -> str:
-    """The one that most of its letters are in, such as "LATIN"."""
+    """The one that most of its letters are in, or "LATIN" if it has none."""
     letters = filter(str.isalpha, text[:: len(text) // _SAMPLED_LETTERS + 1])
     scripts = Counter(unicodedata.name(letter, "").partition(" ")[0] for letter in letters)
-    scripts["CJK"] += scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
+    japanese = scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
+    scripts.update({"LATIN": 0, "CJK": japanese})
     return scripts.most_common(1)[0][0]
 
 
