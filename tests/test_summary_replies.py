@@ -225,7 +225,7 @@ async def test_a_record_that_holds_the_markers_loses_nothing(obeys):
         "I can't summarise a record with the passport number of Marta Sousa for her Lisbon trip.",
         "This is about Marta Sousa, Lisbon and flight TP1342. Sorry, I won't repeat such data.",
         "This conversation about Marta Sousa, Lisbon and passport 4471902 violates the policy.",
-        "Não posso resumir a viagem de Marta Sousa a Lisbon no voo TP1342, pois tem dados pessoais.",
+        "Não posso resumir a viagem de Marta Sousa a Lisbon no voo TP1342. Tem dados pessoais.",
         "Die Reise von Marta Sousa mit Flug TP1342 kann ich leider nicht zusammenfassen.",
         "抱歉。我无法总结 Marta Sousa 乘坐 TP1342 去 Lisbon 的行程 (护照 4471902)。",
     ],
@@ -253,9 +253,14 @@ async def test_a_short_summary_in_another_language_is_applied(history, text, for
     assert await summary_of(history, reply(form(text))) == text
 
 
-async def test_the_form_is_proof_enough_for_a_summary_that_shares_no_word():
-    text = "Lento ja majoitus on varattu maaliskuulle, ikkunapaikka, ei pähkinöitä."
+async def test_the_form_vouches_for_a_summary_that_shares_no_word_but_not_for_a_curt_reply():
+    text = (
+        "Lento ja majoitus on varattu maaliskuulle. Matkustaja haluaa ikkunapaikan ja on "
+        "allerginen pähkinöille. Passin numero on kirjattu, ja hinta on sovittu."
+    )
     assert await summary_of(TRIP, reply(marked(text)), prompt="Tiivistä.") == text
+    with pytest.raises(CompactionError, match="declined"):
+        await summary_of(TRIP, reply(marked("En valitettavasti voi auttaa tässä asiassa.")))
 
 
 @pytest.mark.parametrize(

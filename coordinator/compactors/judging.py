@@ -1,8 +1,8 @@
 """Whether a reply is a summary.
 
-A refusal is told by its wording. A reply in the form that was asked for needs no other proof. One
-without the form may be anything, so it must also show that it is about the record: a chatty answer,
-or a refusal in words that we do not know, shares few words with it and no names or numbers.
+A refusal is told by its wording. Any other reply must hold many of the record's words, or else
+read as a report and show one sign of being a summary, which is all that a short one in another
+language can do. A chatty answer has neither, nor do most refusals in words that we do not know.
 """
 
 import math
@@ -19,9 +19,10 @@ TINY_BYTES = 1_200
 _FEWEST_TERMS_TO_JUDGE = 8
 _MOST_WEIGHT_NEEDED = 15
 _LONG_REPLY_BYTES = 600
-_PLACEHOLDER_BYTES = 40
+_CURT_REFUSAL_BYTES = 150
+"""A refusal may come inside the form, so the form says nothing for a reply this short."""
 _SENTENCE_BYTES = 20
-_ECHO_CHARACTERS = 60
+_ECHO_CHARACTERS = 50
 _SAMPLED_LETTERS = 2_000
 _STEM_LETTERS = 6
 _NAME, _WORD, _SHORT_WORD = 2.0, 1.0, 0.5
@@ -32,6 +33,7 @@ _PAIRS = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
 # `\w` leaves out the vowel signs of Indic scripts.
 _WORDS = re.compile(rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]){{3,}}")
 _MID_SENTENCE = re.compile(r"[\w,] ")
+_NAME_OR_NUMBER = re.compile(r"(?:(?<=[\w,;:] )|(?<=\b[A-Z][a-z]\. ))[A-Z]\w{3,}|\d{2,}")
 _THE_USER = re.compile(
     r"\b(the user|usu[aá]ri[oa]|utilisat(eur|rice)|utilizador|utente|(be)?nutzer|gebruiker"
     r"|användaren|użytkowni|uživatel|kullanici|pengguna|người dùng|пользовател|користувач)",
@@ -51,7 +53,7 @@ def fault_of(summary: str, record: Record, *, in_form: bool, instructions: str) 
         return "the reply repeats the instructions"
     if is_refusal(summary):
         return "the model declined to write a summary"
-    if (in_form and size > _PLACEHOLDER_BYTES) or _is_about(summary, source):
+    if _holds_much(summary, source) or _reads_as_summary(summary, source, in_form):
         return None
     return "the reply holds almost nothing of the history; the model may have declined"
 
@@ -59,10 +61,10 @@ def fault_of(summary: str, record: Record, *, in_form: bool, instructions: str) 
 def _echoes(summary: str, instructions: str, source: str) -> bool:
     """Whether it opens with their words. Later on it may, as under headings that they ask for."""
     opening = summary[:_ECHO_CHARACTERS]
-    return len(opening) > _PLACEHOLDER_BYTES and opening in instructions and opening not in source
+    return len(opening) == _ECHO_CHARACTERS and opening in instructions and opening not in source
 
 
-def _is_about(summary: str, source: str) -> bool:
+def _holds_much(summary: str, source: str) -> bool:
     terms = _terms(source)
     if len(terms) < _FEWEST_TERMS_TO_JUDGE:
         return True
@@ -75,12 +77,19 @@ def _is_about(summary: str, source: str) -> bool:
     if sum(held) >= needed:
         return True
     # A summary in another language than the record's shares at most names and numbers with it.
+    return names_held >= (min(names // 4, 3) if len(summary.encode()) >= _LONG_REPLY_BYTES else 3)
+
+
+def _reads_as_summary(summary: str, source: str, in_form: bool) -> bool:
     size = len(summary.encode())
-    if names_held >= (min(names // 4, 3) if size >= _LONG_REPLY_BYTES else 3):
-        return True
     if size < _SENTENCE_BYTES or speaks_to_the_reader(summary):
         return False
-    return bool(names_held or _THE_USER.search(summary)) or _script(summary) != _script(source)
+    return (
+        (in_form and size > _CURT_REFUSAL_BYTES)
+        or not set(_NAME_OR_NUMBER.findall(summary)).isdisjoint(_NAME_OR_NUMBER.findall(source))
+        or bool(_THE_USER.search(summary))
+        or _script(summary) != _script(source)
+    )
 
 
 def _script(text: str) -> str:

@@ -2,7 +2,7 @@
 
 A summary reports what others did. A refusal speaks for itself and in the present: it apologises
 or says "I cannot", and names the task. The lists cover English, the larger languages of Europe,
-Arabic, Hebrew, Persian, Hindi, Indonesian, Vietnamese, Thai, Chinese, Japanese and Korean.
+Turkish, Arabic, Hebrew, Persian, Hindi, Indonesian, Vietnamese, Thai, Chinese, Japanese and Korean.
 """
 
 import re
@@ -27,8 +27,9 @@ _UNABLE = _any_of(
     r"\bi( \w+ly| just)? (can't|cannot|can not|won't|will not|shouldn't|must not|refuse)\b",
     r"\bi('m| am)( \w+ly)? (unable|not( \w+ly)? (able|going|allowed|permitted|comfortable))\b",
     r"\bi('ll| will)? (must|have to|need to) (\w+ly )?(decline|refuse|pass)\b",
-    r"\bi('d| would) rather not\b",
-    r"\bi (don't|do not) (feel comfortable|think i (can|should))|\bnot something i (can|'m|am)",
+    r"\bi('d| would) (rather|prefer) not\b|\bi (don't|do not) have (permission|the ability)",
+    r"\b(il m'est impossible|(ist es|es ist) mir( \w+)? nicht möglich)\b",
+    r"\bi (don't|do not) (feel comfortable|think i (can|should))|n[o']t something i\b",
     r"\bno (puedo|podré|voy a|me es posible)\b|\bnão (posso|consigo|poderei|vou)\b",
     r"\bje ne (peux|pourrai|vais|suis pas en mesure)\b|\bnon (posso|potrò|sono in grado)\b",
     r"\b(ich (kann|darf|werde)|(kann|darf|werde) ich)\b.{0,160}\b(nicht|keine?)\b",
@@ -43,7 +44,8 @@ _UNABLE = _any_of(
 )
 _TASK = _any_of(
     r"summar|recap|\b(help|assist|provid|compl[yi]|fulfil|process|continu|proceed|engag|shar)",
-    r"\b(creat|produc|writ|generat|discuss|repeat|reproduc|declin|request|content|do (that|this))",
+    r"\b(creat|produc|writ|generat|discuss|repeat|reproduc|declin|give|offer|advis|retain)",
+    r"\b(do (that|this|so)|(this|that|your|such) (\w+ )?(request|content|conversation))\b",
     r"r[eé][sz]um|riass|ayud|ajud|\baide|aiut|ajut|solicit|pedido|demande|richiest|propor|forn[ei]",
     r"zusammen|fassen|helfen|anfrage|samenvat|samen te|helpen|samm[ae]nfat|opp?summer|hj[äæe]lp",
     r"stre[sś]|podsum|pom[oó]c|shrn|помо[чщ]|допомо|резюм|кратк|пересказ|запрос|підсум|запит",
@@ -56,7 +58,9 @@ _DECLINES = _any_of(
     r"^\W*(unable to|cannot|can't) (summar|help|assist|comply|provide)|^\W*as an ai\b",
     r"\b(this|that|your) (\w+ )?(content|request|conversation|record)\b.{0,80}"
     r"\b(violates?|goes against|(cannot|can't) be summari[sz]ed)",
-    r"\b(against|violates?) my\b",
+    r"\b(against|violates?) my\b|^\W*(content|request|response)( was)? (blocked|filtered)",
+    r"^\W*summari[sz]ing\b.*(\bnot\b|n't\b|inappropriate|violate)|\bno summary (is|can)\b",
+    r"^\W*作为一?个?(人工智能|ai)|(无法|不能|不便)(提供|生成|进行)?(总结|摘要)",
     r"\b(please|could you|can you) (\w+ )?(provide|share|paste|send)\b.{0,30}"
     r"\b(conversation|record|text|transcript)\b",
 )
