@@ -34,7 +34,7 @@ class Reading:
 class Form:
     marker: str
     """A tag's name that the record does not hold, so that no quotation is taken for a marker."""
-    tags_are_discussed: bool
+    record: Record = attrs.field(repr=False)
 
     def closing(self, words: int, after_a_setback: bool) -> str:
         """It follows the record, so that it holds under a user's own prompt too."""
@@ -46,19 +46,26 @@ class Form:
         # A model that takes the marker for HTML puts only a title in it.
         closed = tail is not None and len(tail.strip()) <= len(inside)
         body = (inside if closed else inside + (tail or "")).strip()
-        if closed and self.tags_are_discussed and not thinking.starts_thinking(body):
+        # Searching a long record is slow, and most replies hold no tag.
+        discussed = thinking.has_tags(body) and self._are_tags_discussed()
+        if closed and discussed and not thinking.starts_thinking(body):
             text: str | None = body
         else:
-            text = thinking.without_thinking(body, self.tags_are_discussed)
+            text = thinking.without_thinking(body, discussed)
         thought = text != body or thinking.last_end(head or "") > 0
         if text is not None:
             text = re.sub(f"</?{self.marker}>", "", text, flags=re.IGNORECASE).strip()
         return Reading(text, head is not None, closed, thought)
 
+    def _are_tags_discussed(self) -> bool:
+        said = [item for item in self.record.items if item.get("role") == "assistant"]
+        others = [item for item in self.record.items if item.get("role") != "assistant"]
+        return thinking.are_discussed(texts_in(said), texts_in(others))
+
     def _parts(self, reply: str) -> tuple[str | None, str, str | None]:
         """What is before, between and after the markers. None stands for a missing marker."""
         # A marker in the middle of a sentence is the model speaking of its instructions.
-        pattern = rf"(?:^|(?<=[^\w\s`'\"(,])|(?<=assistantfinal))[ \t*]*<{self.marker}>"
+        pattern = rf"(?:^|(?<=[^\w\s`'\"(,])|(?<=assistantfinal))[ \t*]{{0,8}}<{self.marker}>"
         openings = list(re.finditer(pattern, reply, re.IGNORECASE | re.MULTILINE))
         if not openings:
             return None, reply, None
@@ -78,9 +85,4 @@ def form_for(record: Record) -> Form:
     text = record.text.lower()
     names = ("summary" if number == 1 else f"summary{number}" for number in count(1))
     taken = set(re.findall(r"</?(summary\d*)", text))
-    said = [item for item in record.items if item.get("role") == "assistant"]
-    others = [item for item in record.items if item.get("role") != "assistant"]
-    return Form(
-        next(name for name in names if name not in taken),
-        thinking.are_discussed(texts_in(said), texts_in(others)),
-    )
+    return Form(next(name for name in names if name not in taken), record)

@@ -53,7 +53,7 @@ def fault_of(summary: str, record: Record, *, in_form: bool, instructions: str) 
         return "the reply repeats the instructions"
     if is_refusal(summary):
         return "the model declined to write a summary"
-    if _holds_much(summary, source) or _reads_as_summary(summary, source, in_form):
+    if _reads_as_summary(summary, source, in_form) or _holds_much(summary, source):
         return None
     return "the reply holds almost nothing of the history; the model may have declined"
 

@@ -49,6 +49,10 @@ def _past_own_thinking(text: str) -> str:
     return text if tag is None or tag["opens"] or _is_word(tag) else text[tag.end() :]
 
 
+def has_tags(text: str) -> bool:
+    return _TAG.search(text) is not None
+
+
 def last_end(text: str) -> int:
     """The position after the last tag that closes thinking, or 0."""
     return max((tag.end() for tag in _tags(text) if not tag["opens"]), default=0)
