@@ -34,6 +34,8 @@ class Limits:
     """One item as JSON. A larger one is refused."""
     call_bytes: int = attrs.field(default=256 * MIB, validator=positive)
     """The items of one call. More is refused."""
+    call_items: int = attrs.field(default=1_000_000, validator=positive)
+    """How many those may be. More are refused."""
     item_depth: int = attrs.field(default=128, validator=positive)
     """Nesting in one item. A deeper one is refused."""
     metadata_bytes: int = attrs.field(default=16 * 1_024, validator=positive)

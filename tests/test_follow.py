@@ -1,5 +1,6 @@
 """`session.follow`, for callers who own their history."""
 
+import itertools
 import json
 import random
 
@@ -10,6 +11,7 @@ from coordinator import InvalidInput, InvalidItem, Limits, SummaryCompactor
 from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import mirror
 from coordinator.testing import check_chat, check_window, folded_texts, texts
+from tests.databases import python
 from tests.support import assistant, call, chat, gather, output, user
 
 pytestmark = pytest.mark.anyio
@@ -375,3 +377,61 @@ async def test_recorded_chats_always_give_a_valid_window(open_host, client, reco
 def test_a_blocking_host_follows_too(sqlite_path):
     with BlockingCoordinator(sqlite_path) as host:
         assert host.session("s").follow(chat(2)) == chat(2)
+
+
+UNDER_A_CAP = """
+import itertools, resource, sys
+from coordinator import InvalidItem
+from coordinator.blocking import BlockingCoordinator
+
+large = {"role": "user", "content": "x" * 2**20}
+history = {
+    "many large items": [large] * 5_000,
+    "endless and large": ({"role": "user", "content": str(n) * 2**20} for n in itertools.count()),
+    "endless and small": ({"role": "user", "content": str(n)} for n in itertools.count()),
+    "one item that repeats a value": [{"role": "user", "content": [large] * 5_000}],
+}[sys.argv[1]]
+with BlockingCoordinator(":memory:") as host:
+    session, first = host.session("s"), [{"role": "user", "content": "first"}]
+    session.follow(first)
+    resource.setrlimit(resource.RLIMIT_AS, (1_500 * 2**20,) * 2)
+    try:
+        session.follow(history)
+    except InvalidItem as error:
+        print(error)
+    assert session.transcript() == first
+"""
+
+
+@pytest.mark.parametrize(
+    ("history", "limit"),
+    [
+        ("many large items", "call_bytes"),
+        ("endless and large", "call_bytes"),
+        ("endless and small", "call_items"),
+        ("one item that repeats a value", "item_bytes"),
+    ],
+)
+def test_a_history_past_a_limit_is_refused_under_a_cap_on_memory(history, limit):
+    with python(UNDER_A_CAP, history) as process:
+        assert f"Limits.{limit}" in process.stdout.read()
+        assert process.wait() == 0
+
+
+async def test_a_history_may_grow_past_what_one_call_can_bring(open_host):
+    history = []
+    async with open_host(limits=Limits(call_bytes=1_000, call_items=4)) as host:
+        for n in range(10):
+            history += chat(2, 2 * n, padding=200)
+            assert await host.session("s").follow(history) == history
+
+
+@pytest.mark.parametrize("call", ["add_items", "record"])
+async def test_other_calls_refuse_an_endless_iterable_too(open_host, call):
+    endless = itertools.repeat(user("again"))
+    async with open_host(limits=Limits(call_items=50)) as host, host.session("s").turn() as turn:
+        with pytest.raises(InvalidItem, match="call_items"):
+            if call == "record":
+                await turn.record({"output": []}, sent=endless)
+            else:
+                await turn.add_items(endless)

@@ -39,9 +39,16 @@ def encode_each(items: Iterable[object], limits: Limits, first: int = 0) -> Iter
     for index, item in enumerate(items, first):
         entry = _encode(item, index, limits)
         total += len(entry.body)
-        if total > limits.call_bytes:
-            raise InvalidItem(index, f"the call is past Limits.call_bytes ({limits.call_bytes:,})")
+        check_call(index, index - first + 1, total, limits)
         yield entry
+
+
+def check_call(index: int, count: int, size: int, limits: Limits) -> None:
+    """Refuse the item at `index` if it has brought its call to too many items or bytes."""
+    if size > limits.call_bytes:
+        raise InvalidItem(index, f"the call is past Limits.call_bytes ({limits.call_bytes:,})")
+    if count > limits.call_items:
+        raise InvalidItem(index, f"the call is past Limits.call_items ({limits.call_items:,})")
 
 
 def as_items(input: str | Iterable[object]) -> Iterable[object]:
@@ -59,21 +66,22 @@ def plain(model: Any) -> Any:
 def encode_like(items: Iterable[object], known: Sequence[Entry], limits: Limits) -> list[Entry]:
     """Items that most likely came from `known`, whose entries then stand for them."""
     check_list(items)
-    items = list(items)
-    try:
-        # One at a time, since one call for a large window would hold the GIL throughout.
-        if len(items) == len(known) and all(
-            encode_json(item) == entry.body for item, entry in zip(items, known, strict=True)
-        ):
-            return list(known)
-        bodies = [encode_json(item) for item in items]
-    except (TypeError, ValueError, RecursionError):  # not plain JSON
-        return encode_items(items, limits)
-    by_body = {entry.body: entry for entry in known}
-    return [
-        by_body.get(body) or _encode(item, index, limits)
-        for index, (item, body) in enumerate(zip(items, bodies, strict=True))
-    ]
+    entries: list[Entry] = []
+    by_body: dict[bytes, Entry] = {}
+    count = size = 0
+    for index, item in enumerate(items):
+        try:
+            body = encode_json(item)
+        except (TypeError, ValueError, RecursionError):  # not plain JSON
+            body = b""
+        if index < len(known) and body == known[index].body:
+            entries.append(known[index])
+            continue
+        by_body = by_body or {entry.body: entry for entry in known}
+        entries.append(by_body.get(body) or _encode(item, index, limits))
+        count, size = count + 1, size + len(entries[-1].body)
+        check_call(index, count, size, limits)
+    return entries
 
 
 def _encode(value: object, index: int, limits: Limits) -> Entry:

@@ -4,30 +4,30 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
+import anyio.lowlevel
 import attrs
-import msgspec
 from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
 from coordinator.errors import CoordinatorError
-from coordinator.grammars.encoding import check_list, plain
+from coordinator.grammars.encoding import check_call, check_list, encode_object
 from coordinator.grammars.payloads import Item, item_of, items_of
 from coordinator.items.entry import ANY_GRAMMAR, Entry
+from coordinator.limits import Limits
 from coordinator.requests.coverage import all_shown
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
-from coordinator.runtime.environment import encode
+from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS, encode
 from coordinator.runtime.reading import read_originals
 
 RECENT_ITEMS = 64
 """An edit among the last so many is found without reading the transcript."""
-
-_encode = msgspec.json.Encoder(enc_hook=plain).encode
 
 
 class Slot(NamedTuple):
@@ -71,13 +71,13 @@ class Mirror:
     ) -> Self:
         """`fixed` is an estimate of the tokens in the instructions and tools."""
         check_list(history)
-        items = list(history)
         setup = await engine.tenants.setup(session_id, engine.hooks)
         head = engine.registry.last_head(session_id)
-        reading = None
+        reading, read = None, None
         while reading is None:
             head = head or await engine.registry.ask(session_id, m.GetHead())
-            message = await _compared(engine, session_id, head, items, grammars)
+            read = await _read(history if read is None else read.items, head, engine.limits)
+            message = await _compared(engine, session_id, head, read, grammars)
             head, reading = None, await engine.registry.ask(session_id, message, setup)
         cycle = _OwnCycle(engine, session_id, setup, Cursor.at(reading))
         cycle.aim(model or reading.head.size.model, fixed, grammars)
@@ -116,52 +116,64 @@ class Mirror:
                 await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
 
 
-async def _compared(
-    engine: Engine, session_id: str, head: Head, items: list[Any], grammars: int
-) -> m.Follow:
-    """What must change for the transcript under `head` to be `items`."""
-    kept = head.log.length
-    try:
-        old, digest = _digests(items, kept)
-    except (TypeError, ValueError, OverflowError, RecursionError, AttributeError):
-        # Encoding one at a time mends a lone surrogate, and names any item that cannot be stored.
-        items = items_of(await encode(items, engine.limits))
-        old, digest = _digests(items, kept)
+class _History(NamedTuple):
+    items: list[Any]
+    known_digest: bytes
+    """Of as many items as the session has."""
+    digest: bytes
 
-    if head.followed is not None and old != head.followed.digest:
+
+async def _read(history: Iterable[object], head: Head, limits: Limits) -> _History:
+    """Each item is checked as `add_items` would, and those past the session's length count as the
+    call's. A history may grow to any size over many calls."""
+    items: list[Any] = []
+    known, hasher, known_digest = head.log.length, sha256(), None
+    added = work = 0
+    for index, item in enumerate(history):
+        _, body = encode_object(item, index, limits)
+        if index >= known:
+            known_digest = known_digest or hasher.digest()
+            added += len(body)
+            check_call(index, index - known + 1, added, limits)
+        hasher.update(b"," + body if index else body)
+        items.append(item)
+        if (work := work + len(body) + INLINE_BYTES // INLINE_ITEMS) > INLINE_BYTES:
+            work = 0
+            await anyio.lowlevel.checkpoint()
+    return _History(items, known_digest or hasher.digest(), hasher.digest())
+
+
+async def _compared(
+    engine: Engine, session_id: str, head: Head, history: _History, grammars: int
+) -> m.Follow:
+    """What must change for the transcript under `head` to be the history."""
+    items, limits, kept = history.items, engine.limits, head.log.length
+    if head.followed is not None and history.known_digest != head.followed.digest:
         recent = (await engine.registry.ask(session_id, m.GetWindow(RECENT_ITEMS))).entries
         end = [entry for entry in recent if entry.key >= max(head.checkpoints.cut, 1)]
-        if not _ends_with(head, items, end):
+        if not await _ends_with(head, items, end, limits):
             head, end = await read_originals(engine.store, session_id, lambda now: now.log.ids)
-            if head.log.dropped and not _ends_with(head, items, end):
+            if head.log.dropped and not await _ends_with(head, items, end, limits):
                 # The change may be among the dropped originals, so nothing can be kept.
-                return m.Follow(head, 0, await encode(items, engine.limits), digest, grammars)
+                return m.Follow(head, 0, await encode(items, limits), history.digest, grammars)
         kept = head.log.length - len(end)
-        kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end))
-    entries = await encode(items[kept:], engine.limits, first=kept)
-    return m.Follow(head, kept, entries, digest, grammars)
+        kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end, limits))
+    entries = await encode(items[kept:], limits, first=kept)
+    return m.Follow(head, kept, entries, history.digest, grammars)
 
 
-def _digests(items: list[Any], count: int) -> tuple[bytes, bytes]:
-    """Of the first `count` items, and of them all."""
-    hasher = sha256(memoryview(_encode(items[:count]))[1:-1])
-    first = hasher.digest()
-    if rest := items[count:]:
-        hasher.update(b"," * bool(count) + _encode(rest)[1:-1])
-    return first, hasher.digest()
-
-
-def _ends_with(head: Head, items: list[Any], end: Sequence[Entry]) -> bool:
+async def _ends_with(head: Head, items: list[Any], end: Sequence[Entry], limits: Limits) -> bool:
     """Whether the history that was last followed is a start of `items`, and then `end`."""
     count = head.log.length - len(end)
     if head.followed is None or not 0 <= count <= len(items):
         return False
-    known = [*items[:count], *[msgspec.Raw(entry.body) for entry in end]]
-    return _digests(known, len(known))[1] == head.followed.digest
+    known = await _read(chain(items[:count], map(item_of, end)), head, limits)
+    return known.digest == head.followed.digest
 
 
-def _in_common(items: Sequence[Any], stored: Sequence[Entry]) -> int:
-    for count, (item, entry) in enumerate(zip(items, stored, strict=False)):
-        if (body := _encode(item)) != entry.body and msgspec.json.decode(body) != item_of(entry):
+def _in_common(items: Sequence[Any], stored: Sequence[Entry], limits: Limits) -> int:
+    for count, (value, entry) in enumerate(zip(items, stored, strict=False)):
+        item, body = encode_object(value, count, limits)
+        if body != entry.body and item != item_of(entry):
             return count
     return min(len(items), len(stored))
