@@ -40,7 +40,13 @@ class TurnError(CoordinatorError, RuntimeError):
 
 
 class SessionCleared(CoordinatorError):
-    """The session was cleared after the run read it, so the run's write was refused."""
+    """The session was cleared or deleted after the run read it, so the run can neither store nor
+    send any more."""
+
+
+class HistoryChanged(CoordinatorError):
+    """An item that the run holds was deleted, and its next request would have sent it again. What
+    the run had done until then is stored."""
 
 
 class OriginalsDropped(CoordinatorError):

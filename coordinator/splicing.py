@@ -1,7 +1,8 @@
-"""Post a window as the JSON that we already hold.
+"""Spare a client from walking every item of a window against its types, and encoding it again.
 
-The `openai` client would otherwise walk every item and encode it again, which costs more than all
-the rest of a turn. Its own `create` still builds the request, sends it and parses the reply.
+That costs more than all the rest of a turn. The client's own method still builds the request, sends
+it and parses the reply. But code around that method would not find the window where it belongs, so
+all of this is only for a client that `wrappers.is_direct` has passed.
 """
 
 from collections.abc import Iterable
@@ -10,29 +11,32 @@ from typing import Any
 import msgspec
 
 from coordinator.grammars.encoding import plain
+from coordinator.grammars.payloads import Item, decode_item
 from coordinator.items.entry import Entry
-
-_BUILDS_REQUESTS = ("post", "request", "_prepare_options", "_build_request")
 
 _encode = msgspec.json.Encoder(enc_hook=plain).encode
 
 
 class Encoded(list[Any]):
-    """Items with their JSON, to go in `extra_body`. A `SplicingClient` reads only the JSON."""
+    """A window with the JSON that we already hold. A `SplicingClient` reads only the JSON."""
 
     def __init__(self, entries: Iterable[Entry], items: Iterable[Any] = ()) -> None:
         super().__init__(items)
         self.json = [msgspec.Raw(entry.body) for entry in entries]
 
+    def decoded(self) -> list[Item]:
+        return [decode_item(body) for body in self.json]
 
-def can_splice(client: Any, resource: Any) -> bool:
-    """Not if anything wraps the client's `create`, or reads the body, as Azure's client does."""
-    from openai import AsyncOpenAI
 
-    own = (getattr(getattr(client, name, None), "__func__", None) for name in _BUILDS_REQUESTS)
-    if list(own) != [getattr(AsyncOpenAI, name) for name in _BUILDS_REQUESTS]:
-        return False
-    return type(resource).__module__.startswith("openai.") and "create" not in vars(resource)
+def shortcut(client: Any, resource: Any, arguments: Item) -> tuple[Any, Item]:
+    """The resource to call and its arguments, with the window where the client does not walk it."""
+    for field in ("input", "messages"):
+        if isinstance(window := arguments.get(field), list):
+            if isinstance(window, Encoded):
+                resource = type(resource)(SplicingClient(client))
+            body = {**(arguments.get("extra_body") or {}), field: window}
+            return resource, arguments | {field: [], "extra_body": body}
+    return resource, arguments
 
 
 class SplicingClient:

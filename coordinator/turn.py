@@ -1,6 +1,6 @@
 """One turn of a conversation: the requests that it makes, and the writes that extend it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from coordinator.apis.replies import Answer, ran_out_of_context, read_reply
+from coordinator.apis.replies import Answer, read_reply, wants_more_room
 from coordinator.apis.sending import Api, Target
 from coordinator.compactors.api import is_unreadable
 from coordinator.core import messages as m
@@ -32,6 +32,7 @@ from coordinator.items.entry import (
 from coordinator.items.pairing import pair_calls
 from coordinator.requests.coverage import all_shown, judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
+from coordinator.requests.deletions import refuse_deleted
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
@@ -60,6 +61,8 @@ class Turn:
         """Once we send the requests ourselves, so that no filter can come after us."""
         self._leave: Callable[[], None] | None = None
         self._unsaved: list[Entry] = []
+        self._asked: Hashable = None
+        """Stands for the turn's input, so that a retry of it can be recognised."""
         self._cycle: Cycle | None = None
         self._next: Request | None = None
         self._handed: m.Reading | None = None
@@ -81,6 +84,8 @@ class Turn:
             refuse_if_followed(cycle.cursor.head)
             if self._target is None:  # otherwise `_respond` comes next
                 self._aim()
+                self._asked = hash(tuple(entry.body for entry in self._unsaved))
+                cycle.suspect(engine.known_limits.postponed(self._session_id, self._asked))
                 self._next = await cycle.prepare(self._draft())
                 self._handed = cycle.cursor.newer
         except BaseException:
@@ -105,9 +110,13 @@ class Turn:
             self._leave()
 
     async def _learn(self, cycle: Cycle, error: Exception) -> None:
-        """The caller's own request may have been refused for length. The next turn's will fit."""
+        """The caller's own request may have been refused for length. Its retry will be smaller."""
         request = self._request()
-        if cycle.learn_from(request, error):
+        if (refusal := cycle.refusal(request, error)) is None:
+            return
+        trial = await cycle.try_limit(refusal, error)
+        cycle.engine.known_limits.postpone(self._session_id, self._asked, trial)
+        if trial.folds:
             with suppress(CoordinatorError):
                 await cycle.judge(request, None, urgent=True)
 
@@ -115,7 +124,9 @@ class Turn:
     def input(self) -> list[Any]:
         """A fresh copy of the window and this turn's items, valid to send once the calls of the
         turn's last response have their outputs."""
-        self._handed = self._open().cursor.newer
+        cursor = self._open().cursor
+        refuse_deleted(cursor, self._draft())
+        self._handed = cursor.newer
         return items_of(self._request().entries)
 
     async def add_items(self, items: Iterable[object]) -> None:
@@ -148,10 +159,11 @@ class Turn:
             verdict = replace(verdict, shown=spans.add(verdict.shown, first, first + len(outputs)))
             estimate = request.estimate + tokens_of(outputs)
             request = replace(request, entries=[*had, *outputs], estimate=estimate)
-        if cycle.cursor.model or not cycle.cursor.ceiling:
+        if cycle.cursor.model or not (cycle.cursor.ceiling or cycle.cursor.trial):
             cycle.name_model(answer.model)
         await self._store(request, verdict, outputs, answer)
-        await cycle.catch_up(self._draft())
+        with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
+            await cycle.catch_up(self._draft())
 
     async def _outputs_among(self, sent: Sequence[Entry], had: Sequence[Entry]) -> list[Entry]:
         """Those that answer the turn's calls, unless the caller has stored them by another way."""
@@ -167,7 +179,10 @@ class Turn:
         self, /, client: object, *, model: str, api: Api | None = None, **options: Any
     ) -> Any:
         """Send `input` and record the reply. If it is too long, make it fit and try again."""
-        return await self._respond(Target.of(client, api, model, options))
+        target, cycle = Target.of(client, api, model, options), self._open()
+        await cycle.refresh()
+        cycle.suspect(None)  # it was for a request of the caller's own, to a model of its choice
+        return await self._respond(target)
 
     async def _respond(self, target: Target) -> Any:
         cycle, compute = self._open(), self._engine().runtime.compute
@@ -186,7 +201,7 @@ class Turn:
                 if is_unreadable(error):
                     raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
                 raise
-            if not ran_out_of_context(response):
+            if not wants_more_room(response):
                 break
             if not (retry := await cycle.refused(draft, request, ContextOverflow("cut short"))):
                 break
@@ -223,8 +238,10 @@ class Turn:
     def _aim(self) -> None:
         cycle, target = self._open(), self._target
         grammars = narrowed(target.grammars if target else ANY_GRAMMAR, ANY_GRAMMAR, self._unsaved)
-        aimed = target or cycle.cursor
-        cycle.aim(aimed.model, aimed.fixed, grammars)
+        if target is None:
+            cycle.aim(cycle.cursor.model, cycle.cursor.fixed, grammars)
+        else:
+            cycle.aim(target.model_key, target.fixed, grammars)
 
     def _draft(self) -> Draft:
         entries = [*self._open().cursor.had, *self._unsaved]

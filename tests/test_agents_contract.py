@@ -1,12 +1,15 @@
 """What we rely on in the Agents SDK's private parts, and what happens without it."""
 
 import pytest
-from agents import Agent, OpenAIResponsesModel, RunContextWrapper, Runner
+from agents import Agent, OpenAIResponsesModel, RunContextWrapper, Runner, function_tool
 from agents.memory import Session, is_openai_responses_compaction_aware_session
+from agents.run_internal import run_loop
 from agents.run_internal.items import digest_input_item
 
-from coordinator import Reason
+from coordinator import Reason, TurnError
 from coordinator.agents import AgentSession, exchange
+from coordinator.testing import function_call
+from tests.support import kinds
 
 pytestmark = pytest.mark.anyio
 
@@ -48,3 +51,36 @@ async def test_without_them_nothing_is_folded(open_host, agent, service, caplog,
     assert service.calls["compact"] == 0
     assert caplog.text.count("this version of openai-agents") == (not isinstance(changed, tuple))
     assert caplog.text.count("is not being compacted") == 1
+
+
+async def test_a_run_says_so_if_the_runner_no_longer_asks_us_for_its_model(
+    open_host, agent, service, monkeypatch
+):
+    async with open_host() as host:
+        await AgentSession("s", host).run(agent, "one")
+        monkeypatch.setattr(run_loop, "get_model", run_loop.get_model.__wrapped__)
+        with pytest.raises(TurnError, match="this version of openai-agents"):
+            await AgentSession("s", host).run(agent, "two")
+    assert service.calls["create"] == 1
+
+
+async def test_we_can_tell_when_the_runner_settles_a_resumed_write(open_host, agent, service):
+    @function_tool(needs_approval=True)
+    def risky() -> str:
+        return "done"
+
+    class Watching(AgentSession):
+        async def get_items(self, limit=None, *, wrapper=None):
+            state = exchange.settling_run()
+            seen.append(state and (exchange.unsettled_items(state), exchange.run_items(state)))
+            return await super().get_items(limit, wrapper=wrapper)
+
+    agent, seen = agent.clone(tools=[risky]), []
+    service.script([function_call("risky")])
+    async with open_host() as host:
+        state = (await Runner.run(agent, "go", session=Watching("s", host))).to_state()
+        state.approve(state.get_interruptions()[0])
+        await Runner.run(agent, state, session=Watching("s", host))
+    beginning, (unsettled, its_own) = seen
+    assert (beginning, kinds(unsettled)) == (None, ["function_call_output"])
+    assert kinds(its_own) == ["user", "function_call", "function_call_output"]

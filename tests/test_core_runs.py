@@ -298,12 +298,11 @@ def test_a_run_cannot_resume_on_a_call_that_is_gone():
         pause_on(core, "u1 c2")
         core.send(deletion)
         assert core.head.runs.pauses == ()
-        with pytest.raises(SessionCleared, match="the call that this output answers"):
+        with pytest.raises(SessionCleared, match="no longer"):
             resume(core, "o2")
     core.add("u1")
     core.send(m.Clear())
-    with pytest.raises(SessionCleared, match="the run that this write resumes"):
-        resume(core, "c3 o3")
+    assert not resume(core, "c3 o3").certain
     core.add("c4 o4 c5")
     assert resume(core, "a6").entries == resume(core, "o5").entries
 

@@ -444,3 +444,17 @@ for name in ("langchain", "pydantic_ai"):
 """
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert printed.stdout.split() == ["set()", "langchain", "pydantic-ai"], printed.stderr
+
+
+async def test_system_messages_keep_their_order_around_a_task_that_is_kept(open_agent, service):
+    def rounds(start):
+        for n in range(start, start + 4):
+            yield AIMessage("", tool_calls=[{"id": str(n), "name": "read", "args": {"page": n}}])
+            yield ToolMessage("word " * 200, tool_call_id=str(n))
+
+    history = [*chat(1), SystemMessage("May write."), HumanMessage("The task."), *rounds(0)]
+    history += [SystemMessage("Read only."), *rounds(4)]
+    async with open_agent(context_tokens=1_500) as (agent, _):
+        await say(agent, *history)
+    said = texts(sent(service))
+    assert said[:3] == ["Be brief.", "May write.", "Read only."] and "The task." in said

@@ -468,3 +468,30 @@ async def test_serialised_messages_given_to_a_session_point_to_the_adapter(open_
         with pytest.raises(InvalidItem, match="BackgroundCompaction"):
             dumped = ModelMessagesTypeAdapter.dump_python(chat(1), mode="json")
             await getattr(host.session("s"), method)(dumped)
+
+
+@every_api
+@pytest.mark.parametrize("cut", ["inside the turn", "after it"])
+async def test_instructions_keep_their_order_across_a_summary(open_agent, service, cut):
+    access = "may write"
+    async with open_agent(trigger_tokens=1_000) as (agent, host):
+
+        @agent.instructions(name="access", on_change="append")
+        def rights() -> str:
+            return f"Access: {access}"
+
+        @agent.tool_plain
+        async def restrict() -> str:
+            nonlocal access
+            access = "read only"
+            await host.idle()
+            return "restricted"
+
+        service.script([function_call("restrict")], *reads(8), [function_call("restrict")])
+        history = await say(agent, "the task")
+        if cut == "after it":
+            await say(agent, "next", history)
+    body = service.requests("create")[-1]
+    said = str([body.get("instructions"), body.get("system"), sent(service)])
+    assert "restricted" in summarised(service) and service.rejections == []
+    assert 0 < said.rfind("Access: may write") < said.rfind("Access: read only")

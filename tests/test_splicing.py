@@ -77,7 +77,7 @@ async def test_code_around_a_client_gets_the_items(open_host, service, client):
     create, seen = client.responses.create, []
 
     async def watched(**options):
-        seen.append(options["extra_body"]["input"])
+        seen.append(options["input"])
         return await create(**options)
 
     async with open_host() as host:

@@ -299,6 +299,7 @@ async def test_usage_counts_the_cache_and_names_the_model():
     spent = {"input_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 300}
     block = {"type": "compaction", "content": "s", "signature": "x"}
     body = {"model": "claude", "content": [block], "usage": {"iterations": [spent, spent]}}
+    body["stop_reason"] = "compaction"
     http = httpx2.AsyncClient(
         transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=body))
     )

@@ -7,7 +7,14 @@ import anthropic
 import httpx2
 import pytest
 
-from coordinator import CompactionError, ContextOverflow, SummaryCompactor, Usage
+from coordinator import (
+    AnthropicCompactor,
+    CompactionError,
+    ContextOverflow,
+    OpenAICompactor,
+    SummaryCompactor,
+    Usage,
+)
 from tests.support import assistant, user
 from tests.test_compactors import canned
 from tests.test_summaries import GOOD, TRIP, TRIP_IN_CHINESE, answering, reply
@@ -37,12 +44,15 @@ def amended(response, **fields):
     return httpx2.Response(200, json=response.json() | fields)
 
 
-def claude(text, stop_reason, **fields):
-    body = {"content": [{"type": "text", "text": text}], "stop_reason": stop_reason, **fields}
+def claude_client(**body):
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=body))
     http = httpx2.AsyncClient(transport=transport)
-    client = anthropic.AsyncAnthropic(api_key="-", base_url="http://127.0.0.1", http_client=http)
-    return SummaryCompactor(client, "m")
+    return anthropic.AsyncAnthropic(api_key="-", base_url="http://127.0.0.1", http_client=http)
+
+
+def claude(text, stop_reason, **fields):
+    content = [{"type": "text", "text": text}]
+    return SummaryCompactor(claude_client(content=content, stop_reason=stop_reason, **fields), "m")
 
 
 @pytest.mark.parametrize(
@@ -295,3 +305,32 @@ async def test_an_echo_of_the_prompt_is_no_summary(form):
     client = canned(lambda body: reply(form(body["messages"][0]["content"])))
     with pytest.raises(CompactionError, match="repeats the instructions"):
         await SummaryCompactor(client, "m").compact(TRIP)
+
+
+async def test_a_model_that_keeps_the_form_cannot_decline_in_words_that_we_do_not_know():
+    declined = "Passport details such as those of Marta Sousa for Lisbon are best left unrecorded."
+    long = " ".join([GOOD] * 8)
+    replies = [*[marked(GOOD)] * 3, declined, marked(GOOD), long, GOOD]
+    compactor, _ = answering(*map(reply, replies))
+    for _ in range(3):
+        await compactor.compact(TRIP)
+    with pytest.raises(CompactionError, match="out of form"):
+        await compactor.compact(TRIP)
+    # A long reply without markers shows that the model has changed, and short ones pass again.
+    assert [stored(await compactor.compact(TRIP)) for _ in range(3)] == [GOOD, long, GOOD]
+
+
+@pytest.mark.parametrize("ending", ["max_tokens", "refusal", "model_context_window_exceeded"])
+async def test_claudes_own_compaction_must_finish_too(ending):
+    block = {"type": "compaction", "content": HALF, "signature": "x"}
+    with pytest.raises(CompactionError):
+        await AnthropicCompactor(claude_client(content=[block], stop_reason=ending), "m").compact(
+            TRIP
+        )
+
+
+@pytest.mark.parametrize("fault", [{"status": "incomplete"}, {"error": {"message": "upstream"}}])
+async def test_and_so_must_openais(fault):
+    body = {"output": [{"type": "compaction", "encrypted_content": "x"}], **fault}
+    with pytest.raises(CompactionError, match="did not finish"):
+        await OpenAICompactor(canned(lambda _: httpx2.Response(200, json=body)), "m").compact(TRIP)

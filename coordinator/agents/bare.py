@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import attrs
-from agents import RunContextWrapper
+from agents import RunContextWrapper, RunState
 from agents.memory import OpenAIResponsesCompactionArgs
 from msgspec.structs import replace
 
@@ -17,15 +17,18 @@ from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
 from coordinator.errors import CoordinatorError, SessionCleared
-from coordinator.grammars.payloads import item_of, items_of
+from coordinator.grammars.payloads import fingerprint, item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style, tokens_of
 from coordinator.requests import sdk
 from coordinator.requests.coverage import CANNOT_TELL, judge_digests
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
-from coordinator.requests.sizing import suspected_ceiling
+from coordinator.requests.deletions import refuse_to_go_on
+from coordinator.requests.refusals import suspected_uploads
+from coordinator.requests.sizing import Trial, suspected_ceiling
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
+from coordinator.runtime.resuming import last_originals, resume
 
 Wrapper = RunContextWrapper[Any]
 
@@ -44,37 +47,15 @@ class Read:
 
 
 @attrs.frozen
-class LimitedRead:
-    """It began a run, or checked the tail before a resumed write. The next write tells which."""
-
-    read: Read
-    limit: int
-    first_use: bool
-    """The context had made no request yet, as a resumed one would have."""
-
-    def began_a_run(self, written: Sequence[Entry]) -> bool:
-        # A model may report no requests, so the shape of a check counts too.
-        has_output = any(entry.kind is Kind.OUTPUT for entry in written)
-        like_a_check = has_output and self.limit == len(written) + 1
-        return written[0].kind in sdk.INPUT or (self.first_use and not like_a_check)
-
-
-@attrs.frozen
 class Progress:
     """What we know of one run. It lives on the run's context, so a session object holds nothing,
     and it is immutable, since resuming a run copies the context."""
 
     read: Read | None = None
-    limited: LimitedRead | None = None
     opening: bool = False
     response: ResponseRef | None = None
     leftover: ModelExchange | None = None
     """What the context showed at the read. If it was used before, that is another run's."""
-
-    def before_write(self, entries: Sequence[Entry]) -> "Progress":
-        if self.limited is not None and self.limited.began_a_run(entries):
-            return Progress(self.limited.read, opening=True, leftover=self.leftover)
-        return self
 
     def own(self, latest: ModelExchange | None) -> ModelExchange | None:
         if self.opening and latest and self.leftover and latest.digests is self.leftover.digests:
@@ -89,26 +70,34 @@ class BareRun:
     session_id: str
     wrapper: Wrapper
     _task: asyncio.Task[Any] | None = attrs.Factory(asyncio.current_task)
+    _settling: RunState[Any] | None = attrs.Factory(exchange.settling_run)
 
     async def read(self, engine: Engine, limit: int | None) -> list[Any]:
-        cycle = await Cycle.start(engine, self.session_id, m.Begin(limit, keep_checkpoint=False))
-        refuse_if_followed(cycle.cursor.head)
-        earlier, leftover = self._progress.read, exchange.latest_exchange(self.wrapper)
-        first_use = earlier is None and not self.wrapper.usage.requests
-        if limit is None or first_use:
-            read = await _fitted(cycle)
-        else:  # a check of the tail needs the items just as they are stored
-            read = _as_read(cycle, cycle.cursor.had)
-        if limit is None:
-            self._keep(Progress(read, opening=True, leftover=leftover))
+        if self._settling is not None and limit is not None:
+            handed = await self._read_end(engine, self._settling, limit)
         else:
-            self._keep(Progress(earlier, LimitedRead(read, limit, first_use), leftover=leftover))
-        handed = read.cursor.had
+            begin = m.Begin(limit, keep_checkpoint=False)
+            cycle = await Cycle.start(engine, self.session_id, begin)
+            refuse_if_followed(cycle.cursor.head)
+            read, leftover = await _fitted(cycle), exchange.latest_exchange(self.wrapper)
+            self._keep(Progress(read, opening=True, leftover=leftover))
+            handed = read.cursor.had
         return await engine.runtime.compute(handed, partial(items_of, handed))
+
+    async def _read_end(self, engine: Engine, state: RunState[Any], count: int) -> list[Entry]:
+        end = await last_originals(engine, self.session_id, count)
+        unsettled = await encode(exchange.unsettled_items(state), engine.limits)
+        if list(map(fingerprint, end[-len(unsettled) :])) == list(map(fingerprint, unsettled)):
+            # The write has landed, so the Runner will go on to the model without another.
+            read = self._progress.read or await self._resumed(engine, ())
+            cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
+            await cycle.refresh()
+            refuse_to_go_on(cycle.cursor)
+        return end
 
     async def write(self, engine: Engine, items: Sequence[Any]) -> None:
         entries = sdk.as_sdk_items(await encode(items, engine.limits))
-        progress = self._progress.before_write(entries)
+        progress = self._progress
         read = progress.read or await self._resumed(engine, entries)
         cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
         latest = progress.own(exchange.latest_exchange(self.wrapper))
@@ -124,19 +113,24 @@ class BareRun:
             message = m.Added(cycle.cursor.run, entries, pause)
             if progress.opening:
                 message = m.Opened(cycle.cursor.run, entries, pause, alone=self._opens_alone())
+        # An error from here is our only way to stop the run's next request.
+        is_last = isinstance(message, m.Answered) and message.final
         try:
             response = (await cycle.write(message)).response
         except SessionCleared:
-            # The run counts as having ended before the clear. But a resumed write is checked
-            # against the tail, and its outputs would have no calls.
-            if sdk.has_orphans(entries):
+            if not is_last:
                 raise
-            response = None
+            response = None  # the run counts as having ended before the clear
         self._keep(Progress(attrs.evolve(read, cursor=cycle.cursor), response=response))
+        if not is_last:
+            refuse_to_go_on(cycle.cursor)
 
     async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
-        cycle = await Cycle.start(engine, self.session_id, m.Resume(entries))
-        return _as_read(cycle, sdk.history(cycle.cursor))
+        run_items = partial(exchange.run_items, self._settling)
+        cycle = await resume(engine, self.session_id, entries, run_items)
+        had = sdk.history(cycle.cursor)
+        cursor = replace(cycle.cursor, had=had)
+        return Read(cycle.setup, cursor, Request(had, cursor.run.revision, 0, 0))
 
     async def _answered(
         self,
@@ -201,8 +195,12 @@ async def _fitted(cycle: Cycle) -> Read:
     cursor = cycle.cursor
     cycle.aim("", cursor.fixed, RESPONSES)
     tokens = cursor.gauge.tokens(tokens_of(cursor.had) + cursor.fixed)
-    if (suspected := suspected_ceiling(cursor.reading, tokens)) is not None:
-        cycle.suspect(suspected)
+    if refused := suspected_uploads(cursor.reading):
+        cycle.cursor = replace(cycle.cursor, refused_uploads=refused)
+    if not (refused and cursor.head.runs.unanswered == 1) and (
+        limit := suspected_ceiling(cursor.reading, tokens)
+    ):
+        cycle.suspect(Trial(limit))
     request = await cycle.prepare(Draft(Way.SDK, cursor.had, has_request=False))
     cursor = cycle.cursor
     run = (cursor.newer or cursor.reading).run
@@ -210,11 +208,6 @@ async def _fitted(cycle: Cycle) -> Read:
     run = replace(cursor.run, revision=run.revision, whole=run.whole and not request.is_partial)
     had = sdk.with_spare_call_ids(request.entries)
     return Read(cycle.setup, replace(cursor, run=run, had=had), request)
-
-
-def _as_read(cycle: Cycle, had: list[Entry]) -> Read:
-    cursor = replace(cycle.cursor, had=had)
-    return Read(cycle.setup, cursor, Request(had, cursor.run.revision, 0, 0))
 
 
 def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:

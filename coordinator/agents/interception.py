@@ -1,205 +1,145 @@
 """Stand between the Runner and the model, for the requests of one run.
 
-The SDK has no seam for this that covers every agent. `RunConfig.model` would change each agent's
-default settings, and copies of the agents would not be the ones that hooks and results name. So
-while a run lasts, each model object that it uses is given a subclass that overrides the two request
-methods. They act only on the very list that the run's `on_llm_start` announced, and pass any other
-request straight through, such as a guardrail's or that of an agent used as a tool.
+The SDK has no public seam for this that covers every agent. `RunConfig.model` would change each
+agent's default settings, and copies of the agents would not be the ones that hooks and results
+name. So we wrap the private function with which the Runner looks up an agent's model. Within one
+of our runs it gives a stand-in for that model, and anywhere else the model itself. No object of the
+user's is changed.
+
+A stand-in acts only on the request that the run's `on_llm_start` announced. It passes any other
+straight on, such as a guardrail's or that of an agent used as a tool.
 """
 
-import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, lru_cache, wraps
 from typing import Any
 
-from agents import Agent, Model, ModelProvider, MultiProvider, OpenAIResponsesModel, RunHooks
+from agents import Agent, Model, RunHooks
 from agents.lifecycle import RunHooksBase
 
-from coordinator.agents.shortcuts import SHORTCUTS
-from coordinator.apis.sending import fixed_tokens
-from coordinator.runtime.managed import Call, ManagedRun
+from coordinator.agents.model_call import ModelCall
+from coordinator.errors import TurnError
+from coordinator.runtime.managed import ManagedRun
 
-_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
-_FAILURE_EVENTS = ("response.failed", "response.error", "error")
-
-_announced: dict[int, ManagedRun] = {}
-"""By the identity of the request's list, which `Interception` keeps alive."""
-_users: dict[int, int] = {}
-"""How many runs hold each model, by its identity."""
-_lock = threading.Lock()
-_endings: set[asyncio.Future[None]] = set()
-"""The loop itself keeps only a weak reference to a task."""
+_current: ContextVar["Interception | None"] = ContextVar("interception", default=None)
 
 
-class Interception(RunHooks[Any], ModelProvider):
-    """The hooks and the provider of one run. Each passes everything on to the user's own."""
+class Interception(RunHooks[Any]):
+    """The hooks of one run. They pass everything on to the user's own."""
 
     def __init__(
-        self,
-        run: ManagedRun,
-        hooks: RunHooks[Any],
-        provider: ModelProvider | None,
-        model: str | Model | None,
-        on_tool: Callable[[Any], None],
+        self, run: ManagedRun, hooks: RunHooks[Any], on_tool: Callable[[Any], None]
     ) -> None:
-        self._run, self._hooks, self._model = run, hooks, model
-        self._provider, self._owns_provider = provider or MultiProvider(), provider is None
-        self._on_tool = on_tool
-        self._held: dict[int, Model] | None = {}
-        self._input: list[Any] = []
+        self.run, self._hooks, self._on_tool = run, hooks, on_tool
+        self._stand_ins: dict[int, Any] = {}
+        self._announced: tuple[str | None, list[Any]] | None = None
+        """The instructions and input of the request that has yet to be answered."""
         for name in vars(RunHooksBase):
             if name.startswith("on_") and name not in vars(Interception):
                 setattr(self, name, getattr(hooks, name))
 
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A run that starts inside this is intercepted, also in the tasks that it goes on in."""
+        _wrap_model_lookup()
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
     async def on_llm_start(
         self, context: Any, agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
     ) -> None:
-        if isinstance(model := self._model or agent.model, Model):
-            self._hold(model)
-        _announced.pop(id(self._input), None)
-        self._input, _announced[id(input_items)] = input_items, self._run
+        if not self._stand_ins:
+            raise TurnError(
+                "this version of openai-agents does not let us see its requests; "
+                "use Runner.run(..., session=...) or upgrade compaction-coordinator"
+            )
+        self._announced = (system_prompt, input_items)
         await self._hooks.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Any) -> None:
         self._on_tool(context)
         await self._hooks.on_tool_start(context, agent, tool)
 
-    def get_model(self, model_name: str | None) -> Model:
-        self._hold(model := self._provider.get_model(model_name))
-        return model
+    def stand_in_for(self, model: Model) -> Any:
+        """The same one each time, since the Runner cleans up once after each model that it used."""
+        if id(model) not in self._stand_ins:
+            self._stand_ins[id(model)] = _stand_in_class(type(model))(model, self)
+        return self._stand_ins[id(model)]
 
-    def _hold(self, model: Model) -> None:
-        if self._held is None or id(model) in self._held:
-            return
-        self._held[id(model)] = model
-        with _lock:
-            _users[id(model)] = _users.get(id(model), 0) + 1
-            model.__class__ = _intercepting(_own_class(model))
+    def expects(self, instructions: str | None, input: Any) -> bool:
+        """The Runner sends the very list, or a copy if it holds a hosted tool's approval."""
+        announced = self._announced
+        return announced is not None and (
+            input is announced[1] or (instructions, input) == announced
+        )
 
-    def end_soon(self) -> None:
-        self._release()
-        ending = asyncio.ensure_future(self.end())
-        _endings.add(ending)
-        ending.add_done_callback(_endings.discard)
-
-    async def end(self) -> None:
-        self._release()
-        if self._owns_provider:  # as the Runner closes one that it made
-            await self._provider.aclose()
-
-    def _release(self) -> None:
-        _announced.pop(id(self._input), None)
-        held, self._held = self._held or {}, None
-        with _lock:
-            for key, model in held.items():
-                _users[key] -= 1
-                if not _users[key]:
-                    del _users[key]
-                    model.__class__ = _own_class(model)
-
-
-def _own_class(model: Model) -> type[Model]:
-    own: type[Model] = vars(type(model)).get("_intercepts", type(model))
-    return own
+    def answered(self) -> None:
+        self._announced = None
 
 
 @cache
-def _intercepting(own: Any) -> Any:
-    async def get_response(
-        self: Any, system_instructions: Any, input: Any, *a: Any, **k: Any
-    ) -> Any:
-        send = partial(own.get_response, self)
-        if (run := _announced.get(id(input))) is None:
-            return await send(system_instructions, input, *a, **k)
-        return await _Exchange(run, self, send, system_instructions, input, a, k).respond()
+def _wrap_model_lookup() -> None:
+    from agents.run_internal import run_loop
 
-    def stream_response(self: Any, system_instructions: Any, input: Any, *a: Any, **k: Any) -> Any:
-        send = partial(own.stream_response, self)
-        if (run := _announced.get(id(input))) is None:
-            return send(system_instructions, input, *a, **k)
-        return _Exchange(run, self, send, system_instructions, input, a, k).stream()
+    loop: Any = run_loop
+    look_up = loop.get_model
 
-    members: dict[str, Any] = {"get_response": get_response, "stream_response": stream_response}
-    if own is OpenAIResponsesModel:
-        members |= SHORTCUTS
-    return type(own.__name__, (own,), {**members, "_intercepts": own, "__module__": own.__module__})
+    @wraps(look_up)
+    def get_model(*args: Any, **options: Any) -> Any:
+        model, interception = look_up(*args, **options), _current.get()
+        if interception is None or issubclass(type(model), _StandIn):
+            return model
+        return interception.stand_in_for(model)
+
+    loop.get_model = get_model
 
 
-class _Exchange:
-    def __init__(
-        self,
-        run: ManagedRun,
-        model: Model,
-        send: Callable[..., Any],
-        instructions: str | None,
-        input: list[Any],
-        args: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> None:
-        self._run, self._model, self._input, self._instructions = run, model, input, instructions
-        named = dict(zip(("model_settings", "tools"), args, strict=False)) | options
-        self._settings, self._tools = named["model_settings"], named["tools"]
-        # The model is called as the Runner called it, since its parameters may have other names.
-        self._send: Callable[[list[Any]], Any] = lambda items: (
-            send(instructions, items, *args, **options)
-            if args
-            else send(system_instructions=instructions, input=items, **options)
-        )
+class _StandIn:
+    """Is the model in every respect but its two request methods."""
 
-    async def respond(self) -> Any:
-        call = await self._prepare()
-        while True:
-            try:
-                response = await self._send(call.input())
-            except Exception as error:
-                if await self._run.on_host(partial(self._run.refused, call, error)):
-                    continue
-                raise
-            await self._answered(call, response.output, response.usage, response.response_id)
-            return response
+    def __init__(self, model: Model, interception: Interception) -> None:
+        self.__model, self.__interception = model, interception
 
-    async def stream(self) -> AsyncIterator[Any]:
-        """A refusal may come after the first few events, so those wait until it is ruled out."""
-        call = await self._prepare()
-        while True:
-            waiting: list[Any] | None = []
-            try:
-                async with aclosing(self._send(call.input())) as events:
-                    async for event in events:
-                        if waiting is not None and event.type in _OPENING_EVENTS + _FAILURE_EVENTS:
-                            waiting.append(event)
-                            continue
-                        if event.type in ("response.completed", "response.incomplete"):
-                            done = event.response
-                            await self._answered(call, done.output, done.usage, done.id)
-                        ready, waiting = [*(waiting or ()), event], None
-                        for each in ready:
-                            yield each
-            except Exception as error:
-                if waiting is not None and await self._run.on_host(
-                    partial(self._run.refused, call, error)
-                ):
-                    continue
-                for each in waiting or ():
-                    yield each
-                raise
-            for each in waiting or ():
-                yield each
-            return
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__model, name)
 
-    async def _prepare(self) -> Call:
-        name = getattr(self._model, "model", None)
-        name = name if isinstance(name, str) else type(self._model).__name__
-        described = (getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS)
-        fixed = fixed_tokens(self._instructions, *described)
-        return await self._run.on_host(partial(self._run.prepare, self._input, name, fixed))
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """For the Runner's `isinstance` checks."""
+        return self.__model.__class__
 
-    async def _answered(self, call: Call, output: Any, usage: Any, id: str | None) -> None:
-        tokens, stored = usage.total_tokens if usage else 0, self._settings.store is not False
-        id = id if id and id.startswith("resp_") else None  # only the Responses API keeps them
-        await self._run.on_host(partial(self._run.answered, call, output or (), tokens, id, stored))
+    def _reports_dispatch(self, *, stream: bool) -> bool:
+        """The Runner would wait for a report from the stand-in, which the model cannot make."""
+        return False
+
+    def get_response(self, *args: Any, **options: Any) -> Any:
+        call = self.__call(args, options)
+        return call.respond() if call else self.__model.get_response(*args, **options)
+
+    def stream_response(self, *args: Any, **options: Any) -> Any:
+        call = self.__call(args, options)
+        return call.stream() if call else self.__model.stream_response(*args, **options)
+
+    def __call(self, args: tuple[Any, ...], options: dict[str, Any]) -> ModelCall | None:
+        interception = self.__interception
+        call = ModelCall(interception.run, self.__model, args, options, interception.answered)
+        return call if interception.expects(call.instructions, call.input) else None
 
 
-_TOOL_FIELDS = ("name", "description", "params_json_schema")
+@lru_cache(maxsize=64)
+def _stand_in_class(own: type[Any]) -> type[_StandIn]:
+    """The Runner looks for some checks of a model's settings on its class, not on the model."""
+    checks = {
+        name: member
+        for kind in reversed(own.__mro__)
+        for name, member in vars(kind).items()
+        if isinstance(member, staticmethod)
+        and not name.startswith("__")
+        and not hasattr(_StandIn, name)
+    }
+    return type(own.__name__, (_StandIn,), checks)

@@ -1,15 +1,13 @@
 """The Agents SDK's `Session` protocol, over a host."""
 
-import asyncio
-import dataclasses
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 from agents import (
     Agent,
-    RunConfig,
     RunHooks,
     Runner,
     RunResult,
@@ -55,49 +53,34 @@ class AgentSession:
 
     async def run(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         """`Runner.run` on this session, with every request made to fit."""
-        interception, options = self._managed(input, options)
-        try:
+        with self._managed(input, options) as options:
             return await Runner.run(starting_agent, input, **options)
-        finally:
-            await interception.end()
 
     def run_sync(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         """The same for `Runner.run_sync`. It needs a `BlockingCoordinator`."""
-        interception, options = self._managed(input, options)
-        try:
+        with self._managed(input, options) as options:
             return Runner.run_sync(starting_agent, input, **options)
-        finally:
-            asyncio.get_event_loop().run_until_complete(interception.end())  # the Runner's own loop
 
     def run_streamed(
         self, starting_agent: Agent[Any], input: Input, context: Any = None, **options: Any
     ) -> RunResultStreaming:
         """The same for `Runner.run_streamed`."""
-        interception, options = self._managed(input, options)
-        result = Runner.run_streamed(starting_agent, input, context, **options)
-        if result.run_loop_task is not None:
-            result.run_loop_task.add_done_callback(lambda _: interception.end_soon())
-        return result
+        with self._managed(input, options) as options:
+            return Runner.run_streamed(starting_agent, input, context, **options)
 
-    def _managed(
-        self, input: Input, options: dict[str, Any]
-    ) -> tuple[Interception, dict[str, Any]]:
+    @contextmanager
+    def _managed(self, input: Input, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The options with which to start the run inside this."""
         if options.get("session") not in (None, self):
             raise InvalidInput("AgentSession.run uses its own session, so pass no other")
-        hooks, config = options.get("hooks") or RunHooks(), options.get("run_config") or {}
+        hooks = options.get("hooks") or RunHooks()
         if not isinstance(hooks, RunHooksBase):
             raise TypeError(f"hooks must be RunHooks, not {type(hooks).__name__}")
-        given = config if isinstance(config, dict) else vars(config)
-        run = ManagedRun(
-            self._session, self.session_settings, self._on_host, isinstance(input, RunState)
-        )
-        provider, on_tool = given.get("model_provider"), partial(binding.bind_tool_call, self)
-        interception = Interception(run, hooks, provider, given.get("model"), on_tool)
-        if isinstance(config, RunConfig):
-            config = dataclasses.replace(config, model_provider=interception)
-        else:
-            config = config | {"model_provider": interception}
-        return interception, options | {"session": run, "hooks": interception, "run_config": config}
+        resumes = partial(exchange.run_items, input) if isinstance(input, RunState) else None
+        run = ManagedRun(self._session, self.session_settings, self._on_host, resumes)
+        interception = Interception(run, hooks, partial(binding.bind_tool_call, self))
+        with interception.applied():
+            yield options | {"session": run, "hooks": interception}
 
     # The SDK's `Session` protocol, for `Runner.run(..., session=)` and for your own calls.
 

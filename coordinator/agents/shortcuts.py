@@ -1,31 +1,42 @@
 """Spare the SDK's Responses model from copying, transforming and encoding a window again.
 
-These override two private methods, for speed alone. If the SDK stops calling either, requests stay
-the same and only cost more.
+A private copy of the model overrides two private methods, for speed alone. If the SDK stops calling
+either, requests stay the same and only cost more.
 """
 
-from collections.abc import Callable
+import logging
 from typing import Any
 
-from agents import OpenAIResponsesModel
+from agents import Model, OpenAIResponsesModel
 
-from coordinator.splicing import Encoded, SplicingClient, can_splice
+from coordinator.splicing import Encoded, SplicingClient
+from coordinator.wrappers import is_direct, is_unchanged
 
-_own: Any = OpenAIResponsesModel
-
-
-def _build_response_create_kwargs(self: Any, *args: Any, **given: Any) -> Any:
-    if not isinstance(input := given.get("input"), Encoded):
-        return _own._build_response_create_kwargs(self, *args, **given)
-    options = _own._build_response_create_kwargs(self, *args, **given | {"input": []})
-    return options | {"extra_body": {"input": input, **(options.get("extra_body") or {})}}
+_sdk_logger = logging.getLogger("openai.agents")
 
 
-def _get_client(self: Any) -> Any:
-    client = _own._get_client(self)
-    return SplicingClient(client) if can_splice(client, client.responses) else client
+def splicing_copy(model: Model) -> Model | None:
+    """A copy that takes an `Encoded` window. None if any code but the SDK's and the client's would
+    handle the request, or if the SDK would log it."""
+    if (
+        type(model) is OpenAIResponsesModel
+        and is_unchanged(model, ("agents.models.",))
+        and not _sdk_logger.isEnabledFor(logging.DEBUG)
+        and is_direct(client := model._get_client(), client.responses)
+    ):
+        copy = object.__new__(_SplicingModel)
+        vars(copy).update(vars(model))
+        return copy
+    return None
 
 
-SHORTCUTS: dict[str, Callable[..., Any]] = {
-    method.__name__: method for method in (_build_response_create_kwargs, _get_client)
-}
+class _SplicingModel(OpenAIResponsesModel):
+    def _build_response_create_kwargs(self, *args: Any, **given: Any) -> Any:
+        if not isinstance(input := given.get("input"), Encoded):
+            return super()._build_response_create_kwargs(*args, **given)
+        given["input"] = []
+        options = super()._build_response_create_kwargs(*args, **given)
+        return options | {"extra_body": {"input": input, **(options.get("extra_body") or {})}}
+
+    def _get_client(self) -> Any:
+        return SplicingClient(super()._get_client())

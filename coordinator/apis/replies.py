@@ -51,8 +51,13 @@ def read_reply(response: object) -> Answer:
     )
 
 
-def ran_out_of_context(response: object) -> bool:
-    return getattr(response, "stop_reason", None) == RAN_OUT
+def wants_more_room(response: object) -> bool:
+    """It filled the context, and can be asked for again. Not if a hosted tool ran in it: that tool
+    would act twice."""
+    if getattr(response, "stop_reason", None) != RAN_OUT:
+        return False
+    types = [str(block.get("type")) for block in plain(response)["content"]]
+    return not any(type.endswith(("_tool_use", "_tool_result")) for type in types)
 
 
 def _response(reply: Item) -> Answer:

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 import attrs
 
+from coordinator.accounts import model_key
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
-from coordinator.compactors.api import check_client, is_anthropic, with_body
+from coordinator.compactors.api import check_client, is_anthropic
 from coordinator.errors import InvalidInput
 from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of
 from coordinator.items.entry import APIS, Entry, Kind
-from coordinator.splicing import Encoded, SplicingClient, can_splice
+from coordinator.splicing import Encoded, shortcut
+from coordinator.wrappers import is_direct
 
 Api = Literal["responses", "chat", "anthropic"]
 
@@ -37,6 +39,10 @@ class Target:
         return cls(client, api or allowed[0], model, options)
 
     @property
+    def model_key(self) -> str:
+        return model_key(self.client, self.model)
+
+    @property
     def grammars(self) -> int:
         return APIS[self.api]
 
@@ -54,17 +60,13 @@ class Target:
             resource = (client.beta if options.keys() & _BETA_OPTIONS else client).messages
         else:
             resource = client.responses if self.api == "responses" else client.chat.completions
-        items: list[Any]
-        if self.api != "anthropic" and can_splice(client, resource):
-            resource, items = type(resource)(SplicingClient(client)), Encoded(window)
-        else:
-            items = items_of(window)
-        if self.api == "responses":
-            return partial(
-                resource.create, model=self.model, **with_body(options, {"input": items})
-            )
-        options = with_body(options, {"messages": items})
-        return partial(resource.create, model=self.model, messages=[], **options)
+        direct = is_direct(client, resource)
+        items = Encoded(window) if direct and self.api != "anthropic" else items_of(window)
+        field = "input" if self.api == "responses" else "messages"
+        arguments = options | {"model": self.model, field: items}
+        if direct:
+            resource, arguments = shortcut(client, resource, arguments)
+        return partial(resource.create, **arguments)
 
 
 def _betas(window: Sequence[Entry], options: Item) -> Item:

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 from coordinator.compactors.api import (
     account_of,
     anthropic_usage,
-    as_arguments,
     check_client,
     is_anthropic,
-    raw_json,
 )
+from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
 from coordinator.grammars.payloads import Item
@@ -45,36 +44,34 @@ class AnthropicCompactor:
         check_client(client, options, ours=("messages", "stream", "context_management"))
         if not is_anthropic(client):
             raise InvalidInput("AnthropicCompactor needs an AsyncAnthropic client")
-        self._messages = client.with_options(max_retries=0).beta.messages.with_raw_response
-        self._betas = list(dict.fromkeys([*options.pop("betas", ()), ON_DEMAND_BETA]))
-        self._max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
-        self._compaction = {"type": "summarize", **options.pop("compaction", {})}
-        self._options = {"model": model, **options}
+        from anthropic.types.beta.message_create_params import MessageCreateParamsBase
+
+        self._endpoint = Endpoint(client, "beta.messages.create", MessageCreateParamsBase)
+        self._options = {
+            "model": model,
+            "max_tokens": DEFAULT_MAX_TOKENS,
+            **options,
+            "betas": list(dict.fromkeys([*options.get("betas", ()), ON_DEMAND_BETA])),
+            "compaction": {"type": "summarize", **options.get("compaction", {})},
+        }
         self.account = account_of(client)
         self.max_input_tokens = max_input_tokens
 
     async def compact(self, items: list[Item]) -> Summary:
         messages = [message for item in items if (message := _sendable(item))["content"]]
-        body = {"messages": messages, "compaction": self._compaction}
-        reply = await raw_json(
-            self._messages.create(
-                messages=[],
-                max_tokens=self._max_tokens,
-                betas=self._betas,
-                **as_arguments(self._options, body),
-            )
-        )
+        reply = await self._endpoint.call(self._options | {"messages": messages})
         usage = anthropic_usage(reply, self._options["model"])
         match reply:
-            case {"content": [{"type": "compaction", "content": str(text)} as block]} if (
-                text.strip()
-            ):
+            case {
+                "stop_reason": "compaction",
+                "content": [{"type": "compaction", "content": str(text)} as block],
+            } if text.strip():
                 return Summary([{"role": "assistant", "content": [block]}], usage)
             case {"stop_reason": "model_context_window_exceeded"}:
                 raise ContextOverflow("the history leaves no room for a summary", usage=usage)
             case {"stop_reason": "max_tokens"}:
                 raise CompactionError("the summary was cut off; raise max_tokens", usage=usage)
-        raise CompactionError("the service's reply holds no compaction block", usage=usage)
+        raise CompactionError("the service's reply holds no finished compaction block", usage=usage)
 
 
 def _sendable(message: Item) -> Item:

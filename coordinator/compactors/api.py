@@ -1,14 +1,13 @@
 """What the built-in compactors need from a client: raw replies, typed failures and usage."""
 
-import hashlib
 import re
-from collections.abc import Awaitable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import Any
 
-import msgspec
-
+from coordinator import accounts
 from coordinator.compactors.overflow import error_body, overflow_of
 from coordinator.errors import (
     CompactionError,
@@ -17,29 +16,25 @@ from coordinator.errors import (
     ResponseNotFound,
     UnreadableSummary,
 )
-from coordinator.grammars.payloads import Item, decode_item
+from coordinator.grammars.payloads import Item
 from coordinator.usage import Usage
 
 DEFAULT_PAUSE = 1.0
 
 _PASSING_STATUSES = (408, 409, 429)
-_CLIENT_ARGUMENTS = ("model", "extra_headers", "extra_query", "extra_body", "timeout")
 
 
-async def raw_json(call: Awaitable[Any]) -> Item:
-    """The typed reply would misread retained user messages and add nulls, so we take the JSON."""
+@contextmanager
+def as_compaction_errors() -> Iterator[None]:
+    """Say of a client's error how the attempt should go on."""
     try:
-        reply = await call
+        yield
     except Exception as error:
         if _is_a(error, "APIStatusError"):
             raise _classify(error) from error
         if _is_a(error, "APIConnectionError"):
             raise CompactionError(f"the service did not answer ({type(error).__name__})") from error
         raise
-    try:
-        return decode_item(reply.http_response.content)
-    except msgspec.DecodeError:
-        raise CompactionError("the service's reply is not a JSON object") from None
 
 
 def _is_a(value: object, name: str) -> bool:
@@ -130,21 +125,8 @@ def _model_of(reply: Item, asked: str) -> str:
 
 
 def account_of(client: Any) -> Hashable:
-    """Equal for clients that share a base URL and a key, and so a rate limit."""
-    key = getattr(client, "api_key", None) or getattr(client, "auth_token", None)
-    # A client that fetches its credentials for each request is an account of its own.
-    return hashlib.sha256(f"{client.base_url}\n{key or id(client)}".encode()).hexdigest()[:32]
-
-
-def with_body(options: Item, body: Item) -> Item:
-    """Items go in `extra_body`: as a typed argument, the client spends 30 us on each of them."""
-    return {**options, "extra_body": {**(options.get("extra_body") or {}), **body}}
-
-
-def as_arguments(options: Item, body: Item) -> Item:
-    """As part of the body, an option works even if the installed client does not know it yet."""
-    arguments = {name: value for name, value in options.items() if name in _CLIENT_ARGUMENTS}
-    return with_body(arguments, {k: v for k, v in options.items() if k not in arguments} | body)
+    """A client that fetches its credentials for each request is an account of its own."""
+    return accounts.account_of(client) or id(client)
 
 
 def check_client(client: object, options: Item, ours: Iterable[str]) -> None:

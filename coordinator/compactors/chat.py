@@ -8,11 +8,10 @@ import attrs
 from coordinator.compactors.api import (
     DEFAULT_PAUSE,
     anthropic_usage,
-    as_arguments,
     count_at,
     openai_usage,
-    raw_json,
 )
+from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.overflow import overflow_of
 from coordinator.errors import CompactionError, ContextOverflow
 from coordinator.grammars.payloads import Item
@@ -54,7 +53,9 @@ class _ErrorInReply(Exception):
 
 class OpenAIChat:
     def __init__(self, client: Any, options: Item, limit_field: str) -> None:
-        self._create = client.with_options(max_retries=0).chat.completions.with_raw_response.create
+        from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+
+        self._endpoint = Endpoint(client, "chat.completions.create", CompletionCreateParamsBase)
         self._options = options
         self._limit_field = limit_field
 
@@ -62,8 +63,9 @@ class OpenAIChat:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
 
         async def post(field: str) -> Item:
-            arguments = as_arguments(self._options, {field: max_tokens})
-            return await raw_json(self._create(messages=messages, **arguments))
+            return await self._endpoint.call(
+                self._options | {"messages": messages, field: max_tokens}
+            )
 
         field = self._limit_field
         try:
@@ -102,20 +104,20 @@ class OpenAIChat:
 
 class AnthropicChat:
     def __init__(self, client: Any, options: Item) -> None:
-        self._create = client.with_options(max_retries=0).messages.with_raw_response.create
+        from anthropic.types.message_create_params import MessageCreateParamsBase
+
+        self._endpoint = Endpoint(client, "messages.create", MessageCreateParamsBase)
         self._options = options
 
     async def ask(self, system: str, text: str, max_tokens: int) -> Answer:
         budget = count_at(self._options, "thinking", "budget_tokens")
-        reply = await raw_json(
-            self._create(
-                system=system,
-                messages=[{"role": "user", "content": text}],
-                # The service refuses a limit that does not exceed the thinking budget.
-                max_tokens=max_tokens if max_tokens > budget else max_tokens + budget,
-                **as_arguments(self._options, {}),
-            )
-        )
+        request = {
+            "system": system,
+            "messages": [{"role": "user", "content": text}],
+            # The service refuses a limit that does not exceed the thinking budget.
+            "max_tokens": max_tokens if max_tokens > budget else max_tokens + budget,
+        }
+        reply = await self._endpoint.call(self._options | request)
         usage = anthropic_usage(reply, self._options["model"])
         _check(reply, usage)
         return _answer(reply.get("content"), reply.get("stop_reason"), False, usage)

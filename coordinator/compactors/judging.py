@@ -15,10 +15,11 @@ from coordinator.compactors.refusals import is_refusal, speaks_to_the_reader
 
 TINY_BYTES = 1_200
 """A summary of less than this may well be longer than what it folds."""
+LONG_REPLY_BYTES = 600
+"""Refusals are shorter."""
 
 _FEWEST_TERMS_TO_JUDGE = 8
 _MOST_WEIGHT_NEEDED = 15
-_LONG_REPLY_BYTES = 600
 _CURT_REFUSAL_BYTES = 150
 """A refusal may come inside the form, so the form says nothing for a reply this short."""
 _SENTENCE_BYTES = 20
@@ -77,7 +78,7 @@ def _holds_much(summary: str, source: str) -> bool:
     if sum(held) >= needed:
         return True
     # A summary in another language than the record's shares at most names and numbers with it.
-    return names_held >= (min(names // 4, 3) if len(summary.encode()) >= _LONG_REPLY_BYTES else 3)
+    return names_held >= (min(names // 4, 3) if len(summary.encode()) >= LONG_REPLY_BYTES else 3)
 
 
 def _reads_as_summary(summary: str, source: str, in_form: bool) -> bool:

@@ -1,8 +1,8 @@
 """What replies have shown of the model, and whose knowledge that is. Pure.
 
 One compactor serves many sessions, so a lesson belongs to the history whose request taught it.
-Only two are shared: a context that the server stated and then kept to, and that the model thinks,
-which only gives a reply more room. Every lesson lapses unless it is taught again.
+Only those of the model itself are shared: a context that the server stated and then kept to, that
+it thinks, and that it keeps to our form. Each goes when later replies do not bear it out.
 """
 
 from typing import Self
@@ -16,6 +16,8 @@ CONTEXT_LASTS = 50
 """Summaries asked for. Learning a context again costs a refused or a wasted request."""
 THINKING_LASTS = 20
 """Summaries asked for. Some models think only now and then."""
+FORM_IS_A_HABIT = 3
+"""Summaries in a row that came in the form."""
 
 _REMEMBERED_HISTORIES = 1_000
 _LINES_THAT_TELL = 64
@@ -56,6 +58,7 @@ class Memory:
     def __init__(self) -> None:
         self.context: Context | None = None
         self._thinking_left = 0
+        self._in_form = 0
         self._histories: dict[Opening, Lessons] = {}
 
     @property
@@ -64,6 +67,13 @@ class Memory:
 
     def saw_thinking(self) -> None:
         self._thinking_left = THINKING_LASTS
+
+    @property
+    def keeps_the_form(self) -> bool:
+        return self._in_form >= FORM_IS_A_HABIT
+
+    def saw_summary(self, in_form: bool) -> None:
+        self._in_form = self._in_form + 1 if in_form else 0
 
     def saw_answer(self, usage: Usage) -> None:
         self.context = self.context and self.context.after(usage)

@@ -1,18 +1,18 @@
 """Compaction through `POST /responses/compact`."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
 from coordinator.compactors.api import (
     account_of,
-    as_arguments,
     check_client,
     is_anthropic,
     openai_usage,
-    raw_json,
 )
+from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, InvalidInput
 from coordinator.grammars.encoding import as_items, encode_items
@@ -22,13 +22,12 @@ from coordinator.items.entry import RESPONSES, Entry
 from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
-from coordinator.splicing import Encoded, SplicingClient, can_splice
+from coordinator.splicing import Encoded
 from coordinator.usage import Usage
 from coordinator.windows import is_compaction
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
-    from openai.resources.responses import AsyncResponsesWithRawResponse
 
 
 @attrs.frozen
@@ -61,13 +60,7 @@ class OpenAICompactor:
         check_client(client, options, ours=("input", "previous_response_id", "stream", "store"))
         if is_anthropic(client):
             raise InvalidInput("OpenAICompactor needs an AsyncOpenAI client")
-        # The host retries, with backoff and a pause shared by all sessions.
-        # Reaching `responses` imports much of `openai`, which is better done now than mid-turn.
-        client = client.with_options(max_retries=0)
-        self._splices = can_splice(client, client.responses)
-        self._responses = (
-            SplicingClient(client) if self._splices else client
-        ).responses.with_raw_response
+        self._endpoint = _endpoint(client, retries=False)
         self._options = {"model": model, **options}
         self.account = account_of(client)
         self.mode = check_mode(mode)
@@ -83,7 +76,7 @@ class OpenAICompactor:
         return await self._summary({"previous_response_id": response_id})
 
     async def _summary(self, source: Item) -> Summary:
-        reply = await _post(self._responses, self._options, source)
+        reply = await _post(self._endpoint, self._options, source)
         return Summary(reply.items, reply.usage)
 
 
@@ -93,10 +86,9 @@ _COMPACT = OpenAICompactor.compact
 def entry_taker(compactor: Any) -> Callable[[Sequence[Entry]], Awaitable[Summary]] | None:
     """Its `compact` for a window that is still JSON, unless anything would look at the items."""
     method = compactor.compact
-    if getattr(method, "__func__", None) is not _COMPACT:
+    if type(method) is not MethodType or method.__func__ is not _COMPACT:
         return None
-    own: OpenAICompactor = method.__self__
-    return own._compact_entries if own._splices else None
+    return cast(OpenAICompactor, method.__self__)._compact_entries
 
 
 async def compact_context(
@@ -124,16 +116,22 @@ async def compact_context(
     source: Item = (
         {"input": items_of(sent)} if sent else {"previous_response_id": previous_response_id}
     )
-    reply = await _post(client.responses.with_raw_response, {"model": model, **options}, source)
+    reply = await _post(_endpoint(client, retries=True), {"model": model, **options}, source)
     window = assemble(prefix, carry, encode_items(reply.items, limits), RESPONSES, sent)
     return attrs.evolve(reply, items=items_of(window))
 
 
-async def _post(
-    responses: "AsyncResponsesWithRawResponse", options: Item, source: Item
-) -> CompactedContext:
-    reply = await raw_json(responses.compact(**as_arguments(options, source)))
+def _endpoint(client: "AsyncOpenAI", retries: bool) -> Endpoint:
+    from openai.types.responses import ResponseCompactParams
+
+    return Endpoint(client, "responses.compact", ResponseCompactParams, retries=retries)
+
+
+async def _post(endpoint: Endpoint, options: Item, source: Item) -> CompactedContext:
+    reply = await endpoint.call(options | source)
     usage = openai_usage(reply, options["model"], "input_tokens", "output_tokens")
+    if reply.get("error") or reply.get("status") not in (None, "completed"):  # from a gateway
+        raise CompactionError("the service did not finish the compaction", usage=usage)
     output = reply.get("output")
     if not isinstance(output, list) or not any(
         is_compaction(item) and item.get("encrypted_content") for item in output

@@ -8,7 +8,7 @@ from coordinator.compactors import truncation
 from coordinator.compactors.budget import LEAST_TOKENS, Budget, budget_for
 from coordinator.compactors.chat import Answer, AnthropicChat, Ending, OpenAIChat
 from coordinator.compactors.form import Reading, form_for
-from coordinator.compactors.judging import TINY_BYTES, fault_of
+from coordinator.compactors.judging import LONG_REPLY_BYTES, TINY_BYTES, fault_of
 from coordinator.compactors.lessons import Context, Lessons, Memory
 from coordinator.compactors.names import latest_names
 from coordinator.compactors.overflow import may_be_busy, overflow_of
@@ -82,6 +82,10 @@ class Summarising:
         instructions = self._settings.prompt + self._closing(self._setbacks)
         if fault := fault_of(text, self._record, in_form=in_form, instructions=instructions):
             raise CompactionError(fault)
+        # The form tells a refusal in any words. A long reply without it ends the habit.
+        if self._memory.keeps_the_form and not in_form and len(text.encode()) < LONG_REPLY_BYTES:
+            raise CompactionError("the reply is short and out of form; the model may have declined")
+        self._memory.saw_summary(in_form)
         return text
 
     async def _try(self, setbacks: int) -> _Outcome:

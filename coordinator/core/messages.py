@@ -127,7 +127,8 @@ class Reading(Value, frozen=True):
     lead: Sequence[Entry] = ()
     """The start of a response that the read limit cut into."""
     certain: bool = True
-    """False for a resumed run whose read is not on record: it may never have had this history."""
+    """False for a resumed run whose read is not on record, or held an item that was deleted since.
+    It may have another history than this one."""
     memo: dict[Hashable, Any] = {}
     """Work that the runs of one window share."""
 
@@ -224,6 +225,8 @@ class Judged(Message[None], frozen=True):
     measure: Measure
     urgent: bool
     """The request does not fit."""
+    context_tokens: int | None = None
+    """A limit that has yet to be proved, and so is not stored."""
 
 
 class Responded(HeadMessage[None], frozen=True):
@@ -255,6 +258,8 @@ class Order(Value, frozen=True):
     """No caller vouches for it, so it takes only what a request could have hidden."""
     urgent: bool = False
     """A request does not fit, whatever the triggers say."""
+    context_tokens: int | None = None
+    """The limit that the request was made for, if the session does not have it on record."""
     mode: Mode | None = None
     include_withheld: bool = False
     rebuild: bool = False

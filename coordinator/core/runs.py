@@ -37,24 +37,36 @@ def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
 
 def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     head, window, policy = state.head, state.window.entries(), context.setup.policy
+    if not head.incarnation:
+        raise SessionCleared("the session of the run that this resumes no longer exists")
     pairs = pair_calls([*window, *message.entries])
-    deleted_from = head.log.cleared or head.log.rewritten or not head.incarnation
     if any(output >= len(window) for output, _ in pairs.orphans):
-        if deleted_from:
+        if head.log.cleared or head.log.rewritten:
             raise SessionCleared("the call that this output answers is no longer in the session")
         raise InvalidInput("a run wrote an output whose call this session has never held")
-    answered = [(call, link) for call, output, link in pairs.answered if output >= len(window)]
-    links = {link for call, link in answered if call < len(window)}
-    for pause in reversed(head.runs.pauses):
-        if links.intersection(pause.links) or not (links or pause.links):
-            # A newer checkpoint may hold items in another form than the run had them in.
-            same = pause.run.revision == head.log.revision
-            had = [e for e in window if spans.holds(pause.had, e.id) and (same or e.id == e.key)]
-            return m.Reading(head, pause.run, had, policy)
-    if head.log.cleared and answered and not links:
-        raise SessionCleared("the run that this write resumes is no longer in the session")
-    run = Run(head.incarnation, -1, head.end, whole=True)
-    return m.Reading(head, run, window, policy, certain=False)
+    links = {link for call, output, link in pairs.answered if call < len(window) <= output}
+    its_own = (p for p in reversed(head.runs.pauses) if _is_resumed_by(p, links))
+    pause = next(its_own, None)
+    if pause is None or _may_hold_deleted(pause, head, window):
+        run = Run(head.incarnation, -1, head.end, whole=True)
+        return m.Reading(head, run, window, policy, certain=False)
+    # A newer checkpoint may hold items in another form than the run had them in.
+    same = pause.run.revision == head.log.revision
+    had = [e for e in window if spans.holds(pause.had, e.id) and (same or e.id == e.key)]
+    return m.Reading(head, pause.run, had, policy)
+
+
+def _is_resumed_by(pause: Pause, links: set[str]) -> bool:
+    return bool(links.intersection(pause.links)) or not (links or pause.links)
+
+
+def _may_hold_deleted(pause: Pause, head: Head, window: Sequence[Entry]) -> bool:
+    """A run that read only part of the window may hold more than its record says, as previews or
+    inside a summary."""
+    if head.log.rewritten <= pause.run.revision:
+        return False
+    present = spans.union(head.log.ids, spans.of(entry.id for entry in window))
+    return not pause.run.whole or bool(spans.minus(spans.within(pause.had, 1), present))
 
 
 def added(state: State, message: m.Added, context: Context) -> m.Recorded:
@@ -120,7 +132,8 @@ def judged(state: State, message: m.Judged, context: Context) -> None:
         marks.weigh(state, message.run, _numbered(message.verdict, None))
     _note_size(state, message.measure, current=False)
     if state.head.marks.horizon:
-        triggers.ask_policy(state, context, m.URGENT if message.urgent else m.AUTOMATIC)
+        order = m.URGENT if message.urgent else m.AUTOMATIC
+        triggers.ask_policy(state, context, replace(order, context_tokens=message.context_tokens))
 
 
 def responded(state: State, message: m.Responded, context: Context) -> None:

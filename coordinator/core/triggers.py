@@ -80,6 +80,8 @@ def _past_trigger(state: State, policy: Policy) -> bool:
 
 def plan(state: State, order: Order, context: Context) -> Plan | Reason:
     setup, policy = context.setup, context.policy(state.head)
+    if order.context_tokens is not None:
+        policy = policy.within(order.context_tokens)
     failure = state.head.compaction.failure
     if setup.mode is None:
         return Reason.NO_COMPACTOR

@@ -6,8 +6,7 @@ changed would cost as much as converting it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from hashlib import blake2b
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 from zlib import crc32
 
 from coordinator.apis.replies import RAN_OUT
@@ -37,6 +36,9 @@ def check_host(host: object) -> None:
 class Dialect(ABC, Generic[Message]):
     """How to read and make one framework's messages."""
 
+    asides_open_the_window: ClassVar[bool]
+    """Where those go whose places were folded. Otherwise they follow the summary."""
+
     @abstractmethod
     def item(self, message: Message) -> Item | None:
         """None for an aside, such as a system prompt, which is neither stored nor summarised."""
@@ -65,11 +67,9 @@ class Dialect(ABC, Generic[Message]):
     def unbound(self, message: Message) -> Message:
         """A copy that is valid in any window."""
 
-    def nested_id(self, parent_id: str, history: Iterable[Message]) -> str:
-        """The session of an agent that runs inside another, told apart by how its history opens."""
-        first = next(filter(None, map(self.item, history)), None)
-        opening = as_text(first).encode(errors="surrogatepass")
-        return f"{parent_id}/{blake2b(opening, digest_size=8).hexdigest()}"
+    def opening(self, history: Iterable[Message]) -> str:
+        """How a history begins, which tells agents that run inside another apart."""
+        return as_text(next(filter(None, map(self.item, history)), None))
 
 
 class ModelCall(Generic[Message]):
@@ -89,7 +89,7 @@ class ModelCall(Generic[Message]):
         self.model = model
         self._checksum = 0
         """Of the latest window. Zero if that was the whole history."""
-        self._dialect, self._session_id = dialect, session_id
+        self._dialect, self.session_id = dialect, session_id
         self._messages: list[Message] = []
         self._items: list[Item] = []
         self._asides: dict[int, list[Message]] = {}
@@ -105,7 +105,7 @@ class ModelCall(Generic[Message]):
     async def open(self, engine: Engine) -> None:
         self._mirror = await Mirror.open(
             engine,
-            self._session_id,
+            self.session_id,
             self._items,
             grammars=CHAT,
             model=self.model,
@@ -116,21 +116,26 @@ class ModelCall(Generic[Message]):
         """Whether there is now a smaller window to try."""
         return await self._mirror.refused(error)
 
-    async def ran_out(self, engine: Engine) -> bool:
-        """The reply filled the context. It is tried once more, as each try is paid for."""
+    async def ran_out(self, reply: Message, engine: Engine) -> bool:
+        """The reply filled the context. It is tried once more, as each try is paid for, and not at
+        all if a hosted tool ran in it, which would act twice."""
         again, self._ran_out = self._ran_out, True
-        return not again and await self._mirror.refused(ContextOverflow(RAN_OUT))
+        if again or self._used_hosted_tool(reply):
+            return False
+        return await self._mirror.refused(ContextOverflow(RAN_OUT))
 
     async def answered(self, reply: Message, input_tokens: int, engine: Engine) -> None:
         # Usage is summed over the passes that a hosted tool took, so it is no request's size.
+        await self._mirror.answered(0 if self._used_hosted_tool(reply) else input_tokens)
+
+    def _used_hosted_tool(self, reply: Message) -> bool:
         item = self._dialect.item(reply)
-        await self._mirror.answered(0 if item and has_provider_parts(item) else input_tokens)
+        return item is not None and has_provider_parts(item)
 
     def window(self) -> list[Message]:
-        dialect, asides, end = self._dialect, self._asides, len(self._items)
-        slots = self._mirror.slots()
-        placed = {0, end, *[slot.position for slot in slots]}
-        window = [*asides.get(0, ()), *self._lasting(at for at in asides if at not in placed)]
+        dialect, end, slots = self._dialect, len(self._items), self._mirror.slots()
+        asides = self._placed_asides({0, end, *[slot.position or 0 for slot in slots]})
+        window = asides.pop(0, []).copy()
         checksum = expected = stale = 0
         for slot in slots:
             position, item = slot
@@ -141,7 +146,7 @@ class ModelCall(Generic[Message]):
                 window.append(dialect.new(item))
                 continue
             expected, message = position + 1, self._messages[position]
-            if position and position in asides:
+            if position in asides:
                 window += asides[position]
             window.append(message if item is None else dialect.changed(message, item))
             if dialect.stamp(message) not in (None, checksum):
@@ -152,7 +157,26 @@ class ModelCall(Generic[Message]):
             message if dialect.stamp(message) is None else dialect.unbound(message)
             for message in window[:stale]
         ]
-        return window + asides.get(end, []) if end else window
+        return window + asides.get(end, [])
+
+    def _placed_asides(self, shown: set[int]) -> dict[int, list[Message]]:
+        """By the position of the item that they precede in the window.
+
+        Those whose places were folded move together with all that came before them, even ahead of
+        an item that is still shown. Otherwise an old instruction would follow the new, and win.
+        """
+        asides = dict(self._asides)
+        last_folded = max((at for at in asides if at not in shown), default=0)
+        moving = [at for at in asides if 0 < at <= last_folded]
+        moved = self._lasting(moving)
+        for at in moving:
+            asides[at] = [aside for aside in asides[at] if self._dialect.subject(aside) is None]
+        if self._dialect.asides_open_the_window:
+            asides[0] = [*asides.get(0, ()), *moved]
+        elif moved:
+            fold_ends = min(at for at in shown if at > last_folded)
+            asides[fold_ends] = [*moved, *asides.get(fold_ends, ())]
+        return asides
 
     def stamp_for(self, reply: Message) -> int:
         """Zero if it needs none."""

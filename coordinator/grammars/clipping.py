@@ -1,6 +1,7 @@
 """Shorter copies of an item, in any grammar: the start and the end of each text, and a notice."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -28,6 +29,7 @@ _MEDIA_PARTS = (
     "image",
     "document",
 )
+IMAGE_PARTS = frozenset({"input_image", "image_url", "image"})
 _TEXT_PARTS = ("input_text", "output_text", "text")
 _SEALED_PARTS = (*THINKING_BLOCKS, "compaction", "reasoning")
 _SHORTEST_LIST = 8
@@ -52,10 +54,33 @@ def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
 
 def preview(entry: Entry, tokens: int) -> Entry:
     """For a model. The entry itself if that is no larger."""
-    where = f"; the whole is history item {entry.id}" if 0 < entry.id < UNSAVED else ""
-    shorter = clip(entry, tokens * BYTES_PER_TOKEN, f"to save room{where}")
-    shorter.traits |= SHORTENED
+    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN)
     return shorter if shorter.tokens < entry.tokens else entry
+
+
+def without_media(entry: Entry) -> Entry:
+    """For a model: all of its text, and a notice in place of each picture or file."""
+    return _for_model(entry, sys.maxsize)
+
+
+def media_in(entry: Entry) -> set[str]:
+    """The types of its parts that are pictures or files."""
+
+    def types(value: Any) -> Iterator[str]:
+        for field in ("content", "output"):
+            parts = value.get(field)
+            for part in parts if isinstance(parts, list) else ():
+                if isinstance(part, dict):
+                    yield from (part["type"],) if part.get("type") in _MEDIA_PARTS else types(part)
+
+    return set(types(item_of(entry)))
+
+
+def _for_model(entry: Entry, size: int) -> Entry:
+    where = f"; the whole is history item {entry.id}" if 0 < entry.id < UNSAVED else ""
+    shorter = clip(entry, size, f"to save room{where}")
+    shorter.traits |= SHORTENED
+    return shorter
 
 
 def clip(entry: Entry, size: int, why: str) -> Entry:

@@ -39,6 +39,8 @@ _COPIES = (
 
 @attrs.frozen
 class LangChain(Dialect[BaseMessage]):
+    asides_open_the_window = True  # some models take system messages nowhere else
+
     chains: bool = False
     """The model continues from its latest stored response, instead of sending the messages."""
 

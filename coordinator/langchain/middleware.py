@@ -11,9 +11,11 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_config
 
+from coordinator.accounts import model_key
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.errors import InvalidInput
+from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.host import Coordinator
@@ -22,6 +24,9 @@ from coordinator.recall.tools import TOOLS, Tool, answer
 from coordinator.runtime.engine import Engine
 
 T = TypeVar("T")
+
+SESSION_STAMP = "coordinator_session"
+"""The key, in a reply's metadata, of the session that a run has apart from its siblings."""
 
 
 class CompactionMiddleware(AgentMiddleware[Any, Any]):
@@ -98,12 +103,14 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
 
     def _call(self, request: ModelRequest[Any]) -> ModelCall[BaseMessage]:
         model, system = request.model, request.system_message
+        session_id = self._session_id(request.state)
+        client = getattr(model, "root_async_client", None) or getattr(model, "_async_client", None)
         name = getattr(model, "model_name", None) or getattr(model, "model", None)
         return ModelCall(
             LangChain(chains=bool(getattr(model, "use_previous_response_id", False))),
-            self._session_id(request.state),
+            session_id,
             with_results_apart(request.messages),
-            name if isinstance(name, str) else None,
+            model_key(client, name) if isinstance(name, str) else None,
             estimate([system.content if system else "", *map(_outline, request.tools)]),
         )
 
@@ -121,7 +128,15 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         if not outer:
             return session_id
         nodes = [step.partition(":")[0] for step in outer]
-        return LangChain().nested_id("/".join([session_id, *nodes]), state["messages"])
+        history = state["messages"]
+        shared = nesting.shared_name("/".join([session_id, *nodes]), LangChain().opening(history))
+        run = nesting.NestedRun(config.get("checkpoint_map", {}).get("", ""), "|".join(outer))
+        # After an interrupt, the run may go on in a process that knows nothing of its siblings.
+        latest = next((m for m in reversed(history) if isinstance(m, AIMessage)), None)
+        own = nesting.own_name(shared, run)
+        if latest is not None and latest.response_metadata.get(SESSION_STAMP) == own:
+            return own
+        return nesting.claim(shared, run)
 
 
 def _with_window(request: ModelRequest[Any], call: ModelCall[Any]) -> ModelRequest[Any]:
@@ -135,10 +150,12 @@ async def _accepted(
     reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
     if reply is None:
         return True
-    if reply.response_metadata.get("stop_reason") == RAN_OUT and await call.ran_out(engine):
+    if reply.response_metadata.get("stop_reason") == RAN_OUT and await call.ran_out(reply, engine):
         return False
     if stamp := call.stamp_for(reply):
         reply.response_metadata[STAMP] = stamp
+    if nesting.is_own_name(call.session_id):
+        reply.response_metadata[SESSION_STAMP] = call.session_id
     usage = reply.usage_metadata
     await call.answered(reply, usage["input_tokens"] if usage else 0, engine)
     return True

@@ -1,10 +1,12 @@
 """Send the session's window in place of the run's messages, which stay as they are."""
 
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Self
 
 from pydantic_ai import (
@@ -18,9 +20,11 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Wra
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.models import ModelRequestContext
 
+from coordinator.accounts import model_key
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.errors import InvalidInput
+from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.host import Coordinator
@@ -29,8 +33,8 @@ from coordinator.recall.tools import TOOLS, answer
 
 _DIALECT = PydanticAI()
 
-_callers: ContextVar[tuple[str | None, ...]] = ContextVar("callers", default=())
-"""The conversations whose tools this code is running in."""
+_callers: ContextVar[Mapping[str | None, str]] = ContextVar("callers", default=MappingProxyType({}))
+"""The conversations whose tools this code is running in, each with its outermost run's step."""
 
 
 @dataclass
@@ -44,7 +48,8 @@ class BackgroundCompaction(AbstractCapability[Any]):
     recall: bool = False
 
     # Each run has its own copy of these.
-    _nested: bool = field(default=False, init=False, repr=False)
+    _nested: nesting.NestedRun | None = field(default=None, init=False, repr=False)
+    _step: str = field(default="", init=False, repr=False)
     _call: ModelCall[Piece] | None = field(default=None, init=False, repr=False)
     _retrying: bool = field(default=False, init=False, repr=False)
 
@@ -87,13 +92,17 @@ class BackgroundCompaction(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
-        own._nested = ctx.conversation_id in _callers.get()
+        step = _callers.get().get(ctx.conversation_id)
+        own._nested = None if step is None else nesting.NestedRun(step, ctx.run_id or "")
+        own._step = _now()
         return own
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        call, model = self._call, request_context.model.model_name
+        client = getattr(request_context.model, "client", None)
+        call, model = self._call, model_key(client, request_context.model.model_name)
+        self._step = _now()
         retrying, self._retrying = self._retrying, False
         if call is None or not retrying or call.model != model:
             history, fixed = pieces_of(request_context.messages), _fixed(request_context)
@@ -119,7 +128,8 @@ class BackgroundCompaction(AbstractCapability[Any]):
         if call is None:
             return response
         ran_out = (response.provider_details or {}).get("finish_reason") == RAN_OUT
-        if ran_out and not request_context.streaming and await on_host(self.host, call.ran_out):
+        may_repeat = ran_out and not request_context.streaming
+        if may_repeat and await on_host(self.host, partial(call.ran_out, reply)):
             self._retrying = True
             raise RetryModelRequest
         if stamp := call.stamp_for(reply):
@@ -132,7 +142,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
-        token = _callers.set((*_callers.get(), ctx.conversation_id))
+        token = _callers.set({ctx.conversation_id: self._step, **_callers.get()})
         try:
             return await handler(args)
         finally:
@@ -145,9 +155,15 @@ class BackgroundCompaction(AbstractCapability[Any]):
                 "message history carries none: pass conversation_id=... to the run"
             )
         session_id = self.prefix + ctx.conversation_id
-        if self._nested:
-            return _DIALECT.nested_id(session_id, pieces_of(ctx.messages))
-        return session_id
+        if self._nested is None:
+            return session_id
+        shared = nesting.shared_name(session_id, _DIALECT.opening(pieces_of(ctx.messages)))
+        return nesting.claim(shared, self._nested)
+
+
+def _now() -> str:
+    """As text that sorts by time."""
+    return f"{time.monotonic_ns():020}"
 
 
 def _is_anonymous(ctx: RunContext[Any]) -> bool:

@@ -50,6 +50,10 @@ def messages_of(pieces: Iterable[Piece]) -> list[pai.ModelMessage]:
 
 
 class PydanticAI(Dialect[Piece]):
+    # A model puts the agent's first instructions after any system messages that open a request, and
+    # so after the changes that are meant to replace them.
+    asides_open_the_window = False
+
     def item(self, message: Piece) -> Item | None:
         holder, part = message
         if holder.kind == "response":

@@ -36,7 +36,7 @@ from coordinator.items.pairing import open_calls
 from coordinator.policy import Policy
 from coordinator.requests.reuse import replay_reusing
 from coordinator.requests.shortening import Shortened
-from coordinator.requests.sizing import Gauge, gauge_of
+from coordinator.requests.sizing import Gauge, Trial, gauge_of
 from coordinator.requests.swapping import swapped
 
 
@@ -101,7 +101,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     newer: m.Reading | None = None
     """A later window that it has taken up."""
     model: str = ""
+    """With its account: see `accounts.model_key`."""
     ceiling: Ceiling | None = None
+    trial: Trial | None = None
+    refused_uploads: spans.Spans = ()
+    """The entries that go without their pictures and files."""
     fixed: int = 0
     """Our estimate for the instructions and tools."""
 
@@ -115,12 +119,16 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def policy(self) -> Policy:
-        policy = self.reading.policy
-        return policy if self.ceiling is None else policy.within(self.ceiling.tokens)
+        policy, limit = self.reading.policy, self.trial or self.ceiling
+        return policy if limit is None else policy.within(limit.tokens)
 
     @property
     def revision(self) -> int:
         return (self.newer or self.reading).run.revision
+
+    @property
+    def was_cleared(self) -> bool:
+        return self.run.incarnation not in (0, self.head.incarnation)
 
     @property
     def holds_deleted(self) -> bool:
@@ -128,7 +136,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     def taking_up(self, reading: m.Reading) -> Self:
         if self.run.incarnation not in (0, reading.run.incarnation):
-            return self
+            return replace(self, head=reading.head)
         newer = self.newer if reading.run.revision == self.revision else reading
         return replace(self, head=reading.head, newer=newer)
 
@@ -162,12 +170,13 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         estimate = tokens_of(valid) + self.fixed
         tokens = self.gauge.tokens(estimate)
         too_large = policy.shorten and tokens > policy.request_tokens
-        if not (too_large or policy.preview_tokens):
+        if not (too_large or policy.preview_tokens or self.refused_uploads):
             return Request(valid, self.revision, estimate, tokens)
 
         # A newer window may end on another message, which must not be kept whole as the question.
         same_question = _last_asked(valid) == _last_asked(draft.entries)
         shorter = Shortened(valid, draft.has_request and same_question)
+        lost_media = shorter.drop_media(self.refused_uploads)
         if policy.preview_tokens:
             shorter.preview_outputs(policy.preview_tokens)
         wanted = crowded = shorter.tokens
@@ -185,7 +194,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             previewed=shorter.previewed,
             omitted=len(shorter.omitted),
             unshortened=estimate,
-            forced=shorter.tokens < wanted,
+            forced=lost_media or shorter.tokens < wanted,
         )
 
     def _replay(
@@ -245,14 +254,19 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         tokens = counted or self.gauge.tokens(estimate)
         return m.Measure(self.model, self.ceiling, self.fixed, tokens, correction, request.forced)
 
-    def calibrated(self, request: Request, reply: Reply) -> Self:
-        """With what an answer shows: the true size of a request, and that the model takes it."""
+    def calibrated(self, request: Request, reply: Reply, until: float) -> Self:
+        """With what an answer shows: the true size of a request, and that the model takes it.
+
+        A limit that this proves holds `until` then.
+        """
         counted, produced = _counted(reply), tokens_of(reply.entries)
         gauge = Gauge(request.estimate + produced, counted) if counted else self.gauge
         ceiling, accepted = self.ceiling, gauge.tokens(request.estimate)
+        if self.trial is not None and self.trial.lasts:
+            ceiling = Ceiling(self.trial.tokens, until)
         if ceiling is not None and accepted > ceiling.tokens:
             ceiling = replace(ceiling, tokens=accepted)
-        return replace(self, gauge=gauge, ceiling=ceiling)
+        return replace(self, gauge=gauge, ceiling=ceiling, trial=None)
 
     def answered(
         self,

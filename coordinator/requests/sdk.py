@@ -78,8 +78,9 @@ def pause(cursor: Cursor, links: tuple[str, ...]) -> Pause | None:
     if not cursor.reading.certain:
         return None
     if run.whole:
-        summaries = spans.of(entry.id for entry in cursor.had if entry.id < 0)
-        return Pause(links, run, spans.add(summaries, 1, run.read))
+        log = cursor.reading.head.log
+        outside_log = spans.of(e.id for e in cursor.had if e.id and e.id < max(log.floor, 1))
+        return Pause(links, run, spans.union(outside_log, spans.within(log.ids, stop=run.read)))
     return Pause(links, run, spans.of(e.id for e in cursor.had if not e.traits & SHORTENED))
 
 

@@ -7,7 +7,8 @@ the live request always stay, and the summary and the latest round go last.
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from coordinator.grammars.clipping import preview
+from coordinator.core import spans
+from coordinator.grammars.clipping import preview, without_media
 from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import ACKNOWLEDGEMENT
 from coordinator.items.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
@@ -48,6 +49,14 @@ class Shortened:
             bool(entry.traits & SHORTENED) and index not in self.omitted
             for index, entry in enumerate(self._entries)
         )
+
+    def drop_media(self, ids: spans.Spans) -> bool:
+        """False if it holds none of those entries."""
+        chosen = [index for index, entry in enumerate(self._entries) if spans.holds(ids, entry.id)]
+        for index in chosen:
+            self._entries[index] = without_media(self._entries[index])
+        self.tokens = tokens_of(self._entries)
+        return bool(chosen)
 
     def preview_outputs(self, larger_than: int) -> None:
         for index, entry in enumerate(self._entries):

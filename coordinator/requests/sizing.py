@@ -1,7 +1,5 @@
 """How large a request is, and how large it may be."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from coordinator.core import spans
@@ -9,8 +7,6 @@ from coordinator.core.messages import Reading
 from coordinator.items.entry import tokens_of
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 
-FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
-"""What is taken to fit, as a share of a refused request, when the refusal does not say."""
 SMALLEST_CEILING = 64
 SUSPECT_TOKENS, LARGE_TOKENS = 2_000, 16_000
 
@@ -45,22 +41,17 @@ def gauge_of(reading: Reading) -> Gauge:
     return Gauge(max(window + size.fixed, 1), max(window + size.correction, 1))
 
 
-class Lesson(NamedTuple):
-    ceiling: int
-    gauge: Gauge
+class Trial(msgspec.Struct, frozen=True, gc=False):
+    """A limit that has yet to be proved. It binds only the request in hand, and is kept once that
+    has been answered."""
 
-
-def learn(
-    gauge: Gauge, estimate: int, limit: int | None, requested: int | None, again: bool
-) -> Lesson:
-    """From the refusal of a request, and the counts that the refusal states.
-
-    `again` means that what the last refusal stated did not help, so it is not trusted.
-    """
-    if limit and requested and requested > limit and not again:
-        return Lesson(limit, Gauge(estimate, requested))
-    guess = int(gauge.tokens(estimate) * (LATER_SHRINK if again else FIRST_SHRINK))
-    return Lesson(max(min(guess, limit or guess), SMALLEST_CEILING), gauge)
+    tokens: int
+    stated: bool = False
+    """The service said so. Otherwise it is our guess."""
+    lasts: bool = True
+    """False if even an answer would say nothing of the next request."""
+    folds: bool = True
+    """The history is the likely cause, so it may be compacted before there is any proof."""
 
 
 def suspected_ceiling(reading: Reading, tokens: int) -> int | None:

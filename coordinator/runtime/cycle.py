@@ -2,8 +2,8 @@
 
     prepare    the run's entries, and a newer window if it is time -> a request that fits
     send       by the caller's client or framework
-    refused    for length: learn the limit, and prepare again
-    record     what was really sent, and the reply
+    refused    for length: guess at the cause, and prepare again
+    record     what was really sent, the reply, and the limit if the answer has proved one
 
 The cursor makes the decisions. This does the asking and the waiting.
 """
@@ -17,22 +17,23 @@ import anyio
 import attrs
 from msgspec.structs import replace
 
+from coordinator.accounts import model_of
 from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compactors.api import is_unreadable
 from coordinator.compactors.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.core import messages as m
-from coordinator.core.records import Ceiling
+from coordinator.core import spans
 from coordinator.errors import CompactionError, ContextOverflow, CoordinatorError
 from coordinator.events import RequestShortened, TurnWaited
 from coordinator.items.entry import ANY_GRAMMAR, narrowed, tokens_of
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request
-from coordinator.requests.sizing import learn
+from coordinator.requests.deletions import refuse_deleted
+from coordinator.requests.refusals import Refusal
+from coordinator.requests.sizing import Trial
 from coordinator.runtime.backoff import doubling
 from coordinator.runtime.engine import Engine
 
 T = TypeVar("T")
-
-KNOWN_MODELS = 256
 
 logger = logging.getLogger("coordinator")
 
@@ -64,7 +65,7 @@ class Cycle:
     def aim(self, model: str, fixed: int, grammars: int = ANY_GRAMMAR) -> None:
         """Say which model the next request is for, and the tokens of its instructions and tools."""
         cursor, now = self.cursor, self.engine.runtime.now()
-        known = [cursor.head.size.ceilings.get(model), self.engine.ceilings.get(model)]
+        known = [cursor.head.size.ceilings.get(model), self.engine.known_limits.stated_by(model)]
         if model == cursor.model:
             known.insert(0, cursor.ceiling)
         ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
@@ -73,21 +74,24 @@ class Cycle:
 
     def name_model(self, model: object) -> None:
         """The reply to a caller's own request says which model it was for."""
-        if isinstance(model, str) and model != self.cursor.model:
+        if isinstance(model, str) and model != model_of(self.cursor.model):
             self.aim(model, self.cursor.fixed)
 
-    def suspect(self, tokens: int, lasting: bool = True) -> None:
-        """Take the model's limit to be this, for a while or only for the request in hand."""
-        until = self.engine.runtime.now() + self.engine.limits.relearn_seconds if lasting else 0
-        self.cursor = replace(self.cursor, ceiling=Ceiling(tokens, until))
+    def suspect(self, trial: Trial | None) -> None:
+        self.cursor = replace(self.cursor, trial=trial)
 
     async def prepare(self, draft: Draft) -> Request:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
         first, self._requests = not self._requests, self._requests + 1
         request = await self.catch_up(draft) or await self._request(draft)
         if self._is_crowded(request, first):
-            return await self._make_room(draft, request, first)
+            request = await self._make_room(draft, request, first)
+        refuse_deleted(self.cursor, draft)
         return request
+
+    async def refresh(self) -> None:
+        """Learn of any deletion, on any worker, since the run last heard from its session."""
+        self.cursor = replace(self.cursor, head=await self.ask(m.GetHead()))
 
     async def catch_up(self, draft: Draft) -> Request | None:
         """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
@@ -105,7 +109,9 @@ class Cycle:
         return None
 
     def _is_crowded(self, request: Request, first: bool) -> bool:
-        policy = self.cursor.policy
+        policy, trial = self.cursor.policy, self.cursor.trial
+        if trial is not None and not trial.folds:
+            return False
         return request.crowded > policy.request_tokens or (
             first and policy.past_wait(request.crowded)
         )
@@ -114,7 +120,7 @@ class Cycle:
         engine, polls = self.engine, doubling(FIRST_POLL)
         asked_at, began = None, None
         with anyio.CancelScope() as patience:
-            while self._is_crowded(request, first):
+            while self._is_crowded(request, first) and not self.cursor.was_cleared:
                 if asked_at != (asked_at := self.cursor.revision):
                     urgent = request.crowded > self.cursor.policy.request_tokens
                     await self.judge(request, draft.verdict if urgent else None, urgent)
@@ -146,9 +152,12 @@ class Cycle:
         return await self.engine.runtime.compute(draft.entries, partial(self.cursor.prepare, draft))
 
     async def _look(self) -> None:
-        with suppress(CoordinatorError):  # the run can go on with what it has
+        try:
             self.cursor = self.cursor.taking_up(await self.ask(m.Begin(self.limit)))
             self._outdated = False
+        except CoordinatorError:
+            if self.cursor.holds_deleted:  # otherwise the run can go on with what it has
+                raise
 
     async def refused(self, draft: Draft, request: Request, error: BaseException) -> Request | None:
         """Another request to try, if the error is one that we can repair."""
@@ -158,50 +167,69 @@ class Cycle:
                 await self.judge(request, draft.verdict)
                 await self.engine.jobs.perform(self.session_id, m.REBUILD)
             self._outdated = True
-            retry = await self.prepare(draft)
-            return retry if retry.revision != request.revision else None
-        before = self.cursor
-        if not self.learn_from(request, error):
+            rebuilt = await self.prepare(draft)
+            return rebuilt if rebuilt.revision != request.revision else None
+        retry = await self._smaller(draft, request, error)
+        if retry is None:  # nothing was proved
+            self._refusals = 0
+            self.suspect(None)
+        return retry
+
+    async def _smaller(
+        self, draft: Draft, request: Request, error: BaseException
+    ) -> Request | None:
+        if (refusal := self.refusal(request, error)) is None:
             return None
+        await self.refresh()
+        cursor, compute = self.cursor, partial(self.engine.runtime.compute, request.entries)
+        old_uploads = spans.minus(await compute(refusal.old_uploads), cursor.refused_uploads)
+        if old_uploads and cursor.policy.shorten:
+            refused_uploads = spans.union(cursor.refused_uploads, old_uploads)
+            self.cursor = replace(cursor, refused_uploads=refused_uploads)
+            return await self.prepare(draft)
+        await self.try_limit(refusal, error)
         if self._refusals > 1 and (await self._request(draft)).estimate >= request.estimate:
-            self.cursor = before  # the live request is too long by itself, which teaches nothing
-            return None
+            return None  # the live request is too long by itself
         retry = await self.prepare(draft)
         return retry if retry.estimate < request.estimate else None
 
-    def learn_from(self, request: Request, error: BaseException) -> bool:
-        overflow = (
-            Overflow(None, None) if isinstance(error, ContextOverflow) else overflow_of(error)
-        )
+    def refusal(self, request: Request, error: BaseException) -> Refusal | None:
+        """None unless the error says that the request was too large."""
+        overflow = Overflow() if isinstance(error, ContextOverflow) else overflow_of(error)
         if overflow is None:
-            return False
-        cursor, ceilings = self.cursor, self.engine.ceilings
-        self._refusals += 1
-        tokens, gauge = learn(
-            cursor.gauge, request.estimate, overflow.limit, overflow.requested, self._refusals > 1
+            return None
+        gauge, first_own = self.cursor.gauge, self.cursor.run.read
+        return Refusal(
+            request.entries, request.estimate, gauge, first_own, overflow.limit, overflow.requested
         )
-        self.cursor = replace(cursor, gauge=gauge)
-        self.suspect(tokens, lasting=not (cursor.model in ceilings and may_be_busy(error)))
-        # A guess may be due to one session's files, and a rate limit is one account's.
-        stated = tokens == overflow.limit and getattr(error, "status_code", None) != 429
-        if stated and cursor.model and self.cursor.ceiling is not None:
-            ceilings[cursor.model] = self.cursor.ceiling
-            if len(ceilings) > KNOWN_MODELS:
-                del ceilings[next(iter(ceilings))]
-        return True
+
+    async def try_limit(self, refusal: Refusal, error: BaseException) -> Trial:
+        self._refusals += 1
+        guess = partial(refusal.trial, again=self._refusals > 1)
+        trial, gauge = await self.engine.runtime.compute(refusal.entries, guess)
+        if self.cursor.ceiling is not None and may_be_busy(error):
+            trial = replace(trial, lasts=False)
+        self.cursor = replace(self.cursor, trial=trial, gauge=gauge)
+        return trial
 
     async def judge(
         self, request: Request, verdict: m.Verdict | None, urgent: bool = False
     ) -> None:
         """Tell the session now what would otherwise wait for the run's next write."""
-        await self.ask(m.Judged(self.cursor.run, verdict, self.cursor.measure(request), urgent))
+        cursor = self.cursor
+        limit = cursor.trial.tokens if cursor.trial and cursor.trial.folds else None
+        await self.ask(m.Judged(cursor.run, verdict, cursor.measure(request), urgent, limit))
 
     def answered(self, request: Request, reply: Reply) -> None:
         """The model took the request."""
-        if self.cursor.ceiling is not None and not self.cursor.ceiling.until:
-            self.aim(self.cursor.model, self.cursor.fixed)
-        self.cursor = cursor = self.cursor.calibrated(request, reply)
+        engine, trial = self.engine, self.cursor.trial
+        until = engine.runtime.now() + engine.limits.relearn_seconds
+        self.cursor = cursor = self.cursor.calibrated(request, reply, until)
         self._refusals = 0
+        engine.known_limits.answered(self.session_id)
+        # A guess may be due to what one session holds, so only a stated limit serves others.
+        if trial and trial.stated and cursor.ceiling:
+            engine.known_limits.share(cursor.model, cursor.ceiling)
         if request.forced:
             after = tokens_of(request.entries) + cursor.fixed
             counts = (request.previewed, request.omitted, request.unshortened, after)

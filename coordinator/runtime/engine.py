@@ -13,13 +13,13 @@ from coordinator.compaction.folding import Services
 from coordinator.compaction.jobs import Jobs
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.core.context import Context, Due, Effect
-from coordinator.core.records import Ceiling
 from coordinator.errors import WrongLoop
 from coordinator.grammars.windows import assemble
 from coordinator.limits import Limits
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
+from coordinator.runtime.known_limits import KnownLimits
 from coordinator.runtime.lanes import Waiter
 from coordinator.runtime.listener import Listener, OnEvent
 from coordinator.runtime.parsing import Readers
@@ -66,8 +66,7 @@ class Engine:
         self._graceful = False
         self.started = anyio.Event()
 
-        self.ceilings: dict[str, Ceiling] = {}
-        """The limits that models have stated, for the sessions that have yet to meet them."""
+        self.known_limits = KnownLimits()
         self.hooks = Hooks(runtime, limits)
         context = Context(tenants.default, limits, runtime.draw, assemble)
         self.store = WatchedCommit(store, runtime, limits.store_seconds, landed)

@@ -11,6 +11,7 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.marks import changed_forms
+from coordinator.core.spans import HIGHEST
 from coordinator.errors import SessionCleared
 from coordinator.grammars.encoding import encode_like
 from coordinator.grammars.payloads import fingerprint, item_of, items_of
@@ -22,6 +23,7 @@ from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
+from coordinator.runtime.resuming import RunItems, last_originals, resume
 from coordinator.splicing import Encoded
 
 T = TypeVar("T")
@@ -30,7 +32,6 @@ T = TypeVar("T")
 class PlainSession(Protocol):
     session_id: str
 
-    async def get_items(self, limit: int | None) -> list[Any]: ...
     async def pop_item(self) -> Any: ...
     async def clear_session(self) -> None: ...
 
@@ -50,9 +51,11 @@ class Call:
     """The Runner's own item for each stored entry of the draft, by the entry's identity."""
 
     def input(self) -> list[Any]:
+        return [self.given.get(id(entry)) or item_of(entry) for entry in self.request.entries]
+
+    def encoded(self) -> list[Any]:
         """With its JSON, unless the SDK's model has something to change or look for in it."""
-        entries = self.request.entries
-        items = [self.given.get(id(entry)) or item_of(entry) for entry in entries]
+        entries, items = self.request.entries, self.input()
         if any(e.name == PLACEHOLDER_ID or e.kind is Kind.CONFIGURATION for e in entries):
             return items
         if any("provider_data" in item for item in items):
@@ -76,7 +79,7 @@ class ManagedRun:
     """
 
     def __init__(
-        self, session: PlainSession, settings: Any, on_host: OnHost, resumes: bool
+        self, session: PlainSession, settings: Any, on_host: OnHost, resumes: RunItems | None
     ) -> None:
         self.session_id, self.session_settings = session.session_id, settings
         self.on_host = on_host
@@ -88,10 +91,10 @@ class ManagedRun:
     # What the Runner calls
 
     async def get_items(self, limit: int | None = None) -> list[Any]:
+        if self._resumes or self._cycle is not None:  # it is checking what it wrote
+            return await self.on_host(partial(self._read_end, limit))
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
-        if self._resumes or self._cycle is not None:  # it is checking what it wrote
-            return await self.on_host(lambda _: self._session.get_items(limit))
         return await self.on_host(partial(self._read, limit))
 
     async def add_items(self, items: list[Any]) -> None:
@@ -105,21 +108,29 @@ class ManagedRun:
         await self.on_host(lambda _: self._session.clear_session())
 
     async def _read(self, limit: int | None, engine: Engine) -> list[Any]:
-        had = (await self._start(engine, m.Begin(limit, keep_checkpoint=False))).cursor.had
+        cycle = await Cycle.start(engine, self.session_id, m.Begin(limit, keep_checkpoint=False))
+        had = (await self._adopt(cycle)).cursor.had
         return await engine.runtime.compute(had, partial(items_of, had))
 
-    async def _start(self, engine: Engine, message: m.Begin | m.Resume) -> Cycle:
-        cycle = await Cycle.start(engine, self.session_id, message)
+    async def _read_end(self, limit: int | None, engine: Engine) -> list[Any]:
+        end = await last_originals(engine, self.session_id, HIGHEST if limit is None else limit)
+        return await engine.runtime.compute(end, partial(items_of, end))
+
+    async def _resume(self, engine: Engine, entries: Sequence[Entry]) -> Cycle:
+        run_items = self._resumes or list
+        return await self._adopt(await resume(engine, self.session_id, entries, run_items))
+
+    async def _adopt(self, cycle: Cycle) -> Cycle:
         cursor = cycle.cursor
         refuse_if_followed(cursor.head)
-        had = await engine.runtime.compute(cursor.had, partial(sdk.history, cursor))
+        had = await cycle.engine.runtime.compute(cursor.had, partial(sdk.history, cursor))
         cycle.cursor = replace(cursor, had=had)
         self._cycle = cycle
         return cycle
 
     async def _write(self, items: list[Any], engine: Engine) -> None:
         entries = sdk.as_sdk_items(await encode(items, engine.limits))
-        cycle = self._cycle or await self._start(engine, m.Resume(entries))
+        cycle = self._cycle or await self._resume(engine, entries)
         cursor, exchange = cycle.cursor, self._exchange
         links = sdk.open_links(cursor, entries)
         message: m.Added | m.Answered
@@ -129,8 +140,10 @@ class ManagedRun:
             message, self._exchange = self._answered(cycle, exchange, entries, links), None
         try:
             await cycle.write(message)
-        except SessionCleared:  # the run counts as having ended before the clear
-            if sdk.has_orphans(entries):
+        except SessionCleared:
+            # The run counts as having ended before the clear, and `prepare` stops any further
+            # request. But the Runner would take a resumed write for stored.
+            if exchange is None and self._resumes:
                 raise
 
     def _answered(
@@ -156,7 +169,8 @@ class ManagedRun:
     # What the model's wrapper calls
 
     async def prepare(self, input: Sequence[Any], model: str, fixed: int, engine: Engine) -> Call:
-        cycle = self._cycle or await self._start(engine, m.Resume(()))
+        cycle = self._cycle or await self._resume(engine, ())
+        await cycle.refresh()
         cycle.aim(model, fixed, RESPONSES)
         had = cycle.cursor.had
         excused = partial(sdk.cleaned_up, had)

@@ -24,6 +24,7 @@ _EXPECTED = (
     errors.StoreError,
     errors.HostClosed,
     errors.SessionCleared,
+    errors.HistoryChanged,
     errors.OriginalsDropped,
     errors.InvalidInput,
 )

@@ -45,7 +45,7 @@ class Conversation:
             self.question = ("p" if world.chance(0.1) else "u") + world.new_group(visit.name)
         self.view = TurnView(0, 0, had_items=False)
         self.resumed = False
-        self._informed = self._last_write = self._mishaps = 0
+        self._informed = 0
         self._question_stands = True
         self._last_request: list[Item] = []
         self._summaries: set[Name] = set()
@@ -54,12 +54,13 @@ class Conversation:
         self.view = TurnView(call.began, call.ended, had_items=bool(call.result))
         self._informed = call.began
 
-    def writing(self) -> None:
-        self._mishaps = self.visit.process.mishaps
+    def asking(self, call: Operation) -> None:
+        """The library is about to make a request, and must know of every earlier deletion."""
+        self._informed = call.began
 
     def wrote(self, call: Operation) -> None:
         self.view = TurnView(self.view.began, call.ended, had_items=True)
-        self._last_write = call.began
+        self._informed = call.began
 
     def reply(self, letter: str) -> Names:
         world = self._world
@@ -103,14 +104,12 @@ class Conversation:
     def prepared(self, request: list[Item]) -> None:
         """Note a request as the library made it."""
         history, visit = self._world.history, self.visit
-        # After a write the run drops what was deleted, if it can read the session again.
-        if visit.process.mishaps == self._mishaps:
-            self._informed = max(self._informed, self._last_write)
         names = names_of(request)
         tick = history.log(visit.process.name, visit.name, "request:", *names)
         # A resumed run brings a history of its own, which the library may no longer recognise.
         question = self.question if self._question_stands and not self.resumed else None
-        informed = 0 if self.resumed else self._informed
+        # Its copy of a deleted text cannot be told from a twin that the session still has.
+        informed = 0 if self.resumed and any(n[0] == "t" for n in names) else self._informed
         history.requests.append(Request(visit.name, names, tick, question, informed))
         self._world.validate(visit.name, request)
 

@@ -71,12 +71,7 @@ class Folds:
 
     def _check_request(self, request: Request) -> Iterator[Finding]:
         names = [original(name) for name in request.names if name != NOTICE]
-        # A run that spans a clear has no window to take up, and goes on with what it had.
-        spans_a_clear = any(
-            request.informed <= commit.tick < request.tick and not commit.after.transcript
-            for commit in self._commits
-        )
-        if not spans_a_clear and (deleted := self._deleted(request.informed, names)):
+        if deleted := self._deleted(request.informed, names):
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
         if len(set(names)) < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"

@@ -41,7 +41,7 @@ class _Runner:
     def __init__(self, visit: Visit) -> None:
         self._world = visit.world
         self._run = Conversation(visit)
-        self._managed = ManagedRun(visit.session, None, self._on_host, resumes=False)
+        self._managed = ManagedRun(visit.session, None, self._on_host, resumes=None)
         self._history: list[Item] = []
         self._exchange: dict[str, Any] = {}
         """What the next write tells the library of the last request."""
@@ -66,12 +66,11 @@ class _Runner:
         run = self._run
         run.visit, run.resumed = visit, True
         run.view = attrs.evolve(run.view, had_items=False, resumes=call)
-        self._managed = ManagedRun(visit.session, None, self._on_host, resumes=True)
+        self._managed = ManagedRun(visit.session, None, self._on_host, resumes=list)
         self._world.history.counts["run resumed"] += 1
 
     async def write(self, names: Names) -> None:
         run, details, self._exchange = self._run, self._exchange, {}
-        run.writing()
         with run.visit.call("write", names=names, view=run.view, **details) as call:
             await self._managed.add_items(items(names))
             # After a clear it drops the write and says nothing, which the checker must know.
@@ -89,6 +88,7 @@ class _Runner:
         self._exchange = filtered.details(reply)
         self._exchange["paused_run"] = run.view.began if run.resumed else None
         with run.visit.call("request", **self._exchange) as operation:
+            run.asking(operation)
             call = await managed.prepare(filtered.sent, MODEL, 0, self._engine)
             while True:
                 run.prepared(request := call.input())

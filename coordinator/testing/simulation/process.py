@@ -60,11 +60,6 @@ class Process:
                 what = f"an attempt of {self.name} ended without an event to say how"
                 self._world.history.alarm("10 reasons", what, session)
 
-    @property
-    def mishaps(self) -> int:
-        """While this stays the same, all that the host asks of its sessions is answered."""
-        return self.connection.troubles + self._stopping.is_set()
-
     def stop(self) -> None:
         self._stopping.set()
 

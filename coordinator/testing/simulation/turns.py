@@ -3,11 +3,12 @@
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+from coordinator.errors import HistoryChanged, SessionCleared
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.history import Operation
 from coordinator.testing.simulation.names import Name, Names, group, items, names_of
-from coordinator.testing.simulation.visit import Visit
+from coordinator.testing.simulation.visit import Abandoned, Visit
 
 
 async def converse(visit: Visit, limit: int | None, unanswered: list[Name], respond: bool) -> None:
@@ -49,23 +50,21 @@ class _Turn:
         details = {"names": self._unsaved, "limit": self._limit, "queued": self._queued}
         with self._visit.call("open", **details) as call:
             await stack.enter_async_context(self._turn)
-            call.result = names_of(self._turn.input)[:-1]
+            call.result = names_of(self._input())[:-1]
         self._run.read(call)
 
     async def write(self, names: Names) -> None:
-        self._run.writing()
         with self._visit.call("write", names=self._unsaved + names, view=self._run.view) as call:
             await self._turn.add_items(items(names))
         self._wrote(call)
 
     async def record(self, letter: str) -> Name:
-        run, world, given = self._run, self._visit.world, self._turn.input
+        run, world, given = self._run, self._visit.world, self._input()
         run.prepared(given)
         filtered, reply = run.filter(given), run.reply(letter)
         summarise = not world.calm and world.chance(0.04)
         response = run.answer(filtered.sent, reply, summarise)
         await world.sleep(0, 20)
-        run.writing()
         names, details = self._unsaved + reply, filtered.details(reply)
         with self._visit.call("write", names=names, view=run.view, **details) as call:
             await self._turn.record(response, sent=filtered.sent)
@@ -75,12 +74,13 @@ class _Turn:
     async def respond(self, letter: str) -> Name:
         run, reply = self._run, self._run.reply(letter)
         details = {
-            "shows": names_of(self._turn.input) + reply,
+            "shows": names_of(self._input()) + reply,
             "unfiltered": self._visit.world.scenario.context_tokens is not None,
         }
         with self._visit.call(
             "write", names=self._unsaved + reply, view=run.view, **details
         ) as call:
+            run.asking(call)
             try:
                 await self._turn.respond(_Client(run, call, reply), model=MODEL)
             except TooLong:
@@ -88,6 +88,12 @@ class _Turn:
                 raise
         self._wrote(call)
         return reply[-1]
+
+    def _input(self) -> list[Any]:
+        try:
+            return self._turn.input
+        except (HistoryChanged, SessionCleared):
+            raise Abandoned from None
 
     def _wrote(self, call: Operation) -> None:
         self._unsaved = ()
@@ -101,14 +107,12 @@ class _Client:
         self.responses = self
         self._run, self._call, self._reply = run, call, reply
 
-    async def create(self, model: str, extra_body: dict[str, Any]) -> dict[str, Any]:
-        request = extra_body["input"]
-        self._run.prepared(request)
-        self._call.shows = (*(self._call.shows or ()), *names_of(request))
+    async def create(self, model: str, input: list[Any]) -> dict[str, Any]:
+        self._run.prepared(input)
+        self._call.shows = (*(self._call.shows or ()), *names_of(input))
         try:
-            response = self._run.answer(request, self._reply)
+            response = self._run.answer(input, self._reply)
         except TooLong:
             self._call.refusals += 1
             raise
-        self._run.writing()
         return response

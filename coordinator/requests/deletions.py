@@ -1,0 +1,68 @@
+"""Keep a run from sending what was deleted under it.
+
+Where we make the request, the run takes up the window as it is now. It is stopped only if it may
+also hold the deleted text somewhere that we cannot take it out of.
+"""
+
+from coordinator.core import spans
+from coordinator.core.spans import Spans
+from coordinator.errors import HistoryChanged, SessionCleared
+from coordinator.grammars.payloads import fingerprint
+from coordinator.requests.cursor import Cursor, Draft, Way
+
+_CLEARED = "the session was cleared or deleted after this run read it"
+_CHANGED = (
+    "an item that this run holds was deleted from the session, and the run cannot go on without "
+    "sending it again; what it has done so far is stored, so start a new run"
+)
+
+
+def refuse_deleted(cursor: Cursor, draft: Draft) -> None:
+    """Before a request that we make from the draft."""
+    if draft.way is Way.FOLLOW:
+        return  # its caller owns the history, and decides what is in it
+    if cursor.was_cleared:
+        raise SessionCleared(_CLEARED)
+    if cursor.holds_deleted:  # the store did not give us the newer window
+        raise HistoryChanged(_CHANGED)
+    if _unaccounted_for(cursor, draft) and _has_unknown_items(cursor, draft):
+        raise HistoryChanged(_CHANGED)
+
+
+def refuse_to_go_on(cursor: Cursor) -> None:
+    """Before a request that we will not see, which holds all that the run has."""
+    if cursor.was_cleared:
+        raise SessionCleared(_CLEARED)
+    if _cannot_tell(cursor) or _deleted(cursor):
+        raise HistoryChanged(_CHANGED)
+
+
+def _unaccounted_for(cursor: Cursor, draft: Draft) -> bool:
+    """Whether the run had a deleted item that the draft does not show under its id."""
+    if draft.way is not Way.SDK:
+        return False  # nothing comes between a turn's entries and its draft
+    if not (deleted := _deleted(cursor)) or cursor.reading.is_stale:
+        return bool(deleted) or _cannot_tell(cursor)
+    absent = {entry.id for entry in cursor.had} - {entry.id for entry in draft.entries}
+    return any(id < 0 or spans.holds(deleted, id) for id in absent)
+
+
+def _has_unknown_items(cursor: Cursor, draft: Draft) -> bool:
+    """Those are where its text may be: a filter or a handoff can put one item into another, and a
+    resumed run brings items that we no longer recognise."""
+    return not set(map(fingerprint, cursor.had)).issuperset(map(fingerprint, draft.entries))
+
+
+def _cannot_tell(cursor: Cursor) -> bool:
+    return not cursor.reading.certain and bool(cursor.head.log.rewritten)
+
+
+def _deleted(cursor: Cursor) -> Spans:
+    """Of all that the run read or wrote, as items or inside a summary."""
+    log, run, newer = cursor.head.log, cursor.run, cursor.newer
+    if log.rewritten <= max(run.revision, 0):
+        return ()
+    held = spans.union(spans.within(cursor.reading.head.log.ids, stop=run.read), run.own)
+    if newer is not None:
+        held = spans.union(held, spans.within(newer.head.log.ids, stop=newer.head.checkpoints.cut))
+    return spans.minus(held, log.ids)

@@ -1,0 +1,93 @@
+"""What to try after a request was refused for its size, and what that may teach.
+
+The history is not always the cause. A file can be far larger than our estimate of it, and the
+turn's own input can be too large by itself. Neither is a reason to fold or forget earlier turns.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from coordinator.core import spans
+from coordinator.core.messages import Reading
+from coordinator.core.spans import HIGHEST, LOWEST, Spans
+from coordinator.grammars.clipping import IMAGE_PARTS, media_in
+from coordinator.items.entry import MODEL_MADE, Entry, Kind, size_of, tokens_of
+from coordinator.policy import REQUEST_SHARE
+from coordinator.requests.sizing import SMALLEST_CEILING, Gauge, Trial
+
+FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
+"""What is taken to fit, as a share of a refused request, when the refusal does not say."""
+USUAL_ERROR = 2
+"""Our estimate of text is seldom too low by more than this factor."""
+
+
+class Refusal(NamedTuple):
+    entries: Sequence[Entry]
+    estimate: int
+    """Ours, with the instructions and tools."""
+    gauge: Gauge
+    first_own: int
+    """The id from which entries are the turn's own."""
+    limit: int | None
+    requested: int | None
+    """These two are the counts that the service stated."""
+
+    def old_uploads(self) -> Spans:
+        """The ids of the uploads that may be the cause, other than the turn's input."""
+        own = {entry.id for entry in self._input()}
+        return spans.of(e.id for e in self._uploads() if e.id > 0 and e.id not in own)
+
+    def trial(self, again: bool) -> tuple[Trial, Gauge]:
+        """`again` means that what the last refusal stated did not help, so it is not trusted."""
+        own, limit, requested = self._input(), self.limit, self.requested
+        has_upload = not {entry.id for entry in own}.isdisjoint(e.id for e in self._uploads())
+        history = tokens_of(self.entries) - tokens_of(own)
+        if limit and requested and requested > limit and not again:
+            gauge = Gauge(self.estimate, requested)
+            input_fits = gauge.tokens(self.estimate - history) <= limit * REQUEST_SHARE
+            return Trial(limit, stated=True, folds=input_fits and not has_upload), gauge
+        guess = int(self.gauge.tokens(self.estimate) * (LATER_SHRINK if again else FIRST_SHRINK))
+        tokens = max(min(guess, limit or guess), SMALLEST_CEILING)
+        stated, mostly_history = tokens == limit, 2 * history >= self.estimate
+        # A guess is made from our estimate, which says nothing of a request with an upload.
+        lasts, folds = stated or not has_upload, mostly_history and not has_upload
+        return Trial(tokens, stated, lasts, folds), self.gauge
+
+    def _input(self) -> list[Entry]:
+        asked = [entry for entry in self.entries if entry.kind is Kind.USER and entry.id >= 0]
+        return [*(entry for entry in asked[:-1] if entry.id >= self.first_own), *asked[-1:]]
+
+    def _uploads(self) -> list[Entry]:
+        expected = USUAL_ERROR * self.gauge.tokens(self.estimate)
+        return [] if self.requested and self.requested <= expected else uploads(self.entries)
+
+
+def suspected_uploads(reading: Reading) -> Spans:
+    """For runs whose errors we never see: the uploads that no answered request has shown whole,
+    once a run has died of them."""
+    head = reading.head
+    previewed = spans.of(id for id, form in head.marks.forms.items() if form.ours)
+    unshown = spans.union(previewed, head.marks.unseen if head.runs.unanswered else ())
+    if not (unshown and reading.policy.shorten):
+        return ()
+    return spans.of(entry.id for entry in uploads(reading.entries, unshown))
+
+
+def uploads(entries: Sequence[Entry], among: Spans = (LOWEST, HIGHEST)) -> list[Entry]:
+    """Those that may be far larger than we estimate. A file can hold any number of tokens. A
+    picture cannot, so it counts only if it is most of the request's bytes. Neither counts in a
+    question that has its answer, which shows that the service took it."""
+    half = size_of(entries) / 2
+    unproved = (
+        entry
+        for entry, following in zip_longest(entries, entries[1:])
+        if not (entry.kind is Kind.USER and following and following.kind in MODEL_MADE)
+    )
+    return [
+        entry
+        for entry in unproved
+        if spans.holds(among, entry.id)
+        and (media := media_in(entry))
+        and (len(entry.body) > half or media - IMAGE_PARTS)
+    ]

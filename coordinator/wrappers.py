@@ -1,0 +1,67 @@
+"""Tell whether a user's code, or a tracing library, stands between us and the wire.
+
+Our shortcuts hand a client its request in a form that only the client's own code understands. They
+are taken only when every method on the way is known to be that. Tracing can be turned on at any
+time, so the question is asked again for each request.
+"""
+
+from types import FunctionType, MethodType
+from typing import Any
+
+# Not `openai.lib` or `anthropic.lib`, whose clients for Azure, Bedrock and Vertex read the body.
+_CLIENT_MODULES = ("openai._", "openai.resources.", "anthropic._", "anthropic.resources.")
+_STANDARD_BASES = ("builtins", "abc", "typing")
+
+
+def is_direct(client: Any, resource: Any) -> bool:
+    """Whether a call to `resource`, such as `client.responses`, runs only the client's own code."""
+    return (
+        is_unchanged(client, _CLIENT_MODULES)
+        and is_unchanged(resource, _CLIENT_MODULES)
+        and not getattr(client, "middleware", None)
+        and _holds_only_own_methods(resource)
+        # The Agents SDK streams through this one, which the resource keeps once it is made.
+        and _holds_only_own_methods(vars(resource).get("with_streaming_response"))
+    )
+
+
+def is_unchanged(instance: object, modules: tuple[str, ...]) -> bool:
+    """Whether all of its methods were written in `modules`, and none has been wrapped."""
+    classes = [kind for kind in type(instance).__mro__ if kind.__module__ not in _STANDARD_BASES]
+    return (
+        any(kind.__module__.startswith(modules) for kind in classes)
+        and not has_patched_methods(instance)
+        and all(
+            _is_written_in(member, modules)
+            for kind in classes
+            for name, member in vars(kind).items()
+            if callable(member) and name != "__init__" and not isinstance(member, type)
+        )
+    )
+
+
+def has_patched_methods(instance: object) -> bool:
+    """Whether it has been given methods of its own, in place of its class's."""
+    kind = type(instance)
+    return any(
+        callable(value) and callable(getattr(kind, name, None))
+        for name, value in getattr(instance, "__dict__", {}).items()
+    )
+
+
+def _holds_only_own_methods(instance: object) -> bool:
+    held = getattr(instance, "__dict__", {}).values()
+    return all(_is_written_in(value, _CLIENT_MODULES) for value in held if callable(value))
+
+
+def _is_written_in(method: Any, modules: tuple[str, ...]) -> bool:
+    """A wrapper may copy a function's name and module, or pose as its type, but not its globals."""
+    while method is not None:
+        if type(method) in (MethodType, staticmethod):
+            method = method.__func__
+        if type(method) is not FunctionType:
+            return False
+        if not method.__globals__.get("__name__", "").startswith(modules):
+            return False
+        method = vars(method).get("__wrapped__")
+    return True
