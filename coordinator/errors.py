@@ -1,6 +1,9 @@
 """Every error that the library raises on purpose. No message quotes conversation text."""
 
-from coordinator.usage import Usage
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the SQLite process imports this module, and starts faster without attrs
+    from coordinator.usage import Usage
 
 
 class CoordinatorError(Exception):
@@ -107,7 +110,7 @@ class CompactionError(CoordinatorError):
         *,
         permanent: bool = False,
         retry_after: float | None = None,
-        usage: Usage | None = None,
+        usage: "Usage | None" = None,
     ) -> None:
         super().__init__(message)
         self.permanent = permanent

@@ -9,8 +9,6 @@ import subprocess
 import sys
 
 import apsw
-import attr
-import attrs
 import msgspec
 
 from coordinator.errors import StoreError, StoreUnavailable
@@ -18,7 +16,7 @@ from coordinator.stores.sqlite.child_main import IGNORED_SIGNALS
 
 _PROGRAM = "import sys; sys.path.append(sys.argv[1]); import child_main; child_main.main()"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_DEPENDENCIES = [os.path.abspath(package.__path__[0]) for package in (apsw, attr, attrs, msgspec)]
+_DEPENDENCIES = [os.path.abspath(package.__path__[0]) for package in (apsw, msgspec)]
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
