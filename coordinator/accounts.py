@@ -2,29 +2,39 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
-_CREDENTIAL_HEADER = re.compile(r"auth|key|tenant", re.IGNORECASE)
+_CREDENTIAL = re.compile(r"auth|key|tenant|token", re.IGNORECASE)
 _KNOWN = "@"
 
 
-def account_of(client: Any) -> str | None:
-    """Equal for clients with the same address and credentials. None if it shows us no key."""
+def account_of(client: Any, *per_request: Mapping[str, object] | None) -> str | None:
+    """Equal for clients with the same address and credentials. None if it shows us no key.
+
+    A gateway may ignore that key, and take its tenant's from a header or the query. So those count
+    too: the client's, its HTTP client's, and any that a request adds.
+    """
     key = getattr(client, "api_key", None) or getattr(client, "auth_token", None)
     if not (key and isinstance(key, str)):
         return None
-    # A gateway may take its tenant's key from a header, and ignore the client's own.
-    headers = getattr(client, "_custom_headers", None) or {}
+    extras = (
+        getattr(client, "_custom_headers", None),
+        getattr(client, "_custom_query", None),
+        getattr(getattr(client, "_client", None), "headers", None),
+        *per_request,
+    )
+    named = (pair for extra in extras if isinstance(extra, Mapping) for pair in extra.items())
     parts = [
         *(str(getattr(client, name, None)) for name in ("base_url", "organization", "project")),
-        *sorted(f"{name}: {headers[name]}" for name in headers if _CREDENTIAL_HEADER.search(name)),
+        *sorted(f"{name}: {value}" for name, value in named if _CREDENTIAL.search(name)),
     ]
     return hashlib.sha256("\n".join([key, *parts]).encode()).hexdigest()[:32]
 
 
-def model_key(client: Any, model: str) -> str:
+def model_key(client: Any, model: str, options: Mapping[str, Any]) -> str:
     """Names one account's model. If we cannot tell the account, it is only the model's name."""
-    account = account_of(client)
+    account = account_of(client, options.get("extra_headers"), options.get("extra_query"))
     return model if account is None else f"{_KNOWN}{account} {model}"
 
 

@@ -116,7 +116,7 @@ class Coordinator:
             try:
                 await engine.store.close()
             finally:
-                engine.runtime.close()
+                engine.runtime.close(engine.store.close_store)  # in case that was cancelled
         if raised is not None:
             raise raised
 

@@ -115,7 +115,8 @@ class Turn:
         if (refusal := cycle.refusal(request, error)) is None:
             return
         trial = await cycle.try_limit(refusal, error)
-        cycle.engine.known_limits.postpone(self._session_id, self._asked, trial)
+        private = replace(trial, stated=False)  # we do not know whose account was refused
+        cycle.engine.known_limits.postpone(self._session_id, self._asked, private)
         if trial.folds:
             with suppress(CoordinatorError):
                 await cycle.judge(request, None, urgent=True)

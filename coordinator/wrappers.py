@@ -5,12 +5,25 @@ are taken only when every method on the way is known to be that. Tracing can be 
 time, so the question is asked again for each request.
 """
 
+from functools import cached_property
+from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
 # Not `openai.lib` or `anthropic.lib`, whose clients for Azure, Bedrock and Vertex read the body.
 _CLIENT_MODULES = ("openai._", "openai.resources.", "anthropic._", "anthropic.resources.")
 _STANDARD_BASES = ("builtins", "abc", "typing")
+_HARMLESS = frozenset({"__init__", "__dict__", "__weakref__"})
+_FUNCTION_OF = {
+    MethodType: "__func__",
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+    cached_property: "func",
+}
+
+_passed: dict[tuple[type, tuple[str, ...]], tuple[object, ...]] = {}
+"""The members that each class had when it was last found unchanged."""
 
 
 def is_direct(client: Any, resource: Any) -> bool:
@@ -31,13 +44,20 @@ def is_unchanged(instance: object, modules: tuple[str, ...]) -> bool:
     return (
         any(kind.__module__.startswith(modules) for kind in classes)
         and not has_patched_methods(instance)
-        and all(
-            _is_written_in(member, modules)
-            for kind in classes
-            for name, member in vars(kind).items()
-            if callable(member) and name != "__init__" and not isinstance(member, type)
-        )
+        and all(_is_unchanged_class(kind, modules) for kind in classes)
     )
+
+
+def _is_unchanged_class(kind: type, modules: tuple[str, ...]) -> bool:
+    members, passed = tuple(vars(kind).values()), _passed.get((kind, modules), ())
+    if len(members) == len(passed) and all(map(is_, members, passed)):
+        return True
+    code = (m for name, m in vars(kind).items() if name not in _HARMLESS and _is_code(m))
+    if not all(_is_written_in(member, modules) for member in code):
+        return False
+    if kind.__module__.startswith(modules):  # a user may make any number of subclasses
+        _passed[kind, modules] = members
+    return True
 
 
 def has_patched_methods(instance: object) -> bool:
@@ -54,11 +74,15 @@ def _holds_only_own_methods(instance: object) -> bool:
     return all(_is_written_in(value, _CLIENT_MODULES) for value in held if callable(value))
 
 
+def _is_code(member: object) -> bool:
+    return not isinstance(member, type) and (callable(member) or hasattr(type(member), "__get__"))
+
+
 def _is_written_in(method: Any, modules: tuple[str, ...]) -> bool:
     """A wrapper may copy a function's name and module, or pose as its type, but not its globals."""
     while method is not None:
-        if type(method) in (MethodType, staticmethod):
-            method = method.__func__
+        if attribute := _FUNCTION_OF.get(type(method)):
+            method = getattr(method, attribute)
         if type(method) is not FunctionType:
             return False
         if not method.__globals__.get("__name__", "").startswith(modules):

@@ -1,14 +1,19 @@
 """Ways to run an agent of the Agents SDK on a session, and a model that calls tools."""
 
 import itertools
+from importlib.metadata import version
 
 import pytest
 from agents import Runner
 from agents.run import ModelInputData
+from packaging.version import Version
 
 from coordinator.agents import AgentSession
 from coordinator.testing import function_call, message
 
+NEEDS_0_30 = pytest.mark.skipif(
+    Version(version("openai-agents")) < Version("0.30"), reason="the older Runner differs here"
+)
 MANAGED = ["run", "run_streamed"]
 BARE = ["Runner.run", "Runner.run_streamed"]
 

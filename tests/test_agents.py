@@ -2,7 +2,6 @@
 
 import json
 import logging
-from importlib.metadata import version
 
 import pytest
 from agents import (
@@ -21,11 +20,11 @@ from agents import (
     output_guardrail,
 )
 from agents.run import ModelInputData
-from packaging.version import Version
 
 from coordinator import Compacted, CompactionError, Limits, Reason, SessionCleared, Skipped
 from coordinator.agents import AgentSession
 from coordinator.testing import Fault, folded_texts, function_call, message, reasoning, texts
+from tests.sdk import NEEDS_0_30
 from tests.support import (
     assert_nothing_lost,
     assistant,
@@ -42,9 +41,6 @@ pytestmark = pytest.mark.anyio
 
 SECRET = "SENTINEL"
 FORCE = {"force": True}
-NEEDS_0_30 = pytest.mark.skipif(
-    Version(version("openai-agents")) < Version("0.30"), reason="the older Runner differs here"
-)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from agents.run_internal import run_loop
 from agents.run_internal.items import digest_input_item
 
 from coordinator import Reason, TurnError
-from coordinator.agents import AgentSession, exchange
+from coordinator.agents import AgentSession, exchange, saved_runs
 from coordinator.testing import function_call
 from tests.support import kinds
 
@@ -71,8 +71,8 @@ async def test_we_can_tell_when_the_runner_settles_a_resumed_write(open_host, ag
 
     class Watching(AgentSession):
         async def get_items(self, limit=None, *, wrapper=None):
-            state = exchange.settling_run()
-            seen.append(state and (exchange.unsettled_items(state), exchange.run_items(state)))
+            state = saved_runs.settling_run()
+            seen.append(state and saved_runs.saved_run(state))
             return await super().get_items(limit, wrapper=wrapper)
 
     agent, seen = agent.clone(tools=[risky]), []
@@ -81,6 +81,7 @@ async def test_we_can_tell_when_the_runner_settles_a_resumed_write(open_host, ag
         state = (await Runner.run(agent, "go", session=Watching("s", host))).to_state()
         state.approve(state.get_interruptions()[0])
         await Runner.run(agent, state, session=Watching("s", host))
-    beginning, (unsettled, its_own) = seen
-    assert (beginning, kinds(unsettled)) == (None, ["function_call_output"])
-    assert kinds(its_own) == ["user", "function_call", "function_call_output"]
+    beginning, saved = seen
+    assert (beginning, saved.handed_off, kinds(saved.input)) == (None, False, ["user"])
+    assert kinds(saved.made) == ["function_call", *kinds(saved.unsettled)]
+    assert kinds(saved.unsettled) == ["function_call_output"]

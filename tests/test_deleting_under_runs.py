@@ -1,7 +1,9 @@
 """A run sends nothing that was deleted under it, and a paused one brings no session back."""
 
+import asyncio
 from contextlib import suppress
 
+import openai
 import pytest
 from agents import (
     Agent,
@@ -9,17 +11,20 @@ from agents import (
     OpenAIResponsesModel,
     RunConfig,
     RunContextWrapper,
+    Runner,
     RunState,
     SessionSettings,
     function_tool,
+    handoff,
     input_guardrail,
     output_guardrail,
 )
 
 from coordinator import CoordinatorError, SessionCleared, StoreError, StoreUnavailable
-from coordinator.testing import folded_texts, function_call, message, texts
+from coordinator.agents import AgentSession
+from coordinator.testing import Fault, folded_texts, function_call, message, texts
 from tests.databases import Watched
-from tests.sdk import BARE, MANAGED, ways
+from tests.sdk import BARE, MANAGED, NEEDS_0_30, ways
 from tests.support import call, chat, kinds, output, user
 
 pytestmark = pytest.mark.anyio
@@ -81,6 +86,10 @@ async def approved(result, agent, fresh):
         state = await RunState.from_string(agent, state.to_string())
     state.approve(state.get_interruptions()[0])
     return state
+
+
+def only_a_brief(data):
+    return data.clone(input_history=(user("A brief."),), pre_handoff_items=(), new_items=())
 
 
 async def outcome_of(running):
@@ -236,6 +245,7 @@ async def test_a_resumed_run_stores_its_call_and_sends_nothing_erased(
         ("delete", "another pause", "risky"),
     ],
 )
+@NEEDS_0_30
 async def test_a_held_back_call_brings_no_deleted_session_back(
     open_host, service, guarded, run, fresh, deletion, then, stops_at
 ):
@@ -255,7 +265,10 @@ async def test_a_held_back_call_brings_no_deleted_session_back(
 
 
 @every_way
-@pytest.mark.parametrize("case", ["no input", "many later runs", "a handoff", "once cleared"])
+@pytest.mark.parametrize(
+    "case", ["no input", "many later runs", "a handoff", "a filtered handoff", "once cleared"]
+)
+@NEEDS_0_30
 async def test_a_held_back_call_is_stored_in_its_own_session(
     open_host, service, guarded, run, case
 ):
@@ -268,8 +281,9 @@ async def test_a_held_back_call_is_stored_in_its_own_session(
         if case in ("no input", "once cleared"):
             await session.add_items([user("go")])
             input = []
-        if case == "a handoff":
-            first = guarded.clone(name="first", handoffs=[guarded])
+        if "handoff" in case:
+            brief = handoff(guarded, input_filter=only_a_brief)
+            first = guarded.clone(name="first", handoffs=[brief if "filtered" in case else guarded])
             service.script([function_call("transfer_to_main")])
         service.script([function_call("risky", {"what": "mine"})])
         state = await approved(await run(host, first, input, run_config=config), first, fresh=True)
@@ -282,7 +296,7 @@ async def test_a_held_back_call_is_stored_in_its_own_session(
 
 @every_way
 @fresh_or_not
-@pytest.mark.parametrize("held_back", [False, True])
+@pytest.mark.parametrize("held_back", [False, pytest.param(True, marks=NEEDS_0_30)])
 @pytest.mark.parametrize("landed", [False, True])
 async def test_an_approved_call_is_stored_after_a_fault_and_a_compaction(
     open_host, sqlite_path, service, agent, guarded, acts, run, fresh, held_back, landed
@@ -323,3 +337,69 @@ async def test_a_limited_run_on_a_used_context_still_gets_the_window(
         await host.session("s").compact()
         await run(host, agent, "second", context=context, settings=settings)
     assert "compaction" in kinds(service.requests("create")[-1]["input"])
+
+
+@every_way
+@pytest.mark.parametrize("case", ["in a fork", "tried again", "after many other pauses"])
+async def test_a_deletion_from_before_a_run_does_not_stop_its_resume(
+    open_host, service, agent, run, case
+):
+    service.script([function_call("risky")])
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items(HISTORY)
+        await session.erase(3)
+        await session.compact()
+        state = await approved(await run(host, agent, "go"), agent, fresh=False)
+        saved = state.to_string()
+        if case == "in a fork":
+            session = await session.fork("fork")
+        elif case == "tried again":
+            service.fail("create", Fault.SERVER_ERROR)
+            with pytest.raises(openai.InternalServerError):
+                await run(host, agent, state)
+        else:
+            for n in range(8):
+                service.script([function_call("risky")])
+                await run(host, agent, f"q{n}")
+        service.script([message("done")])
+        state = await RunState.from_string(agent, saved)
+        assert await outcome_of(run(host, agent, state, session_id=session.session_id)) == "done"
+
+
+@every_way
+async def test_erasing_what_a_read_limit_left_out_does_not_stop_a_run(
+    open_host, service, agent, run
+):
+    @function_tool
+    async def forget() -> str:
+        await host.session("s").erase(3)
+        return "gone"
+
+    service.script([function_call("forget")], [message("done")])
+    async with open_host() as host:
+        await host.session("s").add_items(HISTORY)
+        running = run(host, agent.clone(tools=[forget]), "go", settings=SessionSettings(limit=2))
+        assert await outcome_of(running) == "done"
+
+
+@pytest.mark.parametrize("deletion", ["erase", "delete"])
+async def test_a_users_session_that_awaits_ours_in_another_task(
+    open_host, service, agent, deletion
+):
+    class InTasks(AgentSession):
+        async def get_items(self, limit=None, *, wrapper=None):
+            return await asyncio.create_task(super().get_items(limit, wrapper=wrapper))
+
+        async def add_items(self, items, *, wrapper=None):
+            return await asyncio.create_task(super().add_items(items, wrapper=wrapper))
+
+    service.script([function_call("risky")])
+    async with open_host() as host:
+        await host.session("s").add_items(HISTORY)
+        session = InTasks("s", host)
+        state = await approved(await Runner.run(agent, "go", session=session), agent, fresh=True)
+        await DELETIONS[deletion](host)
+        outcome = await outcome_of(Runner.run(agent, state, session=session))
+    assert outcome == {"erase": "HistoryChanged", "delete": "SessionCleared"}[deletion]
+    assert service.calls["create"] == 1

@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pydantic_ai
 import pytest
-from agents import Agent, OpenAIResponsesModel
+from agents import Agent, ModelSettings, OpenAIResponsesModel
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -16,7 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from coordinator import SummaryCompactor
 from coordinator.langchain import CompactionMiddleware
 from coordinator.pydantic_ai import BackgroundCompaction
-from coordinator.testing import function_call, texts
+from coordinator.testing import Fault, function_call, texts
 from tests.frameworks import sent
 from tests.sdk import BARE, MANAGED, runner
 from tests.support import assistant, chat, output, user
@@ -115,6 +115,7 @@ async def converse(way, host, session_id, client):
         ({"api_key": "other"}, RATE),
         ({"base_url": "http://other.invalid/v1"}, CONTEXT),
         ({"default_headers": {"x-gateway-key": "other"}}, CONTEXT),
+        ({"default_query": {"api-key": "other"}}, CONTEXT),
     ],
 )
 async def test_a_limit_serves_its_own_account_and_no_other(
@@ -130,6 +131,41 @@ async def test_a_limit_serves_its_own_account_and_no_other(
         await converse(way, host, "large", client)
         assert (await host.session("large").status()).context_tokens is None
     assert texts(sent(service)) == [*texts(HISTORY), "q"]
+
+
+@pytest.mark.parametrize("way", ["respond", "run", "own request"])
+async def test_an_account_that_only_the_request_names_keeps_its_limit_to_itself(
+    open_host, service, client, refusing, way
+):
+    small, tenant = refusing(too_long, CONTEXT), {"extra_headers": {"x-api-key": "small"}}
+    async with open_host(compactor=lambda id: None) as host:
+        session = host.session("small")
+        await session.respond(client, "first", model="m")
+        await session.add_items(HISTORY)
+        if way == "respond":
+            await session.respond(small, "q", model="m", **tenant)
+        elif way == "run":
+            model, settings = OpenAIResponsesModel("m", small), ModelSettings(**tenant)
+            agent = Agent(name="a", model=model, model_settings=settings)
+            await runner(way)(host, agent, "q", session_id="small")
+        else:
+            with pytest.raises(openai.BadRequestError):
+                await take_turn(way, host, "small", small, "q")
+            await take_turn(way, host, "small", small, "q")
+        assert (await session.status()).context_tokens == 6_000
+        await converse("respond", host, "large", client)
+    assert texts(sent(service)) == [*texts(HISTORY), "q"]
+
+
+@pytest.mark.parametrize("way", [*MANAGED, *BARE])
+async def test_a_run_that_dies_of_something_else_loses_no_upload(open_host, service, client, way):
+    service.fail("create", Fault.SERVER_ERROR)
+    async with open_host() as host:
+        with pytest.raises(openai.InternalServerError):
+            await take_turn(way, host, "s", client, [user([FILE])])
+        for _ in range(2):
+            await take_turn(way, host, "s", client, "Try again.")
+            assert user([FILE]) in sent(service)
 
 
 async def test_a_session_that_moves_to_another_account_leaves_its_limit(
@@ -176,8 +212,10 @@ async def test_a_refused_upload_fails_its_own_turn_and_changes_nothing_else(
     part, refusal = UPLOADS[upload]
     client = refusing(has_upload, refusal)
     async with changing_nothing(open_host, service, context_tokens) as host:
-        with pytest.raises(openai.APIStatusError):
-            await take_turn(way, host, "s", client, [user([part])])
+        # In the bare form we see no error, and one death may have had any cause.
+        for input in [[user([part])], "again"][: 1 + (way in BARE)]:
+            with pytest.raises(openai.APIStatusError):
+                await take_turn(way, host, "s", client, input)
         for n in range(3):
             await take_turn(way, host, "s", client, f"next {n}")
 

@@ -110,31 +110,58 @@ async def test_langgraph_siblings_that_resume_in_another_process(open_host, tool
     assert_each_found_only_its_own([message.text for message in state["messages"][1:]])
 
 
-async def test_pydantic_ai_siblings(open_host, tools):
+def returned(messages):
+    return [p.content for m in messages for p in m.parts if p.part_kind == "tool-return"]
+
+
+def working(messages, _):
+    outputs = returned(messages)
+    if len(outputs) < len(CALLS):
+        return pydantic_ai.ModelResponse([pydantic_ai.ToolCallPart(*CALLS[len(outputs)])])
+    return pydantic_ai.ModelResponse([pydantic_ai.TextPart(" ".join(outputs))])
+
+
+def leading(messages, info):
+    if returned(messages):
+        return pydantic_ai.ModelResponse([pydantic_ai.TextPart("done")])
+    [delegate] = info.output_tools or info.function_tools
+    return pydantic_ai.ModelResponse([pydantic_ai.ToolCallPart(delegate.name)])
+
+
+@pytest.mark.parametrize("caller", ["tool", "output function"])
+async def test_pydantic_ai_siblings(open_host, tools, caller):
     answers = []
 
-    def returned(messages):
-        return [p.content for m in messages for p in m.parts if p.part_kind == "tool-return"]
-
-    def working(messages, _):
-        outputs = returned(messages)
-        if len(outputs) < len(CALLS):
-            return pydantic_ai.ModelResponse([pydantic_ai.ToolCallPart(*CALLS[len(outputs)])])
-        return pydantic_ai.ModelResponse([pydantic_ai.TextPart(" ".join(outputs))])
-
-    def leading(messages, _):
-        if returned(messages):
-            return pydantic_ai.ModelResponse([pydantic_ai.TextPart("done")])
-        return pydantic_ai.ModelResponse([pydantic_ai.ToolCallPart("delegate") for _ in "ab"])
-
     async def delegate(ctx: pydantic_ai.RunContext) -> str:
-        answers.append((await helper.run("Find it.", conversation_id=ctx.conversation_id)).output)
+        runs = [helper.run("Find it.", conversation_id=ctx.conversation_id) for _ in range(2)]
+        answers.extend(result.output for result in await asyncio.gather(*runs))
         return "done"
 
     async with open_host() as host:
-        ours = [BackgroundCompaction(host, recall=True)]
-        helper = pydantic_ai.Agent(FunctionModel(working), tools=tools, capabilities=ours)
-        lead = pydantic_ai.Agent(FunctionModel(leading), tools=[delegate], capabilities=ours)
+        recalling = [BackgroundCompaction(host, recall=True)]
+        helper = pydantic_ai.Agent(FunctionModel(working), tools=tools, capabilities=recalling)
+        calls = {"tools": [delegate]} if caller == "tool" else {"output_type": delegate}
+        ours = [BackgroundCompaction(host)]
+        lead = pydantic_ai.Agent(FunctionModel(leading), capabilities=ours, **calls)
         await lead.run("Go.", conversation_id="c")
         assert len(await host.sessions(prefix="c/")) == 2
     assert_each_found_only_its_own(answers)
+
+
+@pytest.mark.parametrize("framework", ["LangChain", "pydantic-ai"])
+async def test_runs_that_are_given_one_id_never_recall_each_others_text(
+    open_host, tools, framework
+):
+    async def run():
+        if framework == "LangChain":
+            ours = [CompactionMiddleware(host, recall=True)]
+            agent = create_agent(Scripted(), list(map(tool, tools)), middleware=ours)
+            config = {"configurable": {"thread_id": "t"}}
+            return (await agent.ainvoke({"messages": ["Find it."]}, config))["messages"][-1].text
+        ours = [BackgroundCompaction(host, recall=True)]
+        agent = pydantic_ai.Agent(FunctionModel(working), tools=tools, capabilities=ours)
+        return (await agent.run("Find it.", conversation_id="c")).output
+
+    async with open_host() as host:
+        answers = await asyncio.gather(run(), run())
+    assert sorted(("number0" in a, "number1" in a) for a in answers) == [(0, 1), (1, 0)]

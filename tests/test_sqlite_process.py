@@ -1,5 +1,6 @@
 """The child process that opens a SQLite file: how it starts, what it survives, and how it ends."""
 
+import asyncio
 import os
 import re
 import select
@@ -355,6 +356,26 @@ async def test_closing_does_not_leave_a_stopped_child_behind(sqlite_path):
             os.kill(child, signal.SIGSTOP)
             scope.cancel()
             await anyio.sleep_forever()
+    await until(lambda: not os.path.exists(f"/proc/{child}"))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_host_that_is_cancelled_again_and_again_as_it_opens_leaves_no_child(sqlite_path):
+    started, may_return = threading.Event(), threading.Event()
+
+    class Slow(SQLiteStore):
+        def open(self):
+            super().open()
+            started.set()
+            may_return.wait()
+
+    host = Coordinator(Slow(sqlite_path))
+    opening = asyncio.create_task(host.__aenter__())
+    await until(started.is_set)
+    [child] = children(sqlite_path)
+    while opening.cancel():
+        await anyio.lowlevel.checkpoint()
+    may_return.set()
     await until(lambda: not os.path.exists(f"/proc/{child}"))
 
 

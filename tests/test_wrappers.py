@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from coordinator import AnthropicCompactor, OpenAICompactor, SummaryCompactor
 from coordinator.testing import function_call, message, texts
-from tests.sdk import MANAGED, runner, ways
+from tests.sdk import MANAGED, NEEDS_0_30, runner, ways
 from tests.support import chat, gather, user
 
 pytestmark = pytest.mark.anyio
@@ -89,7 +89,9 @@ class Registered(Passing):
 
 @on_asyncio
 @ways(*MANAGED)
-@pytest.mark.parametrize("wrap", [Frozen, Registered, lambda model: model])
+@pytest.mark.parametrize(
+    "wrap", [pytest.param(Frozen, marks=NEEDS_0_30), Registered, lambda model: model]
+)
 async def test_any_model_is_fitted_and_none_is_changed(open_host, service, client, run, wrap):
     model, states = wrap(OpenAIResponsesModel("m", client)), []
 
@@ -202,6 +204,12 @@ def on_the_class(way, wrapper, patch):
     patch.setattr(type(way.resource), way.method, around)
 
 
+def as_a_descriptor(way, wrapper, patch):
+    method = getattr(type(way.resource), way.method)
+    around = functools.partialmethod(lambda self, **k: wrapper(method.__get__(self), k))
+    patch.setattr(type(way.resource), way.method, around)
+
+
 def with_wrapt(way, wrapper, patch):
     method = vars(type(way.resource))[way.method]
     around = wrapt.FunctionWrapper(method, lambda wrapped, _, a, k: wrapper(wrapped, k))
@@ -209,7 +217,7 @@ def with_wrapt(way, wrapper, patch):
 
 
 @on_asyncio
-@pytest.mark.parametrize("install", [on_the_object, on_the_class, with_wrapt])
+@pytest.mark.parametrize("install", [on_the_object, on_the_class, as_a_descriptor, with_wrapt])
 async def test_what_a_wrapper_of_the_client_makes_is_sent(service, monkeypatch, way, go, install):
     replies = []
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from coordinator.agents import exchange
 from coordinator.agents.exchange import ModelExchange, digest
+from coordinator.agents.saved_runs import saved_run, settling_run, unsettled_items
 from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
@@ -70,7 +71,7 @@ class BareRun:
     session_id: str
     wrapper: Wrapper
     _task: asyncio.Task[Any] | None = attrs.Factory(asyncio.current_task)
-    _settling: RunState[Any] | None = attrs.Factory(exchange.settling_run)
+    _settling: RunState[Any] | None = attrs.Factory(settling_run)
 
     async def read(self, engine: Engine, limit: int | None) -> list[Any]:
         if self._settling is not None and limit is not None:
@@ -86,7 +87,7 @@ class BareRun:
 
     async def _read_end(self, engine: Engine, state: RunState[Any], count: int) -> list[Entry]:
         end = await last_originals(engine, self.session_id, count)
-        unsettled = await encode(exchange.unsettled_items(state), engine.limits)
+        unsettled = await encode(unsettled_items(state), engine.limits)
         if list(map(fingerprint, end[-len(unsettled) :])) == list(map(fingerprint, unsettled)):
             # The write has landed, so the Runner will go on to the model without another.
             read = self._progress.read or await self._resumed(engine, ())
@@ -126,8 +127,8 @@ class BareRun:
             refuse_to_go_on(cycle.cursor)
 
     async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
-        run_items = partial(exchange.run_items, self._settling)
-        cycle = await resume(engine, self.session_id, entries, run_items)
+        saved = None if self._settling is None else partial(saved_run, self._settling)
+        cycle = await resume(engine, self.session_id, entries, saved)
         had = sdk.history(cycle.cursor)
         cursor = replace(cycle.cursor, had=had)
         return Read(cycle.setup, cursor, Request(had, cursor.run.revision, 0, 0))
@@ -195,11 +196,9 @@ async def _fitted(cycle: Cycle) -> Read:
     cursor = cycle.cursor
     cycle.aim("", cursor.fixed, RESPONSES)
     tokens = cursor.gauge.tokens(tokens_of(cursor.had) + cursor.fixed)
-    if refused := suspected_uploads(cursor.reading):
-        cycle.cursor = replace(cycle.cursor, refused_uploads=refused)
-    if not (refused and cursor.head.runs.unanswered == 1) and (
-        limit := suspected_ceiling(cursor.reading, tokens)
-    ):
+    refused, may_be_to_blame = suspected_uploads(cursor.reading)
+    cycle.cursor = replace(cycle.cursor, refused_uploads=refused)
+    if not may_be_to_blame and (limit := suspected_ceiling(cursor.reading, tokens)):
         cycle.suspect(Trial(limit))
     request = await cycle.prepare(Draft(Way.SDK, cursor.had, has_request=False))
     cursor = cycle.cursor

@@ -13,12 +13,13 @@ straight on, such as a guardrail's or that of an agent used as a tool.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache
 from typing import Any
 
 from agents import Agent, Model, RunHooks
 from agents.lifecycle import RunHooksBase
 
+from coordinator.agents import private
 from coordinator.agents.model_call import ModelCall
 from coordinator.errors import TurnError
 from coordinator.runtime.managed import ManagedRun
@@ -84,19 +85,14 @@ class Interception(RunHooks[Any]):
 
 @cache
 def _wrap_model_lookup() -> None:
-    from agents.run_internal import run_loop
+    private.wrap("run_loop", "get_model", _model_or_stand_in)
 
-    loop: Any = run_loop
-    look_up = loop.get_model
 
-    @wraps(look_up)
-    def get_model(*args: Any, **options: Any) -> Any:
-        model, interception = look_up(*args, **options), _current.get()
-        if interception is None or issubclass(type(model), _StandIn):
-            return model
-        return interception.stand_in_for(model)
-
-    loop.get_model = get_model
+def _model_or_stand_in(look_up: Callable[..., Model], *args: Any, **options: Any) -> Any:
+    model, interception = look_up(*args, **options), _current.get()
+    if interception is None or issubclass(type(model), _StandIn):
+        return model
+    return interception.stand_in_for(model)
 
 
 class _StandIn:

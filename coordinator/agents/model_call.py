@@ -93,7 +93,7 @@ class ModelCall:
         model = self._model
         name = getattr(model, "model", None)
         name = name if isinstance(name, str) else type(model).__name__
-        key = model_key(getattr(model, "_client", model), name)
+        key = model_key(getattr(model, "_client", model), name, vars(self._settings))
         described = (getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS)
         fixed = fixed_tokens(self.instructions, *described)
         return await self._run.on_host(partial(self._run.prepare, self.input, key, fixed))

@@ -22,6 +22,7 @@ from agents.memory import OpenAIResponsesCompactionArgs
 from coordinator.agents import binding, exchange
 from coordinator.agents.bare import BareRun, Wrapper
 from coordinator.agents.interception import Interception
+from coordinator.agents.saved_runs import saved_run, watch_settling
 from coordinator.arguments import check_count
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.core import messages as m
@@ -50,6 +51,7 @@ class AgentSession:
         self._host = host
         inner = host.host if isinstance(host, BlockingCoordinator) else host
         self._session = inner.session(session_id)
+        watch_settling()
 
     async def run(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         """`Runner.run` on this session, with every request made to fit."""
@@ -76,7 +78,7 @@ class AgentSession:
         hooks = options.get("hooks") or RunHooks()
         if not isinstance(hooks, RunHooksBase):
             raise TypeError(f"hooks must be RunHooks, not {type(hooks).__name__}")
-        resumes = partial(exchange.run_items, input) if isinstance(input, RunState) else None
+        resumes = partial(saved_run, input) if isinstance(input, RunState) else None
         run = ManagedRun(self._session, self.session_settings, self._on_host, resumes)
         interception = Interception(run, hooks, partial(binding.bind_tool_call, self))
         with interception.applied():

@@ -40,7 +40,7 @@ class Target:
 
     @property
     def model_key(self) -> str:
-        return model_key(self.client, self.model)
+        return model_key(self.client, self.model, self.options)
 
     @property
     def grammars(self) -> int:

@@ -89,7 +89,7 @@ class ModelCall(Generic[Message]):
         self.model = model
         self._checksum = 0
         """Of the latest window. Zero if that was the whole history."""
-        self._dialect, self.session_id = dialect, session_id
+        self._dialect, self._session_id = dialect, session_id
         self._messages: list[Message] = []
         self._items: list[Item] = []
         self._asides: dict[int, list[Message]] = {}
@@ -105,12 +105,16 @@ class ModelCall(Generic[Message]):
     async def open(self, engine: Engine) -> None:
         self._mirror = await Mirror.open(
             engine,
-            self.session_id,
+            self._session_id,
             self._items,
             grammars=CHAT,
             model=self.model,
             fixed=self._fixed,
         )
+
+    @property
+    def digest(self) -> str:
+        return self._mirror.digest
 
     async def refused(self, error: Exception, engine: Engine) -> bool:
         """Whether there is now a smaller window to try."""

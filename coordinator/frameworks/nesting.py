@@ -5,7 +5,6 @@ turn to turn. Of those that one step of the outermost agent starts, only the fir
 Each of its siblings has a session to itself, since their histories will part.
 """
 
-import re
 import threading
 from hashlib import blake2b
 from typing import NamedTuple
@@ -30,10 +29,6 @@ def shared_name(parent_id: str, opening: str) -> str:
 
 def own_name(shared: str, run: NestedRun) -> str:
     return f"{shared}-{_digest(run.id)}"
-
-
-def is_own_name(session_id: str) -> bool:
-    return bool(re.search(r"/[0-9a-f]{16}-[0-9a-f]{16}$", session_id))
 
 
 def claim(shared: str, run: NestedRun) -> str:

@@ -18,15 +18,16 @@ from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
+from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.langchain.dialect import LangChain, with_results_apart
-from coordinator.recall.tools import TOOLS, Tool, answer
+from coordinator.recall.tools import TOOLS, Tool
 from coordinator.runtime.engine import Engine
 
 T = TypeVar("T")
 
-SESSION_STAMP = "coordinator_session"
-"""The key, in a reply's metadata, of the session that a run has apart from its siblings."""
+HISTORY_STAMP = "coordinator_history"
+"""The key, in the metadata of a reply that calls a recall tool, of the digest of its history."""
 
 
 class CompactionMiddleware(AgentMiddleware[Any, Any]):
@@ -79,8 +80,13 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
 
     def _recall_tool(self, tool: Tool) -> BaseTool:
         def asking(runtime: ToolRuntime[Any, Any], arguments: Mapping[str, object]) -> Any:
-            session_id = self._session_id(runtime.state)
-            return partial(answer, session_id=session_id, name=tool.name, arguments=arguments)
+            replies = (m for m in reversed(runtime.state["messages"]) if isinstance(m, AIMessage))
+            digest = next((reply.response_metadata.get(HISTORY_STAMP) for reply in replies), None)
+            shared, run = self._place(runtime.state)
+            # After an interrupt, the run may go on in a process that knows nothing of its siblings.
+            names = [shared] if run is None else [nesting.own_name(shared, run), shared]
+            session_ids = names if digest else [self._session_id(runtime.state)]
+            return partial(recall, session_ids, digest, tool.name, arguments)
 
         def run(runtime: ToolRuntime[Any, Any], **arguments: object) -> Any:
             return self._blocking(asking(runtime, arguments))
@@ -103,18 +109,23 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
 
     def _call(self, request: ModelRequest[Any]) -> ModelCall[BaseMessage]:
         model, system = request.model, request.system_message
-        session_id = self._session_id(request.state)
+        options = {**(getattr(model, "model_kwargs", None) or {}), **request.model_settings}
         client = getattr(model, "root_async_client", None) or getattr(model, "_async_client", None)
         name = getattr(model, "model_name", None) or getattr(model, "model", None)
         return ModelCall(
             LangChain(chains=bool(getattr(model, "use_previous_response_id", False))),
-            session_id,
+            self._session_id(request.state),
             with_results_apart(request.messages),
-            model_key(client, name) if isinstance(name, str) else None,
+            model_key(client, name, options) if isinstance(name, str) else None,
             estimate([system.content if system else "", *map(_outline, request.tools)]),
         )
 
     def _session_id(self, state: Mapping[str, Any]) -> str:
+        shared, run = self._place(state)
+        return shared if run is None else nesting.claim(shared, run)
+
+    def _place(self, state: Mapping[str, Any]) -> tuple[str, nesting.NestedRun | None]:
+        """The name that its session has from turn to turn, and the run if it is inside another."""
         config = get_config().get("configurable", {})
         if config.get("thread_id") in (None, ""):
             raise InvalidInput(
@@ -126,17 +137,11 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         # tasks' ids are new for each turn.
         *outer, _ = config.get("checkpoint_ns", "").split("|")
         if not outer:
-            return session_id
+            return session_id, None
         nodes = [step.partition(":")[0] for step in outer]
-        history = state["messages"]
-        shared = nesting.shared_name("/".join([session_id, *nodes]), LangChain().opening(history))
+        opening = LangChain().opening(state["messages"])
         run = nesting.NestedRun(config.get("checkpoint_map", {}).get("", ""), "|".join(outer))
-        # After an interrupt, the run may go on in a process that knows nothing of its siblings.
-        latest = next((m for m in reversed(history) if isinstance(m, AIMessage)), None)
-        own = nesting.own_name(shared, run)
-        if latest is not None and latest.response_metadata.get(SESSION_STAMP) == own:
-            return own
-        return nesting.claim(shared, run)
+        return nesting.shared_name("/".join([session_id, *nodes]), opening), run
 
 
 def _with_window(request: ModelRequest[Any], call: ModelCall[Any]) -> ModelRequest[Any]:
@@ -154,8 +159,8 @@ async def _accepted(
         return False
     if stamp := call.stamp_for(reply):
         reply.response_metadata[STAMP] = stamp
-    if nesting.is_own_name(call.session_id):
-        reply.response_metadata[SESSION_STAMP] = call.session_id
+    if any(asked["name"] == tool.name for asked in reply.tool_calls for tool in TOOLS):
+        reply.response_metadata[HISTORY_STAMP] = call.digest
     usage = reply.usage_metadata
     await call.answered(reply, usage["input_tokens"] if usage else 0, engine)
     return True

@@ -1,7 +1,8 @@
 """Send the session's window in place of the run's messages, which stay as they are."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -16,7 +17,12 @@ from pydantic_ai import (
     RunContext,
     Tool,
 )
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    WrapOutputProcessHandler,
+    WrapToolExecuteHandler,
+)
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.models import ModelRequestContext
 
@@ -27,14 +33,15 @@ from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
+from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.pydantic_ai.dialect import Piece, PydanticAI, messages_of, pieces_of
-from coordinator.recall.tools import TOOLS, answer
+from coordinator.recall.tools import TOOLS
 
 _DIALECT = PydanticAI()
 
 _callers: ContextVar[Mapping[str | None, str]] = ContextVar("callers", default=MappingProxyType({}))
-"""The conversations whose tools this code is running in, each with its outermost run's step."""
+"""The conversations whose tools or output functions this code runs in, with their outermost steps."""
 
 
 @dataclass
@@ -84,11 +91,12 @@ class BackgroundCompaction(AbstractCapability[Any]):
         )
 
     def _recall_function(self, name: str) -> Callable[..., Awaitable[str]]:
-        async def recall(ctx: RunContext[Any], /, **arguments: object) -> str:
-            ask = partial(answer, session_id=self._session_id(ctx), name=name, arguments=arguments)
+        async def function(ctx: RunContext[Any], /, **arguments: object) -> str:
+            digest = None if self._call is None else self._call.digest
+            ask = partial(recall, [self._session_id(ctx)], digest, name, arguments)
             return await on_host(self.host, ask)
 
-        return recall
+        return function
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
@@ -101,7 +109,8 @@ class BackgroundCompaction(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         client = getattr(request_context.model, "client", None)
-        call, model = self._call, model_key(client, request_context.model.model_name)
+        settings = request_context.model_settings or {}
+        call, model = self._call, model_key(client, request_context.model.model_name, settings)
         self._step = _now()
         retrying, self._retrying = self._retrying, False
         if call is None or not retrying or call.model != model:
@@ -142,9 +151,20 @@ class BackgroundCompaction(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
+        with self._as_caller(ctx):
+            return await handler(args)
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output: Any, handler: WrapOutputProcessHandler, **_: Any
+    ) -> Any:
+        with self._as_caller(ctx):
+            return await handler(output)
+
+    @contextmanager
+    def _as_caller(self, ctx: RunContext[Any]) -> Iterator[None]:
         token = _callers.set({ctx.conversation_id: self._step, **_callers.get()})
         try:
-            return await handler(args)
+            yield
         finally:
             _callers.reset(token)
 

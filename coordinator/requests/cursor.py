@@ -100,6 +100,8 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     gauge: Gauge
     newer: m.Reading | None = None
     """A later window that it has taken up."""
+    intact: bool = False
+    """It resumes a run that is not on record, but the session was found to have all its items."""
     model: str = ""
     """With its account: see `accounts.model_key`."""
     ceiling: Ceiling | None = None

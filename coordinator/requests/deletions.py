@@ -54,7 +54,8 @@ def _has_unknown_items(cursor: Cursor, draft: Draft) -> bool:
 
 
 def _cannot_tell(cursor: Cursor) -> bool:
-    return not cursor.reading.certain and bool(cursor.head.log.rewritten)
+    reading = cursor.reading
+    return not (reading.certain or cursor.intact) and bool(reading.head.log.rewritten)
 
 
 def _deleted(cursor: Cursor) -> Spans:
@@ -62,7 +63,11 @@ def _deleted(cursor: Cursor) -> Spans:
     log, run, newer = cursor.head.log, cursor.run, cursor.newer
     if log.rewritten <= max(run.revision, 0):
         return ()
-    held = spans.union(spans.within(cursor.reading.head.log.ids, stop=run.read), run.own)
-    if newer is not None:
-        held = spans.union(held, spans.within(newer.head.log.ids, stop=newer.head.checkpoints.cut))
-    return spans.minus(held, log.ids)
+    held = spans.of(entry.id for entry in cursor.had if entry.id)
+    if run.whole or cursor.reading.is_stale or spans.within(held, stop=0):
+        held = spans.union(held, spans.within(cursor.reading.head.log.ids, stop=run.read))
+        if newer is not None:
+            folded = spans.within(newer.head.log.ids, stop=newer.head.checkpoints.cut)
+            held = spans.union(held, folded)
+    dropped = cursor.reading.head.log.floor
+    return spans.minus(spans.within(held, max(dropped, 1)), log.ids)

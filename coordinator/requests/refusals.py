@@ -18,6 +18,7 @@ from coordinator.requests.sizing import SMALLEST_CEILING, Gauge, Trial
 
 FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
 """What is taken to fit, as a share of a refused request, when the refusal does not say."""
+DEATHS_BY_AN_UPLOAD = 2
 USUAL_ERROR = 2
 """Our estimate of text is seldom too low by more than this factor."""
 
@@ -63,15 +64,17 @@ class Refusal(NamedTuple):
         return [] if self.requested and self.requested <= expected else uploads(self.entries)
 
 
-def suspected_uploads(reading: Reading) -> Spans:
-    """For runs whose errors we never see: the uploads that no answered request has shown whole,
-    once a run has died of them."""
-    head = reading.head
-    previewed = spans.of(id for id, form in head.marks.forms.items() if form.ours)
-    unshown = spans.union(previewed, head.marks.unseen if head.runs.unanswered else ())
-    if not (unshown and reading.policy.shorten):
-        return ()
-    return spans.of(entry.id for entry in uploads(reading.entries, unshown))
+def suspected_uploads(reading: Reading) -> tuple[Spans, bool]:
+    """For runs whose errors we never see: the uploads to send as notices, and whether an upload
+    may yet explain the runs that have died. One death may have had any cause."""
+    marks, deaths = reading.head.marks, reading.head.runs.unanswered
+    left_out = spans.of(id for id, form in marks.forms.items() if form.ours)
+    if not (reading.policy.shorten and (deaths or left_out)):
+        return (), False
+    found = spans.of(e.id for e in uploads(reading.entries, spans.union(left_out, marks.unseen)))
+    new = spans.minus(found, left_out)
+    refused = found if deaths >= DEATHS_BY_AN_UPLOAD else spans.minus(found, new)
+    return refused, bool(new) and 0 < deaths <= DEATHS_BY_AN_UPLOAD
 
 
 def uploads(entries: Sequence[Entry], among: Spans = (LOWEST, HIGHEST)) -> list[Entry]:

@@ -45,8 +45,8 @@ class Runtime:
     async def run_in_store_thread(self, call: Callable[[], T], busy: bool = False) -> T:
         return await self.store_thread.run(call, busy)
 
-    def close(self) -> None:
-        self.store_thread.close()
+    def close(self, last: Callable[[], None] = lambda: None) -> None:
+        self.store_thread.close(last)
 
     async def compute(self, entries: Sequence[Entry], call: Callable[[], T]) -> T:
         """Do pure work on `entries`, in a thread if they are enough to hold up the loop."""

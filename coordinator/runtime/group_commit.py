@@ -54,7 +54,7 @@ class GroupCommit:
         self._sweeper = Sweeper(self.call)
         self._trouble = NO_ANSWER
         self._bell = runtime.new_bell()
-        self._closed = False
+        self._closed = self._store_closed = False
         self.writer = self._new_writer()
         self.commits = self.writes = self.conflicts = 0
 
@@ -96,9 +96,15 @@ class GroupCommit:
 
     async def close(self) -> None:
         with anyio.move_on_after(self._patience, shield=True) as wait:
-            await self._runtime.run_in_store_thread(self._store.close)
+            await self._runtime.run_in_store_thread(self.close_store)
         if wait.cancelled_caught:
             self._store.interrupt()
+
+    def close_store(self) -> None:
+        """On the store's thread. Only the first call does anything."""
+        if not self._store_closed:
+            self._store_closed = True
+            self._store.close()
 
     async def run(self) -> None:
         try:

@@ -23,7 +23,7 @@ from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.runtime.resuming import RunItems, last_originals, resume
+from coordinator.runtime.resuming import SavedRun, last_originals, resume
 from coordinator.splicing import Encoded
 
 T = TypeVar("T")
@@ -79,7 +79,11 @@ class ManagedRun:
     """
 
     def __init__(
-        self, session: PlainSession, settings: Any, on_host: OnHost, resumes: RunItems | None
+        self,
+        session: PlainSession,
+        settings: Any,
+        on_host: OnHost,
+        resumes: Callable[[], SavedRun] | None,
     ) -> None:
         self.session_id, self.session_settings = session.session_id, settings
         self.on_host = on_host
@@ -117,8 +121,7 @@ class ManagedRun:
         return await engine.runtime.compute(end, partial(items_of, end))
 
     async def _resume(self, engine: Engine, entries: Sequence[Entry]) -> Cycle:
-        run_items = self._resumes or list
-        return await self._adopt(await resume(engine, self.session_id, entries, run_items))
+        return await self._adopt(await resume(engine, self.session_id, entries, self._resumes))
 
     async def _adopt(self, cycle: Cycle) -> Cycle:
         cursor = cycle.cursor

@@ -84,6 +84,11 @@ class Mirror:
         draft = Draft(Way.FOLLOW, reading.entries, m.Verdict())
         return cls(cycle, draft, await cycle.prepare(draft))
 
+    @property
+    def digest(self) -> str:
+        """Of the history. The session has it for as long as no other is followed."""
+        return digest_of(self._cycle.cursor.reading.head)
+
     def items(self) -> list[Item]:
         return items_of(self._request.entries)
 
@@ -114,6 +119,10 @@ class Mirror:
             message = cursor.answered(request, all_shown(()), (), reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
                 await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
+
+
+def digest_of(head: Head) -> str:
+    return head.followed.digest.hex()[:32] if head.followed else ""
 
 
 class _History(NamedTuple):

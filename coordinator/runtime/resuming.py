@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
@@ -15,32 +17,66 @@ from coordinator.requests import sdk
 from coordinator.runtime.cycle import Cycle
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.runtime.reading import read_originals
+from coordinator.runtime.reading import read_everything, read_originals
 
-RunItems = Callable[[], list[Any]]
-"""Gives the run's question and all that it has made since, from the state that it resumes."""
+
+class SavedRun(NamedTuple):
+    """What a resumed run brings with it."""
+
+    input: list[Any]
+    """The history that it read, and then its question."""
+    made: list[Any]
+    unsettled: list[Any]
+    """Those of its items that may not be stored yet."""
+    handed_off: bool
+    """So a handoff's filter may have changed its input, and dropped some of what it made."""
 
 
 async def resume(
-    engine: Engine, session_id: str, entries: Sequence[Entry], run_items: RunItems
+    engine: Engine,
+    session_id: str,
+    entries: Sequence[Entry],
+    load_saved: Callable[[], SavedRun] | None,
 ) -> Cycle:
-    """`entries` are what the run goes on with.
-
-    An output whose call is stored shows that this is the run's session. But the Runner may have
-    held the call back, and the session may have been deleted and made again meanwhile. Then the
-    session must hold something else of the run's.
-    """
+    """`entries` are what the run goes on with."""
     cycle = await Cycle.start(engine, session_id, m.Resume(entries))
     reading = cycle.cursor.reading
-    if sdk.has_orphans(entries) or reading.head.log.dropped or not (items := run_items()):
+    if load_saved is None:
         return cycle
-    wanted = set(map(fingerprint, await encode(items, engine.limits)))
-    if not _holds_any(reading.entries, wanted, reading.certain):
-        _, originals = await read_originals(engine.store, session_id, lambda head: head.log.ids)
-        search = partial(_holds_any, originals, wanted, reading.certain)
-        if not await engine.runtime.compute(originals, search):
-            raise SessionCleared("the run that this resumes is no longer in the session")
+    # An output whose call is stored shows that this is the run's session. But the Runner may have
+    # held the call back, and the session may have been deleted and made again meanwhile.
+    if not (sdk.has_orphans(entries) or await _belongs(cycle, load_saved())):
+        raise SessionCleared("the run that this resumes is no longer in the session")
+    if not reading.certain and reading.head.log.rewritten:
+        cycle.cursor = replace(cycle.cursor, intact=await _is_intact(cycle, load_saved(), entries))
     return cycle
+
+
+async def _belongs(cycle: Cycle, saved: SavedRun) -> bool:
+    """Whether the session holds the run's question, or something that the run has made."""
+    engine, reading = cycle.engine, cycle.cursor.reading
+    wanted = await _fingerprints(engine, [*saved.input[-1:], *saved.made])
+    cannot_tell = reading.head.log.dropped or (saved.handed_off and reading.head.runs.pauses)
+    if cannot_tell or not wanted or _holds_any(reading.entries, wanted, reading.certain):
+        return True
+    _, originals = await read_originals(engine.store, cycle.session_id, lambda head: head.log.ids)
+    search = partial(_holds_any, originals, wanted, reading.certain)
+    return await engine.runtime.compute(originals, search)
+
+
+async def _is_intact(cycle: Cycle, saved: SavedRun, entries: Sequence[Entry]) -> bool:
+    """Whether the session still has all that the run holds, though we have no record of the run."""
+    engine = cycle.engine
+    held = await _fingerprints(engine, [*saved.input, *saved.made])
+    held -= await _fingerprints(engine, saved.unsettled)
+    rows = (await read_everything(engine.store, cycle.session_id)).rows.values()
+    known = [*entries, *(row for row in rows if isinstance(row, Entry))]
+    return await engine.runtime.compute(known, lambda: held.issubset(map(fingerprint, known)))
+
+
+async def _fingerprints(engine: Engine, items: list[Any]) -> set[bytes]:
+    entries = await encode(items, engine.limits)
+    return await engine.runtime.compute(entries, lambda: set(map(fingerprint, entries)))
 
 
 def _holds_any(stored: Sequence[Entry], wanted: set[bytes], on_record: bool) -> bool:

@@ -23,6 +23,7 @@ class StoreThread:
         self._calls: dict[Reply[Any], Callable[[], Any]] = {}
         self._thread: threading.Thread | None = None
         self._sent = self._finished = 0
+        self._last: Callable[[], None] = lambda: None
         self._handover = threading.Lock()
         self.store_hands_back = False
         """It calls `hand_back` once its request is on its way. Otherwise we do as it starts."""
@@ -55,7 +56,9 @@ class StoreThread:
         if self._handover.locked():
             self._handover.release()
 
-    def close(self) -> None:
+    def close(self, last: Callable[[], None]) -> None:
+        """The thread ends with `last`, which no cancellation can drop."""
+        self._last = last
         self._replies.put(None)
 
     def _serve(self) -> None:
@@ -63,6 +66,8 @@ class StoreThread:
             if not self.store_hands_back:
                 self.hand_back()
             self._answer(reply)
+        with suppress(Exception):  # nobody is left to tell
+            self._last()
 
     def _answer(self, reply: Reply[Any]) -> None:
         deliver: Callable[[Any], None]

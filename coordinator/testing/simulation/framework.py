@@ -13,6 +13,7 @@ from coordinator.errors import SessionCleared
 from coordinator.grammars.payloads import item_of
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.managed import ManagedRun
+from coordinator.runtime.resuming import SavedRun
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.names import Item, Name, Names, group, items, names_of, sendable
@@ -66,8 +67,12 @@ class _Runner:
         run = self._run
         run.visit, run.resumed = visit, True
         run.view = attrs.evolve(run.view, had_items=False, resumes=call)
-        self._managed = ManagedRun(visit.session, None, self._on_host, resumes=list)
+        self._managed = ManagedRun(visit.session, None, self._on_host, self._saved)
         self._world.history.counts["run resumed"] += 1
+
+    def _saved(self) -> SavedRun:
+        asked = names_of(self._history).index(self._run.question) + 1
+        return SavedRun(self._history[:asked], self._history[asked:], [], handed_off=False)
 
     async def write(self, names: Names) -> None:
         run, details, self._exchange = self._run, self._exchange, {}
