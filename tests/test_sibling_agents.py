@@ -60,16 +60,21 @@ def assert_each_found_only_its_own(answers):
 
 class Scripted(BaseChatModel):
     _llm_type = "scripted"
+    persists: bool = True
 
     def bind_tools(self, tools, **options):
         return self
 
     def _generate(self, messages, *args, **options):
         outputs = [message.text for message in messages if message.type == "tool"]
+        if self.persists:
+            outputs = [text for text in outputs if "Call this tool again" not in text]
         reply = AIMessage(" ".join(outputs))
         if len(outputs) < len(CALLS):
             name, args = CALLS[len(outputs)]
-            reply = AIMessage("", tool_calls=[{"id": name, "name": name, "args": args}])
+            reply = AIMessage(
+                "", tool_calls=[{"id": str(len(messages)), "name": name, "args": args}]
+            )
         return ChatResult(generations=[ChatGeneration(message=reply)])
 
 
@@ -96,15 +101,16 @@ async def test_langgraph_siblings(open_host, tools, saver):
     assert_each_found_only_its_own([message.text for message in state["messages"][1:]])
 
 
-@pytest.mark.parametrize("order", [list, reversed])
-async def test_langgraph_siblings_that_resume_in_another_process(open_host, tools, order):
+@pytest.mark.parametrize("first", [0, -1])
+async def test_langgraph_siblings_that_resume_in_another_process(open_host, tools, first):
     config, saver = {"configurable": {"thread_id": "t"}}, InMemorySaver()
     approval = HumanInTheLoopMiddleware({"search_history": True})
     async with open_host() as host:
         graph = fanning_out(host, tools, saver, approval)
         state = await graph.ainvoke({"messages": [HumanMessage("Find it.")]}, config)
         nesting._holders.clear()  # as a new process would have it
-        for paused in order(state["__interrupt__"]):
+        while waiting := state.get("__interrupt__"):
+            paused = waiting[first]
             approve = Command(resume={paused.id: {"decisions": [{"type": "approve"}]}})
             state = await graph.ainvoke(approve, config)
     assert_each_found_only_its_own([message.text for message in state["messages"][1:]])
@@ -155,7 +161,7 @@ async def test_runs_that_are_given_one_id_never_recall_each_others_text(
     async def run():
         if framework == "LangChain":
             ours = [CompactionMiddleware(host, recall=True)]
-            agent = create_agent(Scripted(), list(map(tool, tools)), middleware=ours)
+            agent = create_agent(Scripted(persists=False), list(map(tool, tools)), middleware=ours)
             config = {"configurable": {"thread_id": "t"}}
             return (await agent.ainvoke({"messages": ["Find it."]}, config))["messages"][-1].text
         ours = [BackgroundCompaction(host, recall=True)]

@@ -127,8 +127,9 @@ class Reading(Value, frozen=True):
     lead: Sequence[Entry] = ()
     """The start of a response that the read limit cut into."""
     certain: bool = True
-    """False for a resumed run whose read is not on record, or held an item that was deleted since.
-    It may have another history than this one."""
+    """False for a resumed run whose read is not on record: it may never have had this history."""
+    doubtful: bool = False
+    """It resumes a run whose own copy of the history may hold an item that has been deleted."""
     memo: dict[Hashable, Any] = {}
     """Work that the runs of one window share."""
 

@@ -47,13 +47,15 @@ def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     links = {link for call, output, link in pairs.answered if call < len(window) <= output}
     its_own = (p for p in reversed(head.runs.pauses) if _is_resumed_by(p, links))
     pause = next(its_own, None)
-    if pause is None or _may_hold_deleted(pause, head, window):
+    if pause is None:
         run = Run(head.incarnation, -1, head.end, whole=True)
-        return m.Reading(head, run, window, policy, certain=False)
+        return m.Reading(
+            head, run, window, policy, certain=False, doubtful=bool(head.log.rewritten)
+        )
     # A newer checkpoint may hold items in another form than the run had them in.
     same = pause.run.revision == head.log.revision
     had = [e for e in window if spans.holds(pause.had, e.id) and (same or e.id == e.key)]
-    return m.Reading(head, pause.run, had, policy)
+    return m.Reading(head, pause.run, had, policy, doubtful=_may_hold_deleted(pause, head, window))
 
 
 def _is_resumed_by(pause: Pause, links: set[str]) -> bool:
@@ -202,7 +204,11 @@ def _pauses(
     pauses = [p for p in known if p.run.own[:1] != run.own[:1] and links.isdisjoint(p.links)]
     if new is not None:
         revised = replace(run, revision=new.run.revision)
-        pauses.append(Pause(new.links, revised, spans.union(new.had, run.own)))
+        had = spans.union(new.had, run.own)
+        for earlier in known:  # the run's own copy keeps what was deleted during an earlier pause
+            if earlier.run.own[:1] == run.own[:1]:
+                had = spans.union(had, earlier.had)
+        pauses.append(Pause(new.links, revised, had))
     if len(pauses) > RECENT_PAUSES:  # one that waits on no call has most likely died
         pauses.remove(next((pause for pause in pauses[:-1] if not pause.links), pauses[0]))
     return tuple(pauses)

@@ -41,7 +41,7 @@ from coordinator.recall.tools import TOOLS
 _DIALECT = PydanticAI()
 
 _callers: ContextVar[Mapping[str | None, str]] = ContextVar("callers", default=MappingProxyType({}))
-"""The conversations whose tools or output functions this code runs in, with their outermost steps."""
+"""The conversations whose tools or output functions this code runs in, and their runs' steps."""
 
 
 @dataclass

@@ -100,8 +100,6 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     gauge: Gauge
     newer: m.Reading | None = None
     """A later window that it has taken up."""
-    intact: bool = False
-    """It resumes a run that is not on record, but the session was found to have all its items."""
     model: str = ""
     """With its account: see `accounts.model_key`."""
     ceiling: Ceiling | None = None
@@ -134,7 +132,9 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def holds_deleted(self) -> bool:
-        return 0 <= self.revision < self.head.log.rewritten
+        """A resumed run that is not on record has no revision, so that of its reading counts."""
+        read_at = self.reading.head.log.revision if self.revision < 0 else self.revision
+        return read_at < self.head.log.rewritten
 
     def taking_up(self, reading: m.Reading) -> Self:
         if self.run.incarnation not in (0, reading.run.incarnation):

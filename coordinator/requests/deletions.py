@@ -33,7 +33,7 @@ def refuse_to_go_on(cursor: Cursor) -> None:
     """Before a request that we will not see, which holds all that the run has."""
     if cursor.was_cleared:
         raise SessionCleared(_CLEARED)
-    if _cannot_tell(cursor) or _deleted(cursor):
+    if cursor.reading.doubtful or _deleted(cursor):
         raise HistoryChanged(_CHANGED)
 
 
@@ -42,7 +42,7 @@ def _unaccounted_for(cursor: Cursor, draft: Draft) -> bool:
     if draft.way is not Way.SDK:
         return False  # nothing comes between a turn's entries and its draft
     if not (deleted := _deleted(cursor)) or cursor.reading.is_stale:
-        return bool(deleted) or _cannot_tell(cursor)
+        return bool(deleted) or cursor.reading.doubtful
     absent = {entry.id for entry in cursor.had} - {entry.id for entry in draft.entries}
     return any(id < 0 or spans.holds(deleted, id) for id in absent)
 
@@ -51,11 +51,6 @@ def _has_unknown_items(cursor: Cursor, draft: Draft) -> bool:
     """Those are where its text may be: a filter or a handoff can put one item into another, and a
     resumed run brings items that we no longer recognise."""
     return not set(map(fingerprint, cursor.had)).issuperset(map(fingerprint, draft.entries))
-
-
-def _cannot_tell(cursor: Cursor) -> bool:
-    reading = cursor.reading
-    return not (reading.certain or cursor.intact) and bool(reading.head.log.rewritten)
 
 
 def _deleted(cursor: Cursor) -> Spans:

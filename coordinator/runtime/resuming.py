@@ -47,8 +47,8 @@ async def resume(
     # held the call back, and the session may have been deleted and made again meanwhile.
     if not (sdk.has_orphans(entries) or await _belongs(cycle, load_saved())):
         raise SessionCleared("the run that this resumes is no longer in the session")
-    if not reading.certain and reading.head.log.rewritten:
-        cycle.cursor = replace(cycle.cursor, intact=await _is_intact(cycle, load_saved(), entries))
+    if reading.doubtful and await _is_intact(cycle, load_saved(), entries):
+        cycle.cursor = replace(cycle.cursor, reading=replace(reading, doubtful=False))
     return cycle
 
 
@@ -65,7 +65,7 @@ async def _belongs(cycle: Cycle, saved: SavedRun) -> bool:
 
 
 async def _is_intact(cycle: Cycle, saved: SavedRun, entries: Sequence[Entry]) -> bool:
-    """Whether the session still has all that the run holds, though we have no record of the run."""
+    """Whether the session still has all that the run holds."""
     engine = cycle.engine
     held = await _fingerprints(engine, [*saved.input, *saved.made])
     held -= await _fingerprints(engine, saved.unsettled)
