@@ -10,6 +10,7 @@ from agents import (
     Agent,
     AgentsException,
     GuardrailFunctionOutput,
+    ModelSettings,
     OpenAIResponsesModel,
     RunConfig,
     SessionSettings,
@@ -183,4 +184,28 @@ async def test_a_summary_that_a_resumed_run_hides_stays_hidden(open_host, servic
         await run(host, agent, state, run_config=RunConfig(call_model_input_filter=hide))
         await session.compact()
     assert "compaction" not in kinds(service.requests("create")[-1]["input"])
+    assert "compaction" not in kinds(service.requests("compact")[-1]["input"])
+
+
+@ways(*MANAGED, *BARE)
+async def test_a_server_side_summary_that_its_own_run_hides_stays_hidden(
+    open_host, service, agent, run
+):
+    hide = model_filter(lambda items: [i for i in items if i.get("type") != "compaction"])
+    managed = [{"type": "compaction", "compact_threshold": 50}]
+
+    def only_at_first(data):
+        if service.calls["create"]:
+            data.agent.model_settings = ModelSettings()
+        return hide(data)
+
+    agent = agent.clone(model_settings=ModelSettings(context_management=managed))
+    service.script([function_call("lookup")])
+    async with open_host() as host:
+        await run(
+            host, agent, "go " * 99, run_config=RunConfig(call_model_input_filter=only_at_first)
+        )
+        status = await host.session("s").status()
+        await host.session("s").compact()
+    assert (status.checkpoints, status.withheld) == (1, 1)
     assert "compaction" not in kinds(service.requests("compact")[-1]["input"])

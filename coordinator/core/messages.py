@@ -164,6 +164,8 @@ class Verdict(Value, frozen=True):
     """It also saw nothing else, and in order."""
     blind: bool = False
     """We could not see the request."""
+    hid_own_summary: bool = False
+    """It lacked or changed the run's own server-side summary, which the run holds without an id."""
 
 
 class Measure(Value, frozen=True):
@@ -185,8 +187,12 @@ class Recorded(Value, frozen=True):
     """As stored, with their ids."""
     response: ResponseRef | None = None
     """What the response holds, if it could be compacted by id."""
-    checkpointed: bool = False
-    """The run's own server-side compaction was applied."""
+    summary_ids: Spans = ()
+    """Of the run's own server-side compaction, if it was applied."""
+
+    @property
+    def checkpointed(self) -> bool:
+        return bool(self.summary_ids)
 
 
 class Added(Message[Recorded], frozen=True):

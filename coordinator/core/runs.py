@@ -116,8 +116,10 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
     response = None
     if message.summary is not None:
         before, summary = message.summary
+        made = state.head.checkpoints.last_made
         if verdict.faithful and _fold(state, run, first + before, summary, holds, context):
-            return m.Recorded(state.head, run, stored, checkpointed=True)
+            summary_ids = (state.head.checkpoints.last_made, made)
+            return m.Recorded(state.head, run, stored, summary_ids=summary_ids)
         context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
     elif current and own == run.own and not (message.measure.shortened or open_calls(stored)):
         response = ResponseRef(message.response_id or "", holds, verdict.exact)

@@ -79,6 +79,7 @@ def _verdict(
         forms=[entry for entry in (*forms, *previews) if entry.id],
         faithful=faithful and not previews,
         exact=exact and faithful and not previews,
+        hid_own_summary=any(e.kind is Kind.COMPACTION and not e.id for e in (*hidden, *forms)),
     )
 
 

@@ -100,6 +100,8 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     gauge: Gauge
     newer: m.Reading | None = None
     """A later window that it has taken up."""
+    summary_ids: spans.Spans = ()
+    """What the session calls the run's latest server-side summary."""
     model: str = ""
     """With its account: see `accounts.model_key`."""
     ceiling: Ceiling | None = None
@@ -148,7 +150,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             written.insert(summary[0], replace(summary[1], id=NO_ID))
         run, head = replace(recorded.run, revision=self.run.revision), recorded.head
         grammars = self.grammars & head.log.grammars or self.grammars
-        return replace(self, run=run, head=head, had=[*self.had, *written], grammars=grammars)
+        had, summary_ids = [*self.had, *written], recorded.summary_ids or self.summary_ids
+        return replace(
+            self, run=run, head=head, had=had, grammars=grammars, summary_ids=summary_ids
+        )
 
     def valid(self, draft: Draft) -> list[Entry]:
         """The draft as it can be sent, whatever its size."""
@@ -286,6 +291,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         verdict = replace(
             verdict,
             shown=shown,
+            hidden=spans.union(verdict.hidden, self.summary_ids * verdict.hid_own_summary),
             faithful=verdict.faithful and whole,
             exact=verdict.exact and whole and self.newer is None,
         )
