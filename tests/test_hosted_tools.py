@@ -67,6 +67,7 @@ async def with_pydantic_ai(host, claude):
 
 
 @pytest.mark.parametrize("take_turn", [with_respond, with_langchain, with_pydantic_ai])
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # LangChain's, for MCP blocks
 @pytest.mark.parametrize("blocks", [MAILED, SEARCHED])
 async def test_a_reply_that_ran_out_of_context_after_a_hosted_tool_is_kept(
     open_host, service, monkeypatch, take_turn, blocks
