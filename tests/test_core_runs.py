@@ -116,6 +116,15 @@ def test_a_verdict_need_not_wait_for_a_write():
     assert core.head == head
 
 
+def test_a_limit_that_is_on_trial_holds_for_its_order_and_is_not_stored():
+    core = Core("u1 a2 u3 a4")
+    core.send(m.Judged(core.begin().run, m.Verdict(shown=(1, 5)), m.Measure(), True, 40))
+    assert core.events() == [Due("s", replace(m.URGENT, context_tokens=40), 40)]
+    assert core.status.context_tokens is None
+    assert core.plan() is Reason.BELOW_TRIGGER
+    assert core.plan(replace(m.AUTOMATIC, context_tokens=40)) == "u1 a2"
+
+
 def test_a_response_id_is_kept_only_while_it_describes_the_window():
     core = Core("u1")
     assert core.turn("a2").response == ResponseRef("", (LOWEST, 3), True)
@@ -290,6 +299,47 @@ def test_a_resumed_run_that_is_not_on_record_is_not_trusted():
     assert not resume(Core("o1"), "c3 o3").certain
 
 
+@pytest.mark.parametrize(
+    ("limit", "erased", "doubtful"),
+    [(None, "u1", True), (None, "a2", True), (None, "u5", False), (1, "u5", True)],
+)
+def test_a_resumed_run_is_doubted_if_it_may_hold_what_was_erased(limit, erased, doubtful):
+    core = Core("u1 a2")
+    pause_on(core, "u3 c4", limit)
+    core.add("u5")
+    assert not resume(core, "o4").doubtful
+    core.send(m.Erase(core.id(erased)))
+    assert resume(core, "o4").doubtful is doubtful
+
+
+def test_what_was_folded_under_a_paused_run_is_not_taken_for_deleted():
+    core = Core("u1 a2")
+    core.compact("S3")
+    pause_on(core, "u4 c5")
+    core.turn("u6 a7")
+    core.compact("S8")
+    core.add("u9")
+    core.send(m.Pop())
+    assert not resume(core, "o5").doubtful
+
+
+def test_a_run_is_still_doubted_after_it_pauses_again():
+    core = Core("u1 a2")
+    pause_on(core, "u3 c4")
+    core.send(m.Erase(core.id("u1")))
+    reading = resume(core, "o4")
+    still_there = (core.id("a2"), core.head.end)
+    Run(core, reading).write("o4 c5", Pause(("function_call:5",), reading.run, still_there))
+    assert resume(core, "o5").doubtful
+
+
+def test_a_run_that_is_not_on_record_is_doubted_after_any_deletion():
+    core = Core("u1 c2 u3")
+    assert not resume(core, "o2").doubtful
+    core.send(m.Pop())
+    assert resume(core, "o2").doubtful
+
+
 def test_a_run_cannot_resume_on_a_call_that_is_gone():
     with pytest.raises(InvalidInput, match="never held"):
         resume(Core("u1"), "o2")
@@ -327,6 +377,7 @@ def test_a_summary_within_a_response_becomes_the_checkpoint_and_carries_what_is_
     assert (recorded.checkpointed, recorded.head) == (True, core.head)
     assert (names(recorded.entries), recorded.run.own) == ("u4 a5", (4, 6))
     assert core.window == "d1 S9 u2 a5"
+    assert recorded.summary_ids == (core.id("S9"), 0)
     assert core.events() == [CompactionApplied("s", None, 4, 50, 40, NO_USAGE)]
     assert summarising(core.begin(), "a6", 0).checkpointed
 
