@@ -288,10 +288,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         entries, summary = split_summary(before, reply.entries)
         shown = spans.add(verdict.shown, UNSAVED + len(before), UNSAVED + len(entries))
         whole = self.run.whole and not request.is_partial
+        hidden_summary = self.summary_ids if verdict.hid_own_summary else ()
         verdict = replace(
             verdict,
             shown=shown,
-            hidden=spans.union(verdict.hidden, self.summary_ids * verdict.hid_own_summary),
+            hidden=spans.union(verdict.hidden, hidden_summary),
             faithful=verdict.faithful and whole,
             exact=verdict.exact and whole and self.newer is None,
         )
