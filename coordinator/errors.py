@@ -48,8 +48,8 @@ class SessionCleared(CoordinatorError):
 
 
 class HistoryChanged(CoordinatorError):
-    """An item that the run holds was deleted, and its next request would have sent it again. What
-    the run had done until then is stored."""
+    """An item that the run holds was deleted: a turn's question, or one that the run's next request
+    would have sent again. The run's earlier writes stand."""
 
 
 class OriginalsDropped(CoordinatorError):

@@ -13,7 +13,7 @@ from coordinator.apis.sending import Api, Target
 from coordinator.compactors.api import is_unreadable
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.log import refuse_if_followed
+from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
 from coordinator.errors import ContextOverflow, CoordinatorError, TurnError, UnreadableSummary
 from coordinator.events import ReasoningDropped
 from coordinator.grammars.anthropic import prefix_of
@@ -61,6 +61,8 @@ class Turn:
         """Once we send the requests ourselves, so that no filter can come after us."""
         self._leave: Callable[[], None] | None = None
         self._unsaved: list[Entry] = []
+        self._question: spans.Spans = ()
+        """The ids of the turn's input, once that is stored."""
         self._asked: Hashable = None
         """Stands for the turn's input, so that a retry of it can be recognised."""
         self._cycle: Cycle | None = None
@@ -144,7 +146,7 @@ class Turn:
 
         Outputs in `sent` that answer this turn's calls are stored too. Nothing else that it adds
         is, and history that it leaves out is marked as withheld. Raises `SessionCleared` if the
-        session was cleared since the turn began.
+        session was cleared since the turn began, and `HistoryChanged` if its question was deleted.
         """
         engine, cycle, answer = self._engine(), self._open(), read_reply(response)
         if self._handed is cycle.cursor.newer:
@@ -182,6 +184,8 @@ class Turn:
         """Send `input` and record the reply. If it is too long, make it fit and try again."""
         target, cycle = Target.of(client, api, model, options), self._open()
         await cycle.refresh()
+        if not cycle.cursor.was_cleared:  # `prepare` reports that
+            refuse_if_question_deleted(cycle.cursor.head, self._question)
         cycle.suspect(None)  # it was for a request of the caller's own, to a model of its choice
         return await self._respond(target)
 
@@ -228,13 +232,15 @@ class Turn:
             engine.listener.emit(ReasoningDropped(self._session_id, count, reason))
 
     async def _write(self, message: m.Added | m.Answered) -> None:
-        cycle = self._open()
+        cycle, input_count = self._open(), len(self._unsaved)
         self._unsaved, self._next = [], None
         try:
-            await cycle.write(message)
+            recorded = await cycle.write(replace(message, question=self._question))
         except BaseException:
             self._cycle = None  # we no longer know what the session holds of this turn
             raise
+        if input_count:
+            self._question = spans.of(entry.id for entry in recorded.entries[:input_count])
 
     def _aim(self) -> None:
         cycle, target = self._open(), self._target

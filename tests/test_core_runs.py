@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from coordinator import InvalidInput, Reason, SessionCleared
+from coordinator import HistoryChanged, InvalidInput, Reason, SessionCleared
 from coordinator.core import messages as m
 from coordinator.core.context import Due
 from coordinator.core.records import Ceiling, Pause, ResponseRef, Size
@@ -338,6 +338,19 @@ def test_a_run_that_is_not_on_record_is_doubted_after_any_deletion():
     assert not resume(core, "o2").doubtful
     core.send(m.Pop())
     assert resume(core, "o2").doubtful
+
+
+def test_a_write_is_refused_if_its_question_was_deleted_but_not_if_it_was_dropped():
+    core = Core("u1 a2")
+    core.compact("S3")
+    core.send(m.DropOriginals())
+    run = core.begin()
+    run.write("u4")
+    core.send(m.Added(run.run, entries("a5"), question=(1, 2, 3, 4)))
+    core.send(m.Erase(core.id("u4")))
+    with pytest.raises(HistoryChanged, match="question"):
+        core.send(m.Added(run.run, entries("a6"), question=(3, 4)))
+    assert core.window == "S3 a5"
 
 
 def test_a_run_cannot_resume_on_a_call_that_is_gone():

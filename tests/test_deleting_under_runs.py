@@ -20,7 +20,13 @@ from agents import (
     output_guardrail,
 )
 
-from coordinator import CoordinatorError, SessionCleared, StoreError, StoreUnavailable
+from coordinator import (
+    CoordinatorError,
+    HistoryChanged,
+    SessionCleared,
+    StoreError,
+    StoreUnavailable,
+)
 from coordinator.agents import AgentSession
 from coordinator.testing import Fault, folded_texts, function_call, message, texts
 from tests.databases import Watched
@@ -175,6 +181,22 @@ async def test_an_erased_item_that_a_handoff_has_quoted_stops_the_run(
     assert service.calls["create"] == 2
 
 
+@ways("run")  # a streamed run stores its question only after the filter
+async def test_an_old_message_is_not_kept_whole_for_a_deleted_question(
+    open_host, service, agent, run
+):
+    async def take_back(data):
+        assert await session.pop_item() == user("q")
+        return data.model_data
+
+    service.context_tokens = 1_000
+    async with open_host(compactor=None) as host:
+        session = host.session("s")
+        await session.add_items([user("long " * 2_000)])
+        await run(host, agent, "q", run_config=RunConfig(call_model_input_filter=take_back))
+        assert len(await session.transcript()) == 2
+
+
 @every_way
 async def test_deleting_what_the_run_never_had_does_not_stop_it(open_host, service, agent, run):
     @function_tool
@@ -193,6 +215,38 @@ async def test_deleting_what_the_run_never_had_does_not_stop_it(open_host, servi
         await session.add_items([user("again")])
         await session.pop_item()
         assert await outcome_of(run(host, agent, state)) == "done"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("deletion", ["erase", "truncate"])
+@pytest.mark.parametrize("next_step", ["add_items", "respond", "record"])
+async def test_a_turn_ends_when_its_question_is_deleted(
+    open_host, service, client, deletion, next_step
+):
+    service.script([function_call("lookup")])
+    async with open_host() as host, open_host() as other:
+        session = host.session("s")
+        await session.add_items(chat(1))
+        async with session.turn(SECRET) as turn:
+            asked = (await turn.respond(client, model="m")).output[0]
+            result = {"type": "function_call_output", "call_id": asked.call_id, "output": "found"}
+            if next_step != "add_items":
+                await turn.add_items([result])
+            if next_step == "record":
+                sent = turn.input
+                answer = await client.responses.create(model="m", input=sent)
+            await DELETIONS[deletion](other)
+            left, requests = await session.transcript(), service.calls["create"]
+            with pytest.raises(HistoryChanged, match="question"):
+                if next_step == "add_items":
+                    await turn.add_items([result])
+                elif next_step == "respond":
+                    await turn.respond(client, model="m")
+                else:
+                    await turn.record(answer, sent=sent)
+        assert (await session.transcript(), service.calls["create"]) == (left, requests)
+        await session.respond(client, "And now?", model="m")
+    assert SECRET not in sent_after(service, requests)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])

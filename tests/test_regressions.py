@@ -156,18 +156,6 @@ async def test_a_fork_copies_nothing_that_was_deleted_while_it_read(open_host, s
     assert b"hunter2" not in Path(sqlite_path).read_bytes()
 
 
-async def test_an_old_message_is_not_kept_whole_for_a_deleted_question(open_host, service, client):
-    service.context_tokens = 1_000
-    async with open_host(compactor=None) as host:
-        session = host.session("s")
-        await session.add_items([user("long " * 2_000)])
-        async with session.turn("q") as turn:
-            await turn.add_items([])
-            assert await session.pop_item() == user("q")
-            await turn.respond(client, model="m")
-        assert len(await session.transcript()) == 2
-
-
 async def test_a_piece_that_was_halved_too_far_still_gets_its_try(open_host):
     class RefusesOnce:
         refusals = 1

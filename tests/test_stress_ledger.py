@@ -47,6 +47,14 @@ def test_the_transcript_is_held_against_the_answers(history, transcript, expecte
     assert verdict(history, transcript) == expected
 
 
+def test_a_turn_may_end_only_if_its_question_was_popped_and_then_stores_no_answer():
+    ended = (TOOL_TURN, Answer(Outcome.QUESTION_GONE))
+    pops = [(Pop("s"), Answer(popped=item)) for item in (call("c"), Q)]
+    assert verdict([ended, *pops], []) == []
+    assert verdict([ended, *pops], [A]) == ["revived"]
+    assert verdict([ended], [Q, call("c")]) == ["errors"]
+
+
 def test_a_write_that_raced_the_clear_may_be_gone_and_a_refused_one_must_be():
     assert verdict([(APPEND, OK)], [], raced_clear=True) == []
     assert verdict([(TOOL_TURN, CLEARED)], [Q], raced_clear=True) == ["revived"]

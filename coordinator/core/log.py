@@ -10,7 +10,7 @@ from coordinator.core.context import Context
 from coordinator.core.cuts import marked
 from coordinator.core.records import Head
 from coordinator.core.state import State
-from coordinator.errors import InvalidInput, KeyReused
+from coordinator.errors import HistoryChanged, InvalidInput, KeyReused
 from coordinator.items.entry import ANY_GRAMMAR, Entry, narrowed
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING, Status
 
@@ -46,6 +46,12 @@ def refuse_if_followed(head: Head) -> None:
             "this session follows a history that its caller owns, so it takes no appends or "
             "turns; use another session id, or clear it first"
         )
+
+
+def refuse_if_question_deleted(head: Head, question: spans.Spans) -> None:
+    """What a turn would store next answers its question, and may quote it."""
+    if spans.minus(spans.within(question, head.log.floor), head.log.ids):
+        raise HistoryChanged("this turn's question was deleted, so the turn stores no more")
 
 
 def store(

@@ -202,6 +202,8 @@ class Added(Message[Recorded], frozen=True):
     entries: Sequence[Entry]
     pause: Pause | None = None
     grammars: int = ANY_GRAMMAR
+    question: Spans = ()
+    """The ids of a turn's stored input. The write is refused if any of them has been deleted."""
 
 
 class Opened(Added, frozen=True, kw_only=True):

@@ -75,6 +75,7 @@ def added(state: State, message: m.Added, context: Context) -> m.Recorded:
     run, first = message.run, state.head.log.next_id
     if not _same_incarnation(state.head, run):
         raise SessionCleared("the session was cleared or deleted after this run read it")
+    log.refuse_if_question_deleted(state.head, message.question)
     if message.entries:
         log.refuse_if_followed(state.head)
     stored = log.store(state, message.entries, context, message.grammars)

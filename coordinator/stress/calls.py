@@ -67,6 +67,8 @@ class Outcome(StrEnum):
     ACKNOWLEDGED = "acknowledged"
     CLEARED = "cleared"
     """A turn was refused because its session was cleared meanwhile."""
+    QUESTION_GONE = "question_gone"
+    """A turn ended early because its question was popped meanwhile."""
     UNKNOWN = "unknown"
     """The worker died."""
     DAMAGED = "damaged"

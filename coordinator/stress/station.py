@@ -14,6 +14,7 @@ from coordinator import (
     Compactor,
     Coordinator,
     Event,
+    HistoryChanged,
     OpenAICompactor,
     Session,
     SessionCleared,
@@ -47,6 +48,8 @@ class Station:
             answer = await self._attempt(call)
         except SessionCleared:
             answer = Answer(Outcome.CLEARED)
+        except HistoryChanged:
+            answer = Answer(Outcome.QUESTION_GONE)
         except SessionDamaged as error:
             answer = Answer(Outcome.DAMAGED, error=str(error))
         except Exception as error:

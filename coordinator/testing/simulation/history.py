@@ -97,6 +97,8 @@ class TurnView:
     had_items: bool
     resumes: Name | None = None
     """The call that a resumed run answers with its first write."""
+    question: Name | None = None
+    """Of a native turn, once it is stored."""
 
 
 @attrs.define(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from coordinator.errors import InvalidInput, OriginalsDropped, SessionCleared
+from coordinator.errors import HistoryChanged, InvalidInput, OriginalsDropped, SessionCleared
 from coordinator.testing.simulation.history import Fate, History, Operation, Stored
 from coordinator.testing.simulation.names import Name, Names, erased_with, sendable
 
@@ -106,9 +106,14 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
 def _write(model: Model, operation: Operation) -> Iterator[Outcome]:
     view, stored = operation.view, model.stored
     assert view is not None
+    lost_question = view.question is not None and view.question not in stored.transcript
+    # Once originals are dropped, a deleted question cannot be told from a dropped one.
+    may_go_on = not lost_question or stored.floor > 0
     # A clear that overlaps the turn's read may come before it or after it.
-    if not (view.had_items and model.cleared > view.last_answer):
+    if may_go_on and not (view.had_items and model.cleared > view.last_answer):
         yield None, model.storing(transcript=stored.transcript + operation.names)
+    if lost_question:
+        yield HistoryChanged, model
     if model.cleared > view.began:
         yield SessionCleared, model
     if view.resumes is not None and view.resumes not in stored.window:

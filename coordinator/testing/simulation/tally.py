@@ -45,6 +45,7 @@ SECTIONS = {
         "turn waited",
         "call after a passivation",
         "raised SessionCleared",
+        "raised HistoryChanged",
         "raised OriginalsDropped",
         "raised StoreUnavailable",
         "raised HostClosed",

@@ -3,6 +3,8 @@
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+import attrs
+
 from coordinator.errors import HistoryChanged, SessionCleared
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
@@ -98,6 +100,7 @@ class _Turn:
     def _wrote(self, call: Operation) -> None:
         self._unsaved = ()
         self._run.wrote(call)
+        self._run.view = attrs.evolve(self._run.view, question=self._run.question)
 
 
 class _Client:

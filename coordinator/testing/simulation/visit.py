@@ -13,7 +13,12 @@ from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.scenario import FORKS
 from coordinator.testing.simulation.world import World
 
-_REFUSALS = (errors.SessionCleared, errors.OriginalsDropped, errors.InvalidInput)
+_REFUSALS = (
+    errors.SessionCleared,
+    errors.HistoryChanged,
+    errors.OriginalsDropped,
+    errors.InvalidInput,
+)
 _DOUBTS = (errors.StoreUnavailable, errors.HostClosed)
 
 
