@@ -1,5 +1,7 @@
 """What we rely on in the Agents SDK's private parts, and what happens without it."""
 
+import sys
+
 import pytest
 from agents import Agent, OpenAIResponsesModel, RunContextWrapper, Runner, function_tool
 from agents.memory import Session, is_openai_responses_compaction_aware_session
@@ -58,7 +60,10 @@ async def test_a_run_says_so_if_the_runner_no_longer_asks_us_for_its_model(
 ):
     async with open_host() as host:
         await AgentSession("s", host).run(agent, "one")
-        monkeypatch.setattr(run_loop, "get_model", run_loop.get_model.__wrapped__)
+        ours = run_loop.get_model
+        for name, module in list(sys.modules.items()):  # the caller differs between versions
+            if name.startswith("agents.") and vars(module).get("get_model") is ours:
+                monkeypatch.setattr(module, "get_model", ours.__wrapped__)
         with pytest.raises(TurnError, match="this version of openai-agents"):
             await AgentSession("s", host).run(agent, "two")
     assert service.calls["create"] == 1
