@@ -1,10 +1,10 @@
 """Durable LLM agent sessions that compact their history in the background."""
 
-from coordinator.archive import Archive
 from coordinator.compactors.anthropic import AnthropicCompactor
 from coordinator.compactors.openai import CompactedContext, OpenAICompactor, compact_context
 from coordinator.compactors.protocol import Compactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
+from coordinator.copying.archive import Archive
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,

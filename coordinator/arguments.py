@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from coordinator.dialects.encoding import encode_object
 from coordinator.errors import InvalidInput, InvalidItem
-from coordinator.grammars.encoding import encode_object
 from coordinator.limits import Limits
 
 MAX_ID_BYTES = 1_024

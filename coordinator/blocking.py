@@ -15,9 +15,9 @@ from weakref import WeakSet
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from coordinator.engine import Engine
 from coordinator.errors import HostClosed, WrongLoop
 from coordinator.host import Coordinator, Stats
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.turn_queue import take_ticket
 from coordinator.session import Session
 from coordinator.stores import Store

@@ -10,19 +10,18 @@ from typing import Any, Self
 import anyio
 import attrs
 
-from coordinator import events
+from coordinator import catalogue, events
 from coordinator.arguments import check_count
+from coordinator.compaction.tenants import BySession, Tenants
 from coordinator.compactors.protocol import Compactor
+from coordinator.engine import Engine
 from coordinator.errors import HostClosed, InvalidInput, WrongLoop
 from coordinator.limits import Limits
 from coordinator.migrations import open_store
 from coordinator.outcomes import SessionInfo
 from coordinator.policy import Policy
-from coordinator.runtime import catalogue
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.listener import OnEvent
-from coordinator.runtime.tenants import BySession, Tenants
 from coordinator.session import Session
 from coordinator.stores import Store, store_for
 

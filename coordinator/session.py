@@ -13,15 +13,17 @@ import anyio.lowlevel
 import msgspec
 
 from coordinator.apis.sending import Api, Target
-from coordinator.archive import Archive, pack, unpack
 from coordinator.arguments import check_count, check_session_id, encode_metadata
+from coordinator.copying.archive import Archive, pack, unpack
+from coordinator.copying.forking import forked
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import KEY_BYTES
 from coordinator.core.records import Head
 from coordinator.core.spans import HIGHEST, Spans
+from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
-from coordinator.grammars.payloads import Item, decode_item, item_of, items_of
+from coordinator.items.bodies import Item, decode_item, item_of, items_of
 from coordinator.items.entry import Entry
 from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
 from coordinator.policy import Mode, check_mode
@@ -29,12 +31,10 @@ from coordinator.recall.search import search
 from coordinator.recall.sources import Source
 from coordinator.recall.tools import answer
 from coordinator.recall.words import terms_of
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.runtime.forking import forked
-from coordinator.runtime.mirror import Mirror
 from coordinator.runtime.parsing import drain
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
+from coordinator.sending.mirror import Mirror
 from coordinator.turn import Turn
 
 

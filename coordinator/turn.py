@@ -14,14 +14,15 @@ from coordinator.compactors.api import is_unreadable
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
+from coordinator.dialects.encoding import as_items, encode_like
+from coordinator.engine import Engine
 from coordinator.errors import ContextOverflow, CoordinatorError, TurnError, UnreadableSummary
 from coordinator.events import ReasoningDropped
 from coordinator.grammars.anthropic import prefix_of
-from coordinator.grammars.encoding import as_items, encode_like
-from coordinator.grammars.payloads import items_of
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import (
     ANTHROPIC,
-    ANY_GRAMMAR,
+    ANY_API,
     NO_ID,
     UNSAVED,
     Entry,
@@ -33,10 +34,9 @@ from coordinator.items.pairing import pair_calls
 from coordinator.requests.coverage import all_shown, judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.requests.deletions import refuse_deleted
-from coordinator.runtime.cycle import Cycle
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
 from coordinator.runtime.turn_queue import Ticket, take_ticket
+from coordinator.sending.cycle import Cycle
 
 
 class Turn:
@@ -153,28 +153,29 @@ class Turn:
             request = self._request()
         else:
             request = replace(cycle.cursor, newer=self._handed).prepare(self._draft())
-        had = request.entries
+        held = request.entries
         verdict, shown = await engine.runtime.compute(
-            had, lambda: judge(had, encode_like(as_items(sent), had, engine.limits), lambda _: ())
+            held,
+            lambda: judge(held, encode_like(as_items(sent), held, engine.limits), lambda _: ()),
         )
-        if outputs := await self._outputs_among(shown, had):
+        if outputs := await self._outputs_among(shown, held):
             first = UNSAVED + len(self._unsaved)
             verdict = replace(verdict, shown=spans.add(verdict.shown, first, first + len(outputs)))
             estimate = request.estimate + tokens_of(outputs)
-            request = replace(request, entries=[*had, *outputs], estimate=estimate)
+            request = replace(request, entries=[*held, *outputs], estimate=estimate)
         if cycle.cursor.model or not (cycle.cursor.ceiling or cycle.cursor.trial):
             cycle.name_model(answer.model)
         await self._store(request, verdict, outputs, answer)
         with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
             await cycle.catch_up(self._draft())
 
-    async def _outputs_among(self, sent: Sequence[Entry], had: Sequence[Entry]) -> list[Entry]:
+    async def _outputs_among(self, sent: Sequence[Entry], held: Sequence[Entry]) -> list[Entry]:
         """Those that answer the turn's calls, unless the caller has stored them by another way."""
         outputs = [entry for entry in sent if entry.id == NO_ID and entry.kind is Kind.OUTPUT]
         if not outputs:
             return []
         window = (await self._open().ask(m.GetWindow())).entries
-        ours, stored = ({link for _, link in pair_calls(e).unanswered} for e in (had, window))
+        ours, stored = ({link for _, link in pair_calls(e).unanswered} for e in (held, window))
         waiting = ours & stored
         return [output for output in outputs if waiting.intersection(output.closes)]
 
@@ -220,10 +221,10 @@ class Turn:
     ) -> None:
         engine, cycle = self._engine(), self._open()
         entries = await encode(answer.items, engine.limits)
-        if answer.grammars == ANTHROPIC:
+        if answer.apis == ANTHROPIC:
             entries = [replace(entry, prefix=prefix_of(request.entries)) for entry in entries]
         reply = Reply(entries, answer.tokens, answer.id, answer.style)
-        cycle.aim(cycle.cursor.model, cycle.cursor.fixed, answer.grammars)
+        cycle.aim(cycle.cursor.model, cycle.cursor.fixed, answer.apis)
         cycle.answered(request, reply)
         await self._write(
             cycle.cursor.answered(request, verdict, [*self._unsaved, *outputs], reply)
@@ -244,14 +245,14 @@ class Turn:
 
     def _aim(self) -> None:
         cycle, target = self._open(), self._target
-        grammars = narrowed(target.grammars if target else ANY_GRAMMAR, ANY_GRAMMAR, self._unsaved)
+        apis = narrowed(target.apis if target else ANY_API, ANY_API, self._unsaved)
         if target is None:
-            cycle.aim(cycle.cursor.model, cycle.cursor.fixed, grammars)
+            cycle.aim(cycle.cursor.model, cycle.cursor.fixed, apis)
         else:
-            cycle.aim(target.model_key, target.fixed, grammars)
+            cycle.aim(target.model_key, target.fixed, apis)
 
     def _draft(self) -> Draft:
-        entries = [*self._open().cursor.had, *self._unsaved]
+        entries = [*self._open().cursor.held, *self._unsaved]
         if self._target is None:
             return Draft(Way.TURN, entries)
         # A read limit may have cut an output off from its call, and then no request shows it.

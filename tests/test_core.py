@@ -17,12 +17,12 @@ from coordinator.core.context import Context
 from coordinator.core.records import Checkpoint
 from coordinator.core.state import Missing
 from coordinator.core.step import step
+from coordinator.dialects.envelopes import entry_of
 from coordinator.errors import CoordinatorError
-from coordinator.grammars.envelopes import entry_of
-from coordinator.grammars.payloads import items_of
-from coordinator.grammars.windows import assemble
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import ANTHROPIC, CHAT, RESPONSES, SHORTENED, UNSAVED
 from coordinator.outcomes import Status
+from coordinator.requests.windows import assemble
 from coordinator.runtime.replica import Replica
 from coordinator.runtime.rows import decode_row
 from coordinator.testing.simulation.disk import Tables
@@ -165,16 +165,16 @@ class Core:
 
 class Run:
     def __init__(self, core, reading):
-        self.core, self.run, self.had = core, reading.run, list(reading.entries)
+        self.core, self.run, self.held = core, reading.run, list(reading.entries)
 
     def verdict(self, new=(), hiding="", showing=""):
-        had = [*self.had, *new]
-        ids = {original(names([entry])): entry.id for entry in had}
+        held = [*self.held, *new]
+        ids = {original(names([entry])): entry.id for entry in held}
         hidden = spans.of(ids[name] for name in hiding.split())
         forms = [entries(form, ids[original(form)])[0] for form in showing.split()]
-        shown = spans.minus(spans.of({e.id for e in had} - {e.id for e in forms}), hidden)
-        faithful = self.run.whole and not (hidden or forms)
-        return m.Verdict(shown, hidden, forms, faithful, faithful)
+        shown = spans.minus(spans.of({e.id for e in held} - {e.id for e in forms}), hidden)
+        saw_whole_window = self.run.whole and not (hidden or forms)
+        return m.Verdict(shown, hidden, forms, saw_whole_window, saw_whole_window)
 
     def write(self, text, pause=None):
         return self.send(m.Added(self.run, entries(text), pause))
@@ -186,7 +186,7 @@ class Run:
 
     def send(self, message):
         recorded = self.core.send(message)
-        self.run, self.had = recorded.run, [*self.had, *recorded.entries]
+        self.run, self.held = recorded.run, [*self.held, *recorded.entries]
         return recorded
 
 
@@ -241,17 +241,17 @@ def test_a_key_makes_an_append_happen_once_until_it_is_forgotten():
 
 def test_a_session_keeps_to_one_api_until_it_is_empty():
     core = Core("u1")
-    chat = replace(_entry("u2"), grammars=CHAT | ANTHROPIC)
+    chat = replace(_entry("u2"), apis=CHAT | ANTHROPIC)
     core.send(m.Append([chat]))
     with pytest.raises(InvalidInput, match=r"holds chat or anthropic items, .* for responses$"):
         core.add("c3")
     with pytest.raises(InvalidInput):
-        core.turn("a3", grammars=RESPONSES)
+        core.turn("a3", apis=RESPONSES)
     core.send(m.Erase(1))
-    assert core.head.log.grammars == CHAT | ANTHROPIC
+    assert core.head.log.apis == CHAT | ANTHROPIC
     core.send(m.Pop())
     core.add("c3")
-    assert core.head.log.grammars == RESPONSES
+    assert core.head.log.apis == RESPONSES
 
 
 def test_a_write_across_a_clear_says_why_it_is_refused():

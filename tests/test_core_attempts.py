@@ -77,7 +77,7 @@ def test_a_session_that_was_asked_about_is_not_neglected(message):
 def test_skips_stall_only_past_the_trigger_and_a_checkpoint_ends_the_stall():
     core = Core(trigger_items=3, should_compact=bool)
     for _ in range(5):
-        core.turn("u1 a2", verdict=m.Verdict(blind=True))
+        core.turn("u1 a2", verdict=m.Verdict(unobserved=True))
     skipped = events.CompactionSkipped("s", Reason.UNKNOWN_COVERAGE)
     assert core.events() == [*[skipped] * 5, events.CompactionStalled("s", skipped.reason)]
     core.send(m.Suggest(m.AUTOMATIC))
@@ -111,7 +111,7 @@ def test_who_vouches_for_items_that_no_request_has_shown(options, order, sent):
 def test_a_mode_or_a_filter_vouches_for_requests_that_we_cannot_see(options):
     core = Core(trigger_items=1, **options)
     for text in ("u1 a2", "u3 a4"):
-        core.turn(text, verdict=m.Verdict(blind=True))
+        core.turn(text, verdict=m.Verdict(unobserved=True))
     assert core.plan() == "u1 a2"
 
 

@@ -8,7 +8,7 @@ from coordinator.core import messages as m
 from coordinator.core import rewrite, spans
 from coordinator.core.context import Due
 from coordinator.core.records import Followed, Marks
-from coordinator.items.entry import ANY_GRAMMAR, CHAT, RESPONSES
+from coordinator.items.entry import ANY_API, CHAT, RESPONSES
 from coordinator.usage import Usage
 from tests.test_core import Core, entries, names
 
@@ -84,7 +84,7 @@ def test_dropping_leaves_only_what_the_checkpoint_shows():
     with pytest.raises(InvalidInput):
         core.send(m.Erase(0))
     assert [position for position, _ in core.send(m.Erase(11))] == [10]
-    assert core.head.log.grammars == ANY_GRAMMAR
+    assert core.head.log.apis == ANY_API
     with pytest.raises(OriginalsDropped, match="cannot pop"):
         core.send(m.Pop())
     core.add("u21 a22")
@@ -98,11 +98,11 @@ def test_dropping_leaves_only_what_the_checkpoint_shows():
 def test_a_deleted_item_takes_its_marks_forms_and_response_ids():
     core = Core("u1")
     core.turn("u2 a3", hiding="u2", showing="a3'1", unseen="u4", response_id="resp")
-    core.turn("u5", verdict=m.Verdict(blind=True))
+    core.turn("u5", verdict=m.Verdict(unobserved=True))
     core.add("u6")
     core.send(m.Truncate(2))
     marks = core.head.marks
-    assert (marks.loose, marks.unseen, marks.withheld, marks.forms) == ((), (), (), {})
+    assert (marks.appended, marks.unseen, marks.withheld, marks.forms) == ((), (), (), {})
     core.turn("u7 a8", response_id="resp")
     core.send(m.Pop())
     assert (core.head.runs.responses, core.stored) == ((), "u1 u7")
@@ -143,8 +143,8 @@ def test_restore_fills_only_an_empty_session():
     assert target.head.log.cleared
 
 
-def follow(core, kept, text, grammars=ANY_GRAMMAR):
-    reading = core.send(m.Follow(core.head, kept, entries(text), text.encode(), grammars))
+def follow(core, kept, text, apis=ANY_API):
+    reading = core.send(m.Follow(core.head, kept, entries(text), text.encode(), apis))
     return reading and names(reading.entries)
 
 
@@ -154,7 +154,7 @@ def test_following_appends_and_edits():
     known = core.head
     assert follow(core, 0, "u1 a2", CHAT) == "u1 a2"
     assert core.head.marks.horizon == 3
-    assert core.send(m.Follow(known, 0, entries("u9"), b"", ANY_GRAMMAR)) is None
+    assert core.send(m.Follow(known, 0, entries("u9"), b"", ANY_API)) is None
     with pytest.raises(InvalidInput, match="two APIs"):
         follow(core, 1, "c3")
     with pytest.raises(InvalidInput, match="two APIs"):

@@ -28,14 +28,18 @@ from tests.test_core import FORCE, Core, Run, entries, names
         (m.Begin(4), "S9 r5 c5 o5 a6", "", False),
     ],
 )
-def test_what_a_run_is_handed(message, had, lead, whole):
+def test_what_a_run_is_handed(message, held, before_limit, whole):
     core = Core("u1 a2")
     core.compact("S9")
     new = entries("r3 a3 u4 r5 c5 o5 a6")
     new[5] = replace(new[5], traits=HOSTED)
     core.send(m.Append(new))
     reading = core.send(message)
-    assert (names(reading.entries), names(reading.lead), reading.run.whole) == (had, lead, whole)
+    assert (names(reading.entries), names(reading.before_limit), reading.run.whole) == (
+        held,
+        before_limit,
+        whole,
+    )
     assert (reading.head, reading.policy) == (core.head, core.context.setup.policy)
 
 
@@ -91,12 +95,12 @@ def test_our_preview_is_a_form_only_until_the_item_is_shown_whole():
 
 def test_a_request_that_we_cannot_see_confirms_nothing():
     core = Core("u1 a2", trigger_items=1)
-    core.turn("u3 a4", verdict=m.Verdict(blind=True))
+    core.turn("u3 a4", verdict=m.Verdict(unobserved=True))
     assert (core.head.marks.horizon, core.plan()) == (3, Reason.UNKNOWN_COVERAGE)
     assert core.plan(FORCE) == "u1 a2"
     core.turn("u5 a6")
     assert core.plan() == "u1 a2 u3 a4"
-    assert core.head.marks.loose == ()
+    assert core.head.marks.appended == ()
 
 
 def test_a_verdict_need_not_wait_for_a_write():
@@ -215,12 +219,12 @@ def test_the_policy_is_asked_at_the_next_run_if_the_last_might_have_gone_on():
 def pause_on(core, text, limit=None):
     run = core.begin(limit)
     links = tuple(link for entry in entries(text) for link in entry.opens)
-    had = (
+    held = (
         (core.head.checkpoints.last_made, run.run.read)
         if limit is None
         else (run.run.read - limit, run.run.read)
     )
-    assert run.write(text, Pause(links, run.run, had)).head == core.head
+    assert run.write(text, Pause(links, run.run, held)).head == core.head
     return run
 
 
@@ -234,7 +238,7 @@ def test_a_resumed_run_is_handed_what_it_had_and_is_forgotten_when_it_goes_on():
     pause_on(core, "u5 c6")
     pause_on(core, "u7", limit=0)
     reading = resume(core, "o4")
-    assert reading == m.Reading(core.head, run.run, run.had, core.context.setup.policy)
+    assert reading == m.Reading(core.head, run.run, run.held, core.context.setup.policy)
     assert names(resume(core, "a8").entries) == "u7"
     Run(core, reading).write("o4")
     assert len(core.head.runs.pauses) == 2
@@ -293,10 +297,10 @@ def test_a_summary_that_a_filter_touched_is_withheld_even_if_it_has_left_the_win
 def test_a_resumed_run_that_is_not_on_record_is_not_trusted():
     core = Core("u1 c2")
     reading = resume(core, "o2")
-    assert (names(reading.entries), reading.certain) == ("u1 c2", False)
+    assert (names(reading.entries), reading.on_record) == ("u1 c2", False)
     assert reading.run == replace(core.begin().run, revision=-1)
     assert (reading.head, reading.policy) == (core.head, core.context.setup.policy)
-    assert not resume(Core("o1"), "c3 o3").certain
+    assert not resume(Core("o1"), "c3 o3").on_record
 
 
 @pytest.mark.parametrize(
@@ -365,7 +369,7 @@ def test_a_run_cannot_resume_on_a_call_that_is_gone():
             resume(core, "o2")
     core.add("u1")
     core.send(m.Clear())
-    assert not resume(core, "c3 o3").certain
+    assert not resume(core, "c3 o3").on_record
     core.add("c4 o4 c5")
     assert resume(core, "a6").entries == resume(core, "o5").entries
 

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionMessage
 
 from coordinator import InvalidInput, InvalidItem, Limits, SummaryCompactor
 from coordinator.blocking import BlockingCoordinator
-from coordinator.runtime import mirror
+from coordinator.sending import mirror
 from coordinator.testing import check_chat, check_window, folded_texts, texts
 from tests.databases import python
 from tests.support import assistant, call, chat, gather, output, user

@@ -185,7 +185,7 @@ def test_what_no_export_shows_is_kept(db):
     runs = json.loads(msgspec.json.encode(head.runs))
     assert runs[:4] == [fields["style"], fields["responses"], [pause], True]
     assert msgspec.structs.astuple(head.compaction.failure)[:5] == (5.0, 8.0, 2, "why", 90)
-    assert (head.marks.unseen, head.marks.horizon, head.marks.blind) == ((2, 3), 2, True)
+    assert (head.marks.unseen, head.marks.horizon, head.marks.unobserved) == ((2, 3), 2, True)
 
 
 @asyncio_only

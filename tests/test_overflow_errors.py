@@ -9,7 +9,7 @@ from agents import ModelBehaviorError
 from langchain_core.exceptions import ContextOverflowError
 from pydantic_ai.exceptions import ModelContextWindowExceededError, ModelHTTPError
 
-from coordinator.compactors.overflow import Overflow, overflow_of
+from coordinator.clients.overflow import Overflow, overflow_of
 
 REQUEST = httpx2.Request("POST", "http://127.0.0.1/v1")
 MAXIMUM = "This model's maximum context length is"

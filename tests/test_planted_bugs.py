@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from coordinator import CompactionError, Session, Turn
+from coordinator import CompactionError, Session, Turn, engine
 from coordinator.compaction import folding, selection
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.core import attempts, checkpoints, cuts, marks, phases, rewrite, runs, spans, step
@@ -17,7 +17,6 @@ from coordinator.core.state import State
 from coordinator.items import pairing
 from coordinator.items.entry import UNSAVED
 from coordinator.requests.shortening import Shortened
-from coordinator.runtime import engine
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
@@ -132,7 +131,7 @@ def a_failed_compaction_fails_the_next_turn(patch):
 
 @breaks("5 failures")
 def an_empty_reply_is_accepted(patch):
-    patch.setattr(folding, "replay", lambda entries, grammars: True)
+    patch.setattr(folding, "replay", lambda entries, apis: True)
 
 
 @breaks("6 withheld")
@@ -250,8 +249,8 @@ def shortening_never_leaves_a_turn_out(patch):
 def no_version_check(patch):
     @wrap(patch, Disk, "commit")
     def _(commit, self, writes, *origin):
-        blind = [replace(w, expected=self.tables.version(w.session_id)) for w in writes]
-        return commit(self, blind, *origin)
+        unobserved = [replace(w, expected=self.tables.version(w.session_id)) for w in writes]
+        return commit(self, unobserved, *origin)
 
 
 @breaks("linearizable")

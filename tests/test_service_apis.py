@@ -16,8 +16,8 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from coordinator.clients.overflow import overflow_of
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
-from coordinator.compactors.overflow import overflow_of
 from coordinator.testing import (
     Fault,
     Rejection,

@@ -148,8 +148,8 @@ async def test_pydantic_ai_siblings(open_host, tools, caller):
         helper = pydantic_ai.Agent(FunctionModel(working), tools=tools, capabilities=recalling)
         calls = {"tools": [delegate]} if caller == "tool" else {"output_type": delegate}
         ours = [BackgroundCompaction(host)]
-        lead = pydantic_ai.Agent(FunctionModel(leading), capabilities=ours, **calls)
-        await lead.run("Go.", conversation_id="c")
+        before_limit = pydantic_ai.Agent(FunctionModel(leading), capabilities=ours, **calls)
+        await before_limit.run("Go.", conversation_id="c")
         assert len(await host.sessions(prefix="c/")) == 2
     assert_each_found_only_its_own(answers)
 

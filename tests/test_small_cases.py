@@ -24,8 +24,8 @@ from coordinator.core import phases, spans
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
 from coordinator.core.records import Checkpoint
-from coordinator.grammars.windows import assemble
 from coordinator.items.entry import RESPONSES
+from coordinator.requests.windows import assemble
 from coordinator.runtime.replica import Replica
 from coordinator.runtime.rows import decode_head, decode_row
 from coordinator.testing.simulation.disk import Tables
@@ -107,16 +107,16 @@ class World:
 
     def record(self, run):
         reading, expected, (own, hidden) = self.held.pop(run), self.expected, RUNS[run]
-        had = names(reading.entries)
-        ids = dict(zip(had + own, (e.id for e in (*reading.entries, *entries(own))), strict=True))
-        hides = spans.of([ids.pop(hidden)] if hidden in had else [])
+        held = names(reading.entries)
+        ids = dict(zip(held + own, (e.id for e in (*reading.entries, *entries(own))), strict=True))
+        hides = spans.of([ids.pop(hidden)] if hidden in held else [])
         verdict = m.Verdict(spans.of(ids.values()), hides)
         answer = self.send(run, m.Answered(reading.run, entries(own), verdict=verdict))
         may_write = expected.runs.pop(run)
         assert isinstance(answer, m.Recorded) == may_write
         if may_write:
             expected.transcript += own
-            if hidden in had and hidden in expected.transcript:
+            if hidden in held and hidden in expected.transcript:
                 expected.withheld = (hidden,)
                 expected.void_if_it_folds(hidden)
 

@@ -56,7 +56,7 @@ def perform(core, held, *words):
             return core.window if core.finish(held[attempt], summary) else "stale"
         case "begin", run, *limit:
             held[run] = core.begin(*map(int, limit))
-            return names(held[run].had) or "nothing"
+            return names(held[run].held) or "nothing"
         case "write", run, *items:
             return held[run].write(" ".join(items))
         case "answer", run, *items, "hiding" | "showing" as how, name:

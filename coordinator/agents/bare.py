@@ -17,8 +17,10 @@ from coordinator.agents.saved_runs import saved_run, settling_run, unsettled_ite
 from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
+from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError, SessionCleared
-from coordinator.grammars.payloads import fingerprint, item_of, items_of
+from coordinator.grammars.payloads import fingerprint
+from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style, tokens_of
 from coordinator.requests import sdk
 from coordinator.requests.coverage import CANNOT_TELL, judge_digests
@@ -26,10 +28,9 @@ from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
 from coordinator.requests.deletions import refuse_to_go_on
 from coordinator.requests.refusals import suspected_uploads
 from coordinator.requests.sizing import Trial, suspected_ceiling
-from coordinator.runtime.cycle import Cycle
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.runtime.resuming import last_originals, resume
+from coordinator.sending.cycle import Cycle
+from coordinator.sending.resuming import last_originals, resume
 
 Wrapper = RunContextWrapper[Any]
 
@@ -82,7 +83,7 @@ class BareRun:
             refuse_if_followed(cycle.cursor.head)
             read, leftover = await _fitted(cycle), exchange.latest_exchange(self.wrapper)
             self._keep(Progress(read, opening=True, leftover=leftover))
-            handed = read.cursor.had
+            handed = read.cursor.held
         return await engine.runtime.compute(handed, partial(items_of, handed))
 
     async def _read_end(self, engine: Engine, state: RunState[Any], count: int) -> list[Entry]:
@@ -129,9 +130,9 @@ class BareRun:
     async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
         saved = None if self._settling is None else partial(saved_run, self._settling)
         cycle = await resume(engine, self.session_id, entries, saved)
-        had = sdk.history(cycle.cursor)
-        cursor = replace(cycle.cursor, had=had)
-        return Read(cycle.setup, cursor, Request(had, cursor.run.revision, 0, 0))
+        held = sdk.history(cycle.cursor)
+        cursor = replace(cycle.cursor, held=held)
+        return Read(cycle.setup, cursor, Request(held, cursor.run.revision, 0, 0))
 
     async def _answered(
         self,
@@ -146,7 +147,7 @@ class BareRun:
         verdict = CANNOT_TELL
         if latest is not None and judged:
             judge = partial(_judge, cursor, entries[:judged], latest.digests, shown)
-            verdict = await cycle.engine.runtime.compute(cursor.had, judge)
+            verdict = await cycle.engine.runtime.compute(cursor.held, judge)
         links = sdk.open_links(cursor, entries)
         final = not sdk.may_go_on(entries, judged, links)
         if latest is None and final:
@@ -158,7 +159,7 @@ class BareRun:
             usage[-1].total_tokens if usage and final else 0,  # a tool may have run an agent since
             style=Style(latest.omits_reasoning_ids) if latest and shown else None,
         )
-        request = replace(handed, estimate=tokens_of(cursor.had) + cursor.fixed)
+        request = replace(handed, estimate=tokens_of(cursor.held) + cursor.fixed)
         cycle.answered(request, reply)
         _openers.pop(self.session_id, None)
         message = cycle.cursor.answered(request, verdict, (), reply, entries[len(reply.entries) :])
@@ -195,18 +196,18 @@ async def _fitted(cycle: Cycle) -> Read:
     """We will see neither the request nor a refusal, so this is our one chance to make it fit."""
     cursor = cycle.cursor
     cycle.aim("", cursor.fixed, RESPONSES)
-    tokens = cursor.gauge.tokens(tokens_of(cursor.had) + cursor.fixed)
+    tokens = cursor.gauge.tokens(tokens_of(cursor.held) + cursor.fixed)
     refused, may_be_to_blame = suspected_uploads(cursor.reading)
     cycle.cursor = replace(cycle.cursor, refused_uploads=refused)
     if not may_be_to_blame and (limit := suspected_ceiling(cursor.reading, tokens)):
         cycle.suspect(Trial(limit))
-    request = await cycle.prepare(Draft(Way.SDK, cursor.had, has_request=False))
+    request = await cycle.prepare(Draft(Way.SDK, cursor.held, has_request=False))
     cursor = cycle.cursor
     run = (cursor.newer or cursor.reading).run
     # What the Runner is handed is all that the run has, as under a read limit.
     run = replace(cursor.run, revision=run.revision, whole=run.whole and not request.is_partial)
-    had = sdk.with_spare_call_ids(request.entries)
-    return Read(cycle.setup, replace(cursor, run=run, had=had), request)
+    held = sdk.with_spare_call_ids(request.entries)
+    return Read(cycle.setup, replace(cursor, run=run, held=held), request)
 
 
 def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:
@@ -220,12 +221,12 @@ def _judge(
 ) -> m.Verdict:
     ids = iter(range(UNSAVED, UNSAVED + len(written)))
     numbered = [replace(e, id=NO_ID if e.kind is Kind.COMPACTION else next(ids)) for e in written]
-    had = [*cursor.had, *numbered]
-    for entry in had:
+    held = [*cursor.held, *numbered]
+    for entry in held:
         if entry.digest not in shown:
             entry.digest = _digest_as_shown(item_of(entry), shown)
-    expected = tuple([entry.digest for entry in had])
-    return cursor.trusted(judge_digests(had, expected, digests, partial(sdk.cleaned_up, had)))
+    expected = tuple([entry.digest for entry in held])
+    return cursor.trusted(judge_digests(held, expected, digests, partial(sdk.cleaned_up, held)))
 
 
 def _digest_as_shown(item: Any, shown: set[str]) -> str | None:

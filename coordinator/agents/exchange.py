@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 from agents import RunContextWrapper
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 
 digest_input_item: Callable[[Any], str | None] | None
 try:

@@ -22,7 +22,7 @@ from agents.lifecycle import RunHooksBase
 from coordinator.agents import private
 from coordinator.agents.model_call import ModelCall
 from coordinator.errors import TurnError
-from coordinator.runtime.managed import ManagedRun
+from coordinator.sending.managed import ManagedRun
 
 _current: ContextVar["Interception | None"] = ContextVar("interception", default=None)
 

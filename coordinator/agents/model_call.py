@@ -7,10 +7,10 @@ from typing import Any
 
 from agents import FunctionTool, Model, ModelBehaviorError
 
-from coordinator.accounts import model_key
 from coordinator.agents.shortcuts import splicing_copy
 from coordinator.apis.sending import fixed_tokens
-from coordinator.runtime.managed import Call, ManagedRun
+from coordinator.clients.accounts import model_key
+from coordinator.sending.managed import Call, ManagedRun
 
 _PARAMETERS = ("system_instructions", "input", "model_settings", "tools")
 _TOOL_FIELDS = ("name", "description", "params_json_schema")

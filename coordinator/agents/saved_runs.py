@@ -8,7 +8,7 @@ from typing import Any
 from agents import ItemHelpers, RunState
 
 from coordinator.agents import private
-from coordinator.runtime.resuming import SavedRun
+from coordinator.sending.resuming import SavedRun
 
 _settling: ContextVar[RunState[Any] | None] = ContextVar("settling", default=None)
 

@@ -26,11 +26,11 @@ from coordinator.agents.saved_runs import saved_run, watch_settling
 from coordinator.arguments import check_count
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.core import messages as m
+from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.host import Coordinator
 from coordinator.policy import check_mode
-from coordinator.runtime.engine import Engine
-from coordinator.runtime.managed import ManagedRun
+from coordinator.sending.managed import ManagedRun
 
 T = TypeVar("T")
 

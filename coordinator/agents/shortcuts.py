@@ -9,8 +9,8 @@ from typing import Any
 
 from agents import Model, OpenAIResponsesModel
 
-from coordinator.splicing import Encoded, SplicingClient
-from coordinator.wrappers import is_direct, is_unchanged
+from coordinator.clients.splicing import Encoded, SplicingClient
+from coordinator.clients.wrappers import is_direct, is_unchanged
 
 _sdk_logger = logging.getLogger("openai.agents")
 

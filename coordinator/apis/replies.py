@@ -6,9 +6,9 @@ from typing import Any
 import attrs
 
 from coordinator.compactors.api import count_at
+from coordinator.dialects.encoding import plain
 from coordinator.errors import InvalidInput, TurnError
-from coordinator.grammars.encoding import plain
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.items.entry import ANTHROPIC, CHAT, RESPONSES, Style
 
 _ANTHROPIC_COUNTS = (
@@ -25,7 +25,7 @@ _PARSED = ("parsed", "parsed_output", "parsed_arguments")
 
 @attrs.frozen
 class Answer:
-    grammars: int
+    apis: int
     items: list[Any]
     tokens: int
     model: str | None

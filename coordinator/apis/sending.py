@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import attrs
 
-from coordinator.accounts import model_key
+from coordinator.clients.accounts import model_key
+from coordinator.clients.splicing import Encoded, shortcut
+from coordinator.clients.wrappers import is_direct
 from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
 from coordinator.compactors.api import check_client, is_anthropic
 from coordinator.errors import InvalidInput
-from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, items_of
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item, items_of
 from coordinator.items.entry import APIS, Entry, Kind
-from coordinator.splicing import Encoded, shortcut
-from coordinator.wrappers import is_direct
 
 Api = Literal["responses", "chat", "anthropic"]
 
@@ -43,7 +43,7 @@ class Target:
         return model_key(self.client, self.model, self.options)
 
     @property
-    def grammars(self) -> int:
+    def apis(self) -> int:
         return APIS[self.api]
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 
 EXCERPT_CHARACTERS = 200
 

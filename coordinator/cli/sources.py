@@ -38,7 +38,7 @@ _BRANCHED = f"""
     ORDER BY m.session_id, branch, s.sequence_number, m.id"""
 
 
-class Record(NamedTuple):
+class Line(NamedTuple):
     place: str
     """Where a person would find it in the source."""
     share: float
@@ -49,7 +49,7 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def open_source(path: Path, table: str = SDK_TABLE) -> Iterator[Iterator[Record]]:
+def open_source(path: Path, table: str = SDK_TABLE) -> Iterator[Iterator[Line]]:
     with path.open("rb") as file:
         if not file.peek().startswith(_SQLITE_HEADER):
             yield _lines(file, path.stat().st_size)
@@ -61,13 +61,13 @@ def open_source(path: Path, table: str = SDK_TABLE) -> Iterator[Iterator[Record]
         raise InvalidInput(f"cannot read {path}: {errors.exceptions[0]}") from None
 
 
-def _lines(file: BufferedReader, total: int) -> Iterator[Record]:
+def _lines(file: BufferedReader, total: int) -> Iterator[Line]:
     read = 0
     for number, line in enumerate(file, 1):
         read += len(line)
         if line.decode("utf-8-sig", "replace").strip():
             share = read / max(total, read)
-            yield Record(f"line {number}", share, len(line), partial(_decode_line, line))
+            yield Line(f"line {number}", share, len(line), partial(_decode_line, line))
 
 
 def _decode_line(line: bytes) -> Archive:
@@ -102,7 +102,7 @@ def _query(db: sqlite3.Connection, table: str) -> tuple[sqlite3.Cursor, int]:
     return db.execute((_BRANCHED if branched else _PLAIN).format(quoted)), total
 
 
-def _sdk_sessions(cursor: sqlite3.Cursor, total: int) -> Iterator[Record]:
+def _sdk_sessions(cursor: sqlite3.Cursor, total: int) -> Iterator[Line]:
     read = 0
     for (session_id, branch), group in groupby(cursor, itemgetter(0, 1)):
         if branch != _MAIN:
@@ -111,7 +111,7 @@ def _sdk_sessions(cursor: sqlite3.Cursor, total: int) -> Iterator[Record]:
         read += len(rows)
         size = sum(len(data) for _, data in rows)
         decode = partial(_decode_rows, session_id, rows)
-        yield Record(f"session {session_id!r}", read / max(total, read), size, decode)
+        yield Line(f"session {session_id!r}", read / max(total, read), size, decode)
 
 
 def _decode_rows(session_id: str, rows: Iterable[tuple[int, bytes]]) -> Archive:

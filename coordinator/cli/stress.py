@@ -16,8 +16,8 @@ from coordinator import InvalidInput, Limits, MissingExtra
 from coordinator.cli.database import Json
 from coordinator.cli.sources import open_source
 from coordinator.cli.terminal import print_json, progress
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import Item, items_of
+from coordinator.dialects.encoding import encode_items
+from coordinator.items.bodies import Item, items_of
 from coordinator.stores.sqlite import MEMORY
 from coordinator.stress.plan import Plan
 

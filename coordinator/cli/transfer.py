@@ -12,7 +12,7 @@ import typer
 
 from coordinator import Coordinator, InvalidInput, SessionDamaged
 from coordinator.cli.database import LIMITS, Db, Json, chosen_sessions, with_host
-from coordinator.cli.sources import SDK_TABLE, Record, open_source
+from coordinator.cli.sources import SDK_TABLE, Line, open_source
 from coordinator.cli.terminal import complain, conclude, counted, progress
 
 BATCH_BYTES = 4 * 2**20
@@ -57,10 +57,10 @@ def import_sessions(
         raise typer.Exit(1)
 
 
-async def _import(records: Iterator[Record], host: Coordinator) -> Imported:
+async def _import(records: Iterator[Line], host: Coordinator) -> Imported:
     tally = Imported()
 
-    async def restore(record: Record) -> None:
+    async def restore(record: Line) -> None:
         try:
             archive = record.decode()
             is_new = await host.session(archive.session_id).restore(archive)
@@ -84,9 +84,9 @@ async def _import(records: Iterator[Record], host: Coordinator) -> Imported:
     return tally
 
 
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _batches(records: Iterator[Line]) -> Iterator[list[Line]]:
     """Enough sessions to share a commit, and few enough to keep memory flat."""
-    batch: list[Record] = []
+    batch: list[Line] = []
     for record in records:
         batch.append(record)
         if len(batch) == LIMITS.live_sessions or sum(r.size for r in batch) >= BATCH_BYTES:

@@ -9,15 +9,17 @@ import anyio
 import attrs
 from msgspec.structs import replace
 
+from coordinator.clients.overflow import may_be_busy
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.compaction.selection import Filtering, Selection, Selector, live_request
+from coordinator.compaction.tenants import Tenant, Tenants
 from coordinator.compactors.openai import entry_taker
-from coordinator.compactors.overflow import may_be_busy
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import ResponseRef
+from coordinator.dialects.encoding import encode_items
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -27,18 +29,16 @@ from coordinator.errors import (
     UnreadableSummary,
 )
 from coordinator.grammars.clipping import clamp
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import BYTES_PER_TOKEN, items_of
-from coordinator.grammars.windows import assemble, replay
-from coordinator.items.entry import Entry, Kind, apis_of, size_of, tokens_of
+from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
+from coordinator.items.entry import Entry, Kind, size_of, tokens_of
 from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Reason
+from coordinator.requests.windows import assemble, replay
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
 from coordinator.runtime.reading import Snapshot, read_rows
 from coordinator.runtime.registry import Registry
-from coordinator.runtime.tenants import Tenant, Tenants
 from coordinator.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Folding:
         self._order, self._assignment = order, assignment
         head = assignment.head
         self._selector = Selector(
-            grammars=head.log.grammars & tenant.grammars,
+            apis=head.log.apis & tenant.apis,
             style=replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored),
             withheld=() if order.include_withheld else head.marks.withheld,
             held_back=assignment.plan.held_back,
@@ -110,9 +110,9 @@ class Folding:
 
     async def _fold(self) -> Compacted | Reason:
         assignment = self._assignment
-        if not self._selector.grammars:
+        if not self._selector.apis:
             raise CompactionError(
-                f"the session holds {' or '.join(apis_of(assignment.head.log.grammars))} items, "
+                f"the session holds {' or '.join(api_names(assignment.head.log.apis))} items, "
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
@@ -247,19 +247,19 @@ class Folding:
             entries = encode_items(summary.items, services.limits)
         except ValueError as error:
             raise CompactionError(f"the compactor's reply is not valid: {error}") from None
-        if not replay(entries, self._selector.grammars):
+        if not replay(entries, self._selector.apis):
             raise CompactionError("the compactor's reply is empty")
-        if not all(entry.grammars & self._selector.grammars for entry in entries):
+        if not all(entry.apis & self._selector.apis for entry in entries):
             raise CompactionError("the compactor's reply is for another API", permanent=True)
         return entries
 
     async def _assemble(
         self, chosen: Selection, summary: Sequence[Entry], following: Entry | None
     ) -> list[Entry]:
-        prefix, grammars = chosen.prefix, self._selector.grammars
+        prefix, apis = chosen.prefix, self._selector.apis
         live = live_request(prefix, following)
         return await self._compute(
-            prefix, partial(assemble, prefix, chosen.carry, summary, grammars, chosen.sent, live)
+            prefix, partial(assemble, prefix, chosen.carry, summary, apis, chosen.sent, live)
         )
 
     def _bill(self, usage: Usage) -> None:

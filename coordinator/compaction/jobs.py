@@ -14,10 +14,11 @@ import anyio.lowlevel
 import attrs
 
 from coordinator.compaction.folding import Folding, Services
+from coordinator.compaction.tenants import Tenant
 from coordinator.core import messages as m
 from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
 from coordinator.events import CompactionSkipped
-from coordinator.grammars.payloads import items_of
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import CANDIDATES
 from coordinator.outcomes import Compacted, Reason, Skipped
 from coordinator.policy import CompactionContext, Policy
@@ -26,7 +27,6 @@ from coordinator.runtime.hooks import contained
 from coordinator.runtime.listener import Listener
 from coordinator.runtime.registry import Spawn
 from coordinator.runtime.reply import Reply
-from coordinator.runtime.tenants import Tenant
 
 T = TypeVar("T")
 

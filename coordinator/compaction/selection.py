@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from coordinator.core import spans
 from coordinator.core.cuts import marked
 from coordinator.core.spans import Spans
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import items_of
-from coordinator.grammars.windows import recognise, replay
+from coordinator.dialects.encoding import encode_items
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import Entry, Kind, Style
 from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import InputFilter
+from coordinator.requests.windows import recognise, replay
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.hooks import Hooks
 
@@ -29,7 +29,7 @@ class Selection:
 
 @attrs.frozen
 class Selector:
-    grammars: int
+    apis: int
     style: Style
     withheld: Spans
     held_back: Spans
@@ -44,7 +44,7 @@ class Selector:
             else:  # it would part from its call or output
                 absent.append(index)
         carry = carried(prefix, absent)
-        return Selection(prefix, carry, replay(shown, self.grammars, self.style, without=carry))
+        return Selection(prefix, carry, replay(shown, self.apis, self.style, without=carry))
 
     def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
         return self.select(prefix, marked(prefix, spans.union(self.withheld, self.held_back)))
@@ -68,7 +68,7 @@ class Filtering:
             sent = await self.apply(chosen.sent)
             unchanged = spans.of(sent[index].id for index in marked(sent, selector.withheld))
             if not unchanged:
-                return attrs.evolve(chosen, sent=replay(sent, selector.grammars, selector.style))
+                return attrs.evolve(chosen, sent=replay(sent, selector.apis, selector.style))
             # A filter that keeps the last few items would show us one more on every pass.
             absent += marked(prefix, selector.withheld if absent else unchanged)
 

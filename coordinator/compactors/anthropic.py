@@ -11,7 +11,7 @@ from coordinator.compactors.api import (
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic

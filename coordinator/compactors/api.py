@@ -7,8 +7,8 @@ from email.utils import parsedate_to_datetime
 from time import time
 from typing import Any
 
-from coordinator import accounts
-from coordinator.compactors.overflow import error_body, overflow_of
+from coordinator.clients import accounts
+from coordinator.clients.overflow import error_body, overflow_of
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -16,7 +16,7 @@ from coordinator.errors import (
     ResponseNotFound,
     UnreadableSummary,
 )
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
 DEFAULT_PAUSE = 1.0

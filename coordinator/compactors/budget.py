@@ -3,8 +3,8 @@
 import attrs
 
 from coordinator.compactors import names
-from coordinator.compactors.record import Record
-from coordinator.grammars.payloads import BYTES_PER_TOKEN
+from coordinator.compactors.excerpt import Excerpt
+from coordinator.items.bodies import BYTES_PER_TOKEN
 
 _MOST_TOKENS = 4_096
 LEAST_TOKENS = 512
@@ -23,7 +23,7 @@ class Budget:
 
 
 def budget_for(
-    record: Record,
+    excerpt: Excerpt,
     *,
     context: int | None,
     longest: int | None,
@@ -35,7 +35,7 @@ def budget_for(
 
     Each setback asks for less, so that a retry differs.
     """
-    size = len(record.text.encode()) + len(record.earlier_summary.encode()) // 2
+    size = len(excerpt.text.encode()) + len(excerpt.earlier_summary.encode()) // 2
     tokens = min(max(size // BYTES_PER_TOKEN, LEAST_TOKENS), _MOST_TOKENS)
     thinking = _THINKING_TOKENS if thinks else 0
     name_bytes = names.BUDGET_BYTES

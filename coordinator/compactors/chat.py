@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
+from coordinator.clients.overflow import overflow_of
 from coordinator.compactors.api import (
     DEFAULT_PAUSE,
     anthropic_usage,
@@ -12,9 +13,8 @@ from coordinator.compactors.api import (
     openai_usage,
 )
 from coordinator.compactors.endpoint import Endpoint
-from coordinator.compactors.overflow import overflow_of
 from coordinator.errors import CompactionError, ContextOverflow
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
 Ending = Literal["finished", "unstated", "cut off", "refused", "not finished"]
@@ -33,7 +33,7 @@ _USE_THE_SUCCESSOR = re.compile(r"unsupported|not supported|instead", re.IGNOREC
 
 
 @attrs.frozen
-class Answer:
+class Completion:
     text: str = attrs.field(repr=False)
     """It may hold thinking, in the tags of the model's template."""
     ending: Ending
@@ -59,7 +59,7 @@ class OpenAIChat:
         self._options = options
         self._limit_field = limit_field
 
-    async def ask(self, system: str, text: str, max_tokens: int) -> Answer:
+    async def ask(self, system: str, text: str, max_tokens: int) -> Completion:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
 
         async def post(field: str) -> Item:
@@ -80,7 +80,7 @@ class OpenAIChat:
             self._limit_field = "max_completion_tokens"  # only now, as an error may quote a session
         return self._read(reply)
 
-    def _read(self, reply: Item) -> Answer:
+    def _read(self, reply: Item) -> Completion:
         usage = openai_usage(reply, self._options["model"], "prompt_tokens", "completion_tokens")
         # Gemini bills its thinking, but counts it only in the total.
         total = count_at(reply, "usage", "total_tokens")
@@ -99,7 +99,7 @@ class OpenAIChat:
                     or count_at(reply, "usage", "completion_tokens_details", "reasoning_tokens")
                 )
                 return _answer(message.get("content"), reason, bool(thought), usage)
-        return Answer("", "unstated", False, usage)
+        return Completion("", "unstated", False, usage)
 
 
 class AnthropicChat:
@@ -109,7 +109,7 @@ class AnthropicChat:
         self._endpoint = Endpoint(client, "messages.create", MessageCreateParamsBase)
         self._options = options
 
-    async def ask(self, system: str, text: str, max_tokens: int) -> Answer:
+    async def ask(self, system: str, text: str, max_tokens: int) -> Completion:
         budget = count_at(self._options, "thinking", "budget_tokens")
         request = {
             "system": system,
@@ -135,7 +135,7 @@ def _check(holder: Item, usage: Usage) -> None:
     raise CompactionError(said, retry_after=pause, usage=usage) from cause
 
 
-def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Answer:
+def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Completion:
     text = content if isinstance(content, str) else ""
     for block in content if isinstance(content, list) else ():
         match block:
@@ -145,4 +145,4 @@ def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Ans
                 thought = True
     word = str(reason).lower()
     endings = (ending for ending, words in _ENDINGS.items() if word in words)
-    return Answer(text, next(endings, "not finished"), thought, usage)
+    return Completion(text, next(endings, "not finished"), thought, usage)

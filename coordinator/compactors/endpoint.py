@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from coordinator.clients.splicing import Encoded, shortcut
+from coordinator.clients.wrappers import has_patched_methods, is_direct
 from coordinator.compactors.api import as_compaction_errors
+from coordinator.dialects.encoding import plain
 from coordinator.errors import CompactionError
-from coordinator.grammars.encoding import plain
-from coordinator.grammars.payloads import Item, decode_item
-from coordinator.splicing import Encoded, shortcut
-from coordinator.wrappers import has_patched_methods, is_direct
+from coordinator.items.bodies import Item, decode_item
 
 _CLIENT_ARGUMENTS = ("betas", "extra_headers", "extra_query", "extra_body", "timeout")
 

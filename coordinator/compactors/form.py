@@ -10,7 +10,7 @@ from itertools import count
 import attrs
 
 from coordinator.compactors import thinking
-from coordinator.compactors.record import Record, texts_in
+from coordinator.compactors.excerpt import Excerpt, texts_in
 
 _CLOSING = (
     "\n\nThe record ends here. Summarise it in at most {words} words.{reminder} "
@@ -20,7 +20,7 @@ _AFTER_A_SETBACK = " Be brief, and state its facts, names and numbers."
 
 
 @attrs.frozen
-class Reading:
+class FoundSummary:
     text: str | None = attrs.field(repr=False)
     """None if the summary cannot be told from the thinking around it."""
     opened: bool
@@ -31,17 +31,17 @@ class Reading:
 
 
 @attrs.frozen
-class Form:
+class SummaryForm:
     marker: str
     """A tag's name that the record does not hold, so that no quotation is taken for a marker."""
-    record: Record = attrs.field(repr=False)
+    excerpt: Excerpt = attrs.field(repr=False)
 
     def closing(self, words: int, after_a_setback: bool) -> str:
         """It follows the record, so that it holds under a user's own prompt too."""
         reminder = _AFTER_A_SETBACK if after_a_setback else ""
         return _CLOSING.format(words=words, reminder=reminder, marker=self.marker)
 
-    def read(self, reply: str) -> Reading:
+    def read(self, reply: str) -> FoundSummary:
         head, inside, tail = self._parts(reply)
         # A model that takes the marker for HTML puts only a title in it.
         closed = tail is not None and len(tail.strip()) <= len(inside)
@@ -55,11 +55,11 @@ class Form:
         thought = text != body or thinking.last_end(head or "") > 0
         if text is not None:
             text = re.sub(f"</?{self.marker}>", "", text, flags=re.IGNORECASE).strip()
-        return Reading(text, head is not None, closed, thought)
+        return FoundSummary(text, head is not None, closed, thought)
 
     def _are_tags_discussed(self) -> bool:
-        said = [item for item in self.record.items if item.get("role") == "assistant"]
-        others = [item for item in self.record.items if item.get("role") != "assistant"]
+        said = [item for item in self.excerpt.items if item.get("role") == "assistant"]
+        others = [item for item in self.excerpt.items if item.get("role") != "assistant"]
         return thinking.are_discussed(texts_in(said), texts_in(others))
 
     def _parts(self, reply: str) -> tuple[str | None, str, str | None]:
@@ -81,8 +81,8 @@ class Form:
         return head, inside, tail
 
 
-def form_for(record: Record) -> Form:
-    text = record.text.lower()
+def form_for(excerpt: Excerpt) -> SummaryForm:
+    text = excerpt.text.lower()
     names = ("summary" if number == 1 else f"summary{number}" for number in count(1))
     taken = set(re.findall(r"</?(summary\d*)", text))
-    return Form(next(name for name in names if name not in taken), record)
+    return SummaryForm(next(name for name in names if name not in taken), excerpt)

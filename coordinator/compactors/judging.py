@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from coordinator.compactors.record import Record, texts_in
+from coordinator.compactors.excerpt import Excerpt, texts_in
 from coordinator.compactors.refusals import is_refusal, speaks_to_the_reader
 
 TINY_BYTES = 1_200
@@ -42,14 +42,14 @@ _THE_USER = re.compile(
 )
 
 
-def fault_of(summary: str, record: Record, *, in_form: bool, instructions: str) -> str | None:
+def fault_of(summary: str, excerpt: Excerpt, *, in_form: bool, instructions: str) -> str | None:
     """Why the reply cannot stand for the record, if it cannot."""
     if not summary:
         return "the summary is empty"
     size = len(summary.encode())
-    if size >= max(len(record.text.encode()), TINY_BYTES):
+    if size >= max(len(excerpt.text.encode()), TINY_BYTES):
         return "the summary is no shorter than what it folds"
-    source = "\n".join(texts_in(record.items))
+    source = "\n".join(texts_in(excerpt.items))
     if _echoes(summary, instructions, source):
         return "the reply repeats the instructions"
     if is_refusal(summary):

@@ -9,7 +9,7 @@ from typing import Self
 
 import attrs
 
-from coordinator.compactors.record import Record
+from coordinator.compactors.excerpt import Excerpt
 from coordinator.usage import Usage
 
 CONTEXT_LASTS = 50
@@ -29,7 +29,7 @@ Opening = tuple[int, ...]
 
 
 @attrs.frozen
-class Context:
+class KnownContext:
     tokens: int
     stated: bool
     """Whether the server named it as the model's limit. Otherwise it is our inference."""
@@ -49,14 +49,14 @@ class Context:
 class Lessons:
     """Those of one history."""
 
-    context: Context | None = None
+    context: KnownContext | None = None
     setbacks: int = 0
     """How many paid replies have been of no use since its last summary."""
 
 
 class Memory:
     def __init__(self) -> None:
-        self.context: Context | None = None
+        self.context: KnownContext | None = None
         self._thinking_left = 0
         self._in_form = 0
         self._histories: dict[Opening, Lessons] = {}
@@ -78,11 +78,11 @@ class Memory:
     def saw_answer(self, usage: Usage) -> None:
         self.context = self.context and self.context.after(usage)
 
-    def take(self, record: Record) -> Lessons:
+    def take(self, excerpt: Excerpt) -> Lessons:
         """The lessons of the record's history, which are forgotten unless they are kept again."""
         self.context = self.context and self.context.used()
         self._thinking_left = max(self._thinking_left - 1, 0)
-        opening = _opening(record)
+        opening = _opening(excerpt)
         # A retry has a longer record, and a smaller piece a shorter one, with the same start.
         for known in reversed(self._histories):
             if known[: len(opening)] == opening[: len(known)]:
@@ -90,13 +90,13 @@ class Memory:
                 return attrs.evolve(lessons, context=lessons.context and lessons.context.used())
         return Lessons()
 
-    def keep(self, record: Record, lessons: Lessons) -> None:
+    def keep(self, excerpt: Excerpt, lessons: Lessons) -> None:
         if lessons != Lessons():
-            self._histories[_opening(record)] = lessons
+            self._histories[_opening(excerpt)] = lessons
         if len(self._histories) > _REMEMBERED_HISTORIES:
             del self._histories[next(iter(self._histories))]
 
-    def summarised(self, summary: Record, context: Context | None) -> None:
+    def summarised(self, summary: Excerpt, context: KnownContext | None) -> None:
         """The history goes on from its summary. Its answer is the proof of a stated context."""
         if context is not None and context.stated:
             self.context = context
@@ -104,6 +104,6 @@ class Memory:
             self.keep(summary, Lessons(context))
 
 
-def _opening(record: Record) -> Opening:
-    lines = record.text.split("\n", _LINES_THAT_TELL)[:_LINES_THAT_TELL]
-    return (hash(record.earlier_summary), *(hash(line[:_KEPT_BY_CLAMPING]) for line in lines))
+def _opening(excerpt: Excerpt) -> Opening:
+    lines = excerpt.text.split("\n", _LINES_THAT_TELL)[:_LINES_THAT_TELL]
+    return (hash(excerpt.earlier_summary), *(hash(line[:_KEPT_BY_CLAMPING]) for line in lines))

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.grammars.payloads import Item, encode_json
+from coordinator.items.bodies import Item, encode_json
 
 BUDGET_BYTES = 2_000
 

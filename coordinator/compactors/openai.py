@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
+from coordinator.clients.splicing import Encoded
 from coordinator.compactors.api import (
     account_of,
     check_client,
@@ -14,15 +15,14 @@ from coordinator.compactors.api import (
 )
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
+from coordinator.dialects.encoding import as_items, encode_items
 from coordinator.errors import CompactionError, InvalidInput
-from coordinator.grammars.encoding import as_items, encode_items
-from coordinator.grammars.payloads import Item, items_of
-from coordinator.grammars.windows import assemble, replay
+from coordinator.items.bodies import Item, items_of
 from coordinator.items.entry import RESPONSES, Entry
 from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
-from coordinator.splicing import Encoded
+from coordinator.requests.windows import assemble, replay
 from coordinator.usage import Usage
 from coordinator.windows import is_compaction
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
 

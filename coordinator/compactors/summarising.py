@@ -4,16 +4,16 @@ import re
 
 import attrs
 
+from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.compactors import truncation
 from coordinator.compactors.budget import LEAST_TOKENS, Budget, budget_for
-from coordinator.compactors.chat import Answer, AnthropicChat, Ending, OpenAIChat
-from coordinator.compactors.form import Reading, form_for
+from coordinator.compactors.chat import AnthropicChat, Completion, Ending, OpenAIChat
+from coordinator.compactors.excerpt import Excerpt, excerpt_of, summary_items
+from coordinator.compactors.form import FoundSummary, form_for
 from coordinator.compactors.judging import LONG_REPLY_BYTES, TINY_BYTES, fault_of
-from coordinator.compactors.lessons import Context, Lessons, Memory
+from coordinator.compactors.lessons import KnownContext, Lessons, Memory
 from coordinator.compactors.names import latest_names
-from coordinator.compactors.overflow import may_be_busy, overflow_of
 from coordinator.compactors.protocol import Summary
-from coordinator.compactors.record import Record, record_of, summary_items
 from coordinator.errors import CompactionError, ContextOverflow, ServerBusy
 from coordinator.usage import NO_USAGE
 
@@ -36,18 +36,18 @@ class Settings:
 
 @attrs.frozen
 class _Outcome:
-    reading: Reading
+    reading: FoundSummary
     ending: Ending
     lacked_room_to_think: bool
 
 
 class Summarising:
     def __init__(
-        self, chat: OpenAIChat | AnthropicChat, settings: Settings, memory: Memory, record: Record
+        self, chat: OpenAIChat | AnthropicChat, settings: Settings, memory: Memory, excerpt: Excerpt
     ) -> None:
-        self._chat, self._settings, self._memory, self._record = chat, settings, memory, record
-        self._form = form_for(record)
-        lessons = memory.take(record)
+        self._chat, self._settings, self._memory, self._excerpt = chat, settings, memory, excerpt
+        self._form = form_for(excerpt)
+        lessons = memory.take(excerpt)
         self._own_context, self._setbacks = lessons.context, lessons.setbacks
         # A refused limit may be due to this input, and it costs nothing to be refused again.
         self._longest_reply: int | None = None
@@ -61,18 +61,18 @@ class Summarising:
             if isinstance(error, CompactionError) and self._billed.calls:
                 error.usage = self._billed
                 setbacks += 0 if isinstance(error, ContextOverflow) else self._billed.calls
-            self._memory.keep(self._record, Lessons(self._own_context, setbacks))
+            self._memory.keep(self._excerpt, Lessons(self._own_context, setbacks))
             raise
-        record, room = self._record, self._budget(self._setbacks).name_bytes
-        items = summary_items(text, latest_names(record.items, record.earlier_names, room))
-        self._memory.summarised(record_of(items), self._own_context)
+        excerpt, room = self._excerpt, self._budget(self._setbacks).name_bytes
+        items = summary_items(text, latest_names(excerpt.items, excerpt.earlier_names, room))
+        self._memory.summarised(excerpt_of(items), self._own_context)
         return Summary(items, self._billed)
 
     async def _summarise(self) -> str:
         outcome = await self._try(self._setbacks)
         if outcome.ending == "cut off" and outcome.lacked_room_to_think:
             outcome = await self._try(self._setbacks + bool(self._settings.max_tokens))
-        elif outcome.ending == "cut off" and len(self._record.text) > TINY_BYTES:
+        elif outcome.ending == "cut off" and len(self._excerpt.text) > TINY_BYTES:
             outcome = await self._try(self._setbacks + 1)
         if outcome.ending != "finished":
             raise CompactionError(f"the summary was {outcome.ending}")
@@ -80,7 +80,7 @@ class Summarising:
         if text is None:
             raise CompactionError("the summary cannot be told from the model's thinking")
         instructions = self._settings.prompt + self._closing(self._setbacks)
-        if fault := fault_of(text, self._record, in_form=in_form, instructions=instructions):
+        if fault := fault_of(text, self._excerpt, in_form=in_form, instructions=instructions):
             raise CompactionError(fault)
         # The form tells a refusal in any words. A long reply without it ends the habit.
         if self._memory.keeps_the_form and not in_form and len(text.encode()) < LONG_REPLY_BYTES:
@@ -91,7 +91,7 @@ class Summarising:
     async def _try(self, setbacks: int) -> _Outcome:
         budget, had_room = self._budget(setbacks), self._memory.thinks
         max_tokens = budget.max_tokens
-        text = self._record.text + self._closing(setbacks)
+        text = self._excerpt.text + self._closing(setbacks)
         try:
             answer = await self._ask(text, max_tokens)
         except CompactionError as error:
@@ -105,7 +105,7 @@ class Summarising:
         if await self._was_truncated(text, usage.input_tokens):
             # A server may keep only half of its context, so a larger one that we know of stands.
             known = self._own_context.tokens if self._own_context else 0
-            self._own_context = Context(max(known, usage.input_tokens), stated=False)
+            self._own_context = KnownContext(max(known, usage.input_tokens), stated=False)
             raise ContextOverflow("the server read only part of the history")
         self._memory.saw_answer(usage)
         self._own_context = self._own_context and self._own_context.after(usage)
@@ -115,7 +115,7 @@ class Summarising:
 
         outcome = _Outcome(reading, _ending(answer, reading, max_tokens), thought and not had_room)
         if not outcome.lacked_room_to_think and _filled_the_context(answer, max_tokens):
-            self._own_context = Context(usage.total_tokens, stated=False)
+            self._own_context = KnownContext(usage.total_tokens, stated=False)
             if self._budget(setbacks).max_tokens > usage.output_tokens:
                 raise ContextOverflow("the history leaves no room for a summary")
         return outcome
@@ -131,7 +131,7 @@ class Summarising:
             raise
         return truncation.is_truncated(counted, probe.usage.input_tokens)
 
-    async def _ask(self, text: str, max_tokens: int) -> Answer:
+    async def _ask(self, text: str, max_tokens: int) -> Completion:
         try:
             answer = await self._chat.ask(self._settings.prompt, text, max_tokens)
         except CompactionError as error:
@@ -150,7 +150,7 @@ class Summarising:
         ours = self._settings.max_tokens is None and max_tokens > LEAST_TOKENS
         return ours and error.permanent and bool(_ABOUT_THE_LIMIT.search(str(error.__cause__)))
 
-    def _contexts(self) -> list[Context]:
+    def _contexts(self) -> list[KnownContext]:
         return [known for known in (self._own_context, self._memory.context) if known]
 
     def _closing(self, setbacks: int) -> str:
@@ -161,7 +161,7 @@ class Summarising:
         if declared := self._settings.max_input_tokens:
             sizes.append(declared * 4 // 3)
         return budget_for(
-            self._record,
+            self._excerpt,
             context=min(sizes, default=None),
             longest=self._longest_reply,
             thinks=self._memory.thinks,
@@ -170,7 +170,7 @@ class Summarising:
         )
 
 
-def _ending(answer: Answer, reading: Reading, max_tokens: int) -> Ending:
+def _ending(answer: Completion, reading: FoundSummary, max_tokens: int) -> Ending:
     """Some servers state no ending, or say "stop" at the limit too. Then the reply must show it."""
     if answer.ending not in ("finished", "unstated"):
         return answer.ending
@@ -181,17 +181,19 @@ def _ending(answer: Answer, reading: Reading, max_tokens: int) -> Ending:
     return "not finished" if answer.ending == "unstated" and reading.opened else "finished"
 
 
-def _filled_the_context(answer: Answer, max_tokens: int) -> bool:
+def _filled_the_context(answer: Completion, max_tokens: int) -> bool:
     usage = answer.usage
     stopped_early = answer.ending == "cut off" and usage.output_tokens < max_tokens * 0.9
     return stopped_early and usage.total_tokens >= _SMALLEST_CONTEXT
 
 
-def _context_in(error: ContextOverflow) -> Context | None:
+def _context_in(error: ContextOverflow) -> KnownContext | None:
     overflow = overflow_of(error)
     if overflow is None or not overflow.limit:
         return None
     if getattr(error.__cause__, "status_code", None) not in _NOT_THE_MODELS:
-        return Context(overflow.limit, stated=True)
+        return KnownContext(overflow.limit, stated=True)
     # This history's requests must still fit the limit, with their replies.
-    return Context(overflow.limit, stated=False) if overflow.limit >= _SMALLEST_CONTEXT else None
+    return (
+        KnownContext(overflow.limit, stated=False) if overflow.limit >= _SMALLEST_CONTEXT else None
+    )

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from coordinator.compactors.api import account_of, check_client, is_anthropic
 from coordinator.compactors.chat import AnthropicChat, OpenAIChat
+from coordinator.compactors.excerpt import excerpt_of
 from coordinator.compactors.lessons import Memory
 from coordinator.compactors.protocol import Summary
-from coordinator.compactors.record import record_of
 from coordinator.compactors.summarising import Settings, Summarising
 from coordinator.errors import InvalidInput, UnreadableSummary
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.policy import Mode, check_mode
 from coordinator.windows import is_compaction
 
@@ -64,4 +64,4 @@ class SummaryCompactor:
         if any(map(is_compaction, items)):
             raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
         settings = Settings(self._prompt, self.max_input_tokens, self._chosen_limit)
-        return await Summarising(self._chat, settings, self._memory, record_of(items)).run()
+        return await Summarising(self._chat, settings, self._memory, excerpt_of(items)).run()

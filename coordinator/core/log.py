@@ -11,7 +11,7 @@ from coordinator.core.cuts import marked
 from coordinator.core.records import Head
 from coordinator.core.state import State
 from coordinator.errors import HistoryChanged, InvalidInput, KeyReused
-from coordinator.items.entry import ANY_GRAMMAR, Entry, narrowed
+from coordinator.items.entry import ANY_API, Entry, narrowed
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING, Status
 
 KEY_BYTES = 16
@@ -24,7 +24,9 @@ def append(state: State, message: m.Append, context: Context) -> None:
         return
     refuse_if_followed(state.head)
     stored = store(state, message.entries, context)
-    state.amend("marks", loose=spans.add(state.head.marks.loose, stored[0].id, stored[-1].id + 1))
+    state.amend(
+        "marks", appended=spans.add(state.head.marks.appended, stored[0].id, stored[-1].id + 1)
+    )
     if key is not None:
         room = context.limits.append_keys * KEY_BYTES
         state.change(append_keys=(state.head.append_keys + key)[-room:])
@@ -55,16 +57,16 @@ def refuse_if_question_deleted(head: Head, question: spans.Spans) -> None:
 
 
 def store(
-    state: State, entries: Sequence[Entry], context: Context, grammars: int = ANY_GRAMMAR
+    state: State, entries: Sequence[Entry], context: Context, apis: int = ANY_API
 ) -> list[Entry]:
     """Number the entries and add them to the transcript."""
     head, log, now = state.head, state.head.log, context.now
-    grammars = narrowed(log.grammars, grammars, entries)
+    apis = narrowed(log.apis, apis, entries)
     stored = [
         replace(entry, id=id, key=id, time=now) for id, entry in enumerate(entries, log.next_id)
     ]
     stop = log.next_id + len(stored)
-    log = replace(log, ids=spans.add(log.ids, log.next_id, stop), next_id=stop, grammars=grammars)
+    log = replace(log, ids=spans.add(log.ids, log.next_id, stop), next_id=stop, apis=apis)
     state.head = replace(head, incarnation=head.incarnation or context.new_id(), log=log)
     state.added += stored
     if state.loaded:

@@ -26,8 +26,8 @@ def weigh(state: State, run: Run, verdict: Verdict) -> None:
     """Leave the durable traces of one request."""
     marks = state.head.marks
     horizon = max(marks.horizon, run.read)
-    if verdict.blind:
-        state.amend("marks", horizon=horizon, blind=True)
+    if verdict.unobserved:
+        state.amend("marks", horizon=horizon, unobserved=True)
         return
     if verdict.hidden or verdict.forms or marks.forms:
         _note_changes(state, verdict)
@@ -35,10 +35,10 @@ def weigh(state: State, run: Run, verdict: Verdict) -> None:
     judged = spans.union(verdict.hidden, spans.of(form.id for form in verdict.forms))
     state.amend(
         "marks",
-        loose=spans.within(marks.loose, run.read),
+        appended=spans.within(marks.appended, run.read),
         unseen=spans.minus(spans.minus(marks.unseen, verdict.shown), judged),
         horizon=horizon,
-        blind=False,
+        unobserved=False,
     )
 
 
@@ -97,7 +97,7 @@ def forget(state: State, ids: Spans) -> None:
     marks = state.head.marks
     state.amend(
         "marks",
-        loose=spans.minus(marks.loose, ids),
+        appended=spans.minus(marks.appended, ids),
         unseen=spans.minus(marks.unseen, ids),
         withheld=spans.minus(marks.withheld, ids),
     )

@@ -8,7 +8,7 @@ import msgspec
 from coordinator.core.records import Ceiling, Form, Head, Pause, ResponseRef, Run
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
-from coordinator.items.entry import ANY_GRAMMAR, Entry, Style
+from coordinator.items.entry import ANY_API, Entry, Style
 from coordinator.outcomes import Compacted, Reason, Skipped, Status
 from coordinator.policy import Mode, Policy
 from coordinator.usage import NO_USAGE, Usage
@@ -111,7 +111,7 @@ class Follow(Message["Reading | None"], frozen=True):
     """How many items the two have in common."""
     entries: Sequence[Entry]
     digest: bytes
-    grammars: int
+    apis: int
 
 
 # From runs
@@ -124,9 +124,9 @@ class Reading(Value, frozen=True):
     run: Run
     entries: list[Entry]
     policy: Policy
-    lead: Sequence[Entry] = ()
+    before_limit: Sequence[Entry] = ()
     """The start of a response that the read limit cut into."""
-    certain: bool = True
+    on_record: bool = True
     """False for a resumed run whose read is not on record: it may never have had this history."""
     doubtful: bool = False
     """It resumes a run whose own copy of the history may hold an item that has been deleted."""
@@ -158,11 +158,11 @@ class Verdict(Value, frozen=True):
     hidden: Spans = ()
     forms: Sequence[Entry] = ()
     """Entries that were shown changed, as they were shown."""
-    faithful: bool = False
+    saw_whole_window: bool = False
     """The model saw all of the window, unchanged."""
     exact: bool = False
     """It also saw nothing else, and in order."""
-    blind: bool = False
+    unobserved: bool = False
     """We could not see the request."""
     hid_own_summary: bool = False
     """It lacked or changed the run's own server-side summary, which the run holds without an id."""
@@ -201,7 +201,7 @@ class Added(Message[Recorded], frozen=True):
     run: Run
     entries: Sequence[Entry]
     pause: Pause | None = None
-    grammars: int = ANY_GRAMMAR
+    apis: int = ANY_API
     question: Spans = ()
     """The ids of a turn's stored input. The write is refused if any of them has been deleted."""
 

@@ -9,7 +9,7 @@ import msgspec
 
 from coordinator.core import spans
 from coordinator.core.spans import Spans
-from coordinator.items.entry import ANY_GRAMMAR, Style
+from coordinator.items.entry import ANY_API, Style
 from coordinator.outcomes import Reason
 from coordinator.usage import NO_USAGE, Usage
 
@@ -28,7 +28,7 @@ class Log(Record, frozen=True):
 
     ids: Spans = ()
     next_id: int = 1
-    grammars: int = ANY_GRAMMAR
+    apis: int = ANY_API
     revision: int = 0
     """Counts every change to the window other than an append."""
     rewritten: int = 0
@@ -97,7 +97,7 @@ class Form(Record, frozen=True):
 class Marks(Record, frozen=True):
     """What the model was shown. `marks.py` has the rules."""
 
-    loose: Spans = ()
+    appended: Spans = ()
     """Added outside any run, and no request has been made since."""
     unseen: Spans = ()
     """Added by a run, and no request has shown them."""
@@ -109,7 +109,7 @@ class Marks(Record, frozen=True):
     frontier: int = 0
     """A filter that hides one more old item with each turn would void every attempt. So once a
     mark has voided one, automatic cuts stay behind the newest mark, which is this id."""
-    blind: bool = False
+    unobserved: bool = False
     """We could not tell what the latest request held."""
 
 
@@ -131,7 +131,7 @@ class Pause(Record, frozen=True):
     links: tuple[str, ...]
     """The stored calls that it waits on. The Runner may also hold a call back until it resumes."""
     run: Run
-    had: Spans
+    held: Spans
 
 
 class ResponseRef(Record, frozen=True):

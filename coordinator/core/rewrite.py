@@ -13,7 +13,7 @@ from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, 
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
-from coordinator.items.entry import ANY_GRAMMAR, Entry, narrowed
+from coordinator.items.entry import ANY_API, Entry, narrowed
 from coordinator.items.pairing import with_partners
 
 REACH = 2_000
@@ -32,8 +32,8 @@ def rewrite(state: State, ids: Spans) -> bool:
 
     head = state.head
     left = spans.minus(head.log.ids, ids)
-    grammars = head.log.grammars if left or head.log.dropped else ANY_GRAMMAR
-    state.amend("log", ids=left, rewritten=head.log.revision, grammars=grammars)
+    apis = head.log.apis if left or head.log.dropped else ANY_API
+    state.amend("log", ids=left, rewritten=head.log.revision, apis=apis)
     if isinstance(phase := head.compaction.phase, BackingOff):  # what was refused may be gone
         state.amend("compaction", phase=replace(phase, refused_tokens=0))
     if head.followed is not None:
@@ -130,7 +130,7 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
         )
     if (head.incarnation, head.log) != (message.known.incarnation, message.known.log):
         return None
-    narrowed(head.log.grammars if message.kept else ANY_GRAMMAR, message.grammars, message.entries)
+    narrowed(head.log.apis if message.kept else ANY_API, message.apis, message.entries)
     followed = head.followed or Followed()
     if message.kept < head.log.dropped:
         clear(state, m.Clear(), context)
@@ -145,7 +145,7 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
     elif message.entries:
         followed = replace(followed, calm=followed.calm + 1)
     if message.entries or head.incarnation:
-        log.store(state, message.entries, context, message.grammars)
+        log.store(state, message.entries, context, message.apis)
         state.change(followed=replace(followed, digest=message.digest))
         # Any filter stands ahead of us, so all of the history is for the model.
         state.amend("marks", horizon=state.head.log.next_id)

@@ -26,13 +26,17 @@ RECENT_MODELS = 4
 def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
     head, window, limit = state.head, state.window, message.limit
     tail = window.tail
-    start = lead = 0 if limit is None else max(0, len(tail) - limit)
+    start = before_limit = 0 if limit is None else max(0, len(tail) - limit)
     entries = [*window.base, *tail[start:]] if message.keep_checkpoint else window.entries(limit)
-    while lead and (tail[lead - 1].kind in MODEL_MADE or tail[lead - 1].traits & HOSTED):
-        lead -= 1
+    while before_limit and (
+        tail[before_limit - 1].kind in MODEL_MADE or tail[before_limit - 1].traits & HOSTED
+    ):
+        before_limit -= 1
     whole = len(entries) == len(window.base) + len(tail)
     run = Run(head.incarnation, head.log.revision, head.end, whole)
-    return m.Reading(head, run, entries, context.setup.policy, tail[lead:start], memo=window.memo)
+    return m.Reading(
+        head, run, entries, context.setup.policy, tail[before_limit:start], memo=window.memo
+    )
 
 
 def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
@@ -50,12 +54,12 @@ def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     if pause is None:
         run = Run(head.incarnation, -1, head.end, whole=True)
         return m.Reading(
-            head, run, window, policy, certain=False, doubtful=bool(head.log.rewritten)
+            head, run, window, policy, on_record=False, doubtful=bool(head.log.rewritten)
         )
     # A newer checkpoint may hold items in another form than the run had them in.
     same = pause.run.revision == head.log.revision
-    had = [e for e in window if spans.holds(pause.had, e.id) and (same or e.id == e.key)]
-    return m.Reading(head, pause.run, had, policy, doubtful=_may_hold_deleted(pause, head, window))
+    held = [e for e in window if spans.holds(pause.held, e.id) and (same or e.id == e.key)]
+    return m.Reading(head, pause.run, held, policy, doubtful=_may_hold_deleted(pause, head, window))
 
 
 def _is_resumed_by(pause: Pause, links: set[str]) -> bool:
@@ -68,7 +72,7 @@ def _may_hold_deleted(pause: Pause, head: Head, window: Sequence[Entry]) -> bool
     if head.log.rewritten <= pause.run.revision:
         return False
     present = spans.union(head.log.ids, spans.of(entry.id for entry in window))
-    return not pause.run.whole or bool(spans.minus(spans.within(pause.had, 1), present))
+    return not pause.run.whole or bool(spans.minus(spans.within(pause.held, 1), present))
 
 
 def added(state: State, message: m.Added, context: Context) -> m.Recorded:
@@ -78,7 +82,7 @@ def added(state: State, message: m.Added, context: Context) -> m.Recorded:
     log.refuse_if_question_deleted(state.head, message.question)
     if message.entries:
         log.refuse_if_followed(state.head)
-    stored = log.store(state, message.entries, context, message.grammars)
+    stored = log.store(state, message.entries, context, message.apis)
     head, stop = state.head, first + len(stored)
     state.amend("marks", unseen=spans.add(head.marks.unseen, first, stop))
     run = replace(run, incarnation=head.incarnation, own=spans.add(run.own, first, stop))
@@ -118,7 +122,7 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
     if message.summary is not None:
         before, summary = message.summary
         made = state.head.checkpoints.last_made
-        if verdict.faithful and _fold(state, run, first + before, summary, holds, context):
+        if verdict.saw_whole_window and _fold(state, run, first + before, summary, holds, context):
             summary_ids = (state.head.checkpoints.last_made, made)
             return m.Recorded(state.head, run, stored, summary_ids=summary_ids)
         context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
@@ -207,11 +211,11 @@ def _pauses(
     pauses = [p for p in known if p.run.own[:1] != run.own[:1] and links.isdisjoint(p.links)]
     if new is not None:
         revised = replace(run, revision=new.run.revision)
-        had = spans.union(new.had, run.own)
+        held = spans.union(new.held, run.own)
         for earlier in known:  # the run's own copy keeps what was deleted during an earlier pause
             if earlier.run.own[:1] == run.own[:1]:
-                had = spans.union(had, earlier.had)
-        pauses.append(Pause(new.links, revised, had))
+                held = spans.union(held, earlier.held)
+        pauses.append(Pause(new.links, revised, held))
     if len(pauses) > RECENT_PAUSES:  # one that waits on no call has most likely died
         pauses.remove(next((pause for pause in pauses[:-1] if not pause.links), pauses[0]))
     return tuple(pauses)
@@ -227,7 +231,7 @@ def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, contex
         return False
     prefix = [*window.base, *window.tail[:stop]]
     carry = carried(prefix, marked(prefix, spans.union(head.marks.withheld, head.marks.unseen)))
-    base = context.assemble(prefix, carry, [summary], head.log.grammars)
+    base = context.assemble(prefix, carry, [summary], head.log.apis)
     phases.void(state)
     applied = checkpoints.add(state, base, prefix[-1].id + 1, state.tokens, NO_USAGE, context)
     context.effects.append(CompactionApplied.of(state.session_id, None, applied.outcome))

@@ -91,7 +91,12 @@ def plan(state: State, order: Order, context: Context) -> Plan | Reason:
         return Reason.BACKING_OFF
 
     mode = order.mode or setup.mode
-    if order.automatic and state.head.marks.blind and mode == "auto" and not policy.input_filter:
+    if (
+        order.automatic
+        and state.head.marks.unobserved
+        and mode == "auto"
+        and not policy.input_filter
+    ):
         return Reason.UNKNOWN_COVERAGE
     by_response = setup.by_response and not (
         mode == "input" or policy.input_filter or order.include_withheld or order.rebuild
@@ -115,10 +120,10 @@ def _plan_by_input(
     vouched = (
         order.include_withheld
         or policy.input_filter is not None
-        or (input_mode and (order.force or order.mode is not None or marks.blind))
+        or (input_mode and (order.force or order.mode is not None or marks.unobserved))
     )
     held_back = () if vouched else marks.unseen
-    unjudged = spans.union(marks.unseen, marks.loose) if order.automatic else held_back
+    unjudged = spans.union(marks.unseen, marks.appended) if order.automatic else held_back
     if order.urgent:  # waiting for a request to judge them would not do, so they are carried
         held_back, unjudged = spans.union(held_back, spans.within(unjudged, marks.horizon)), ()
     unjudged = spans.within(unjudged, max(marks.horizon, state.head.checkpoints.cut))

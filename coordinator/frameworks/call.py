@@ -11,13 +11,13 @@ from zlib import crc32
 
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator
+from coordinator.engine import Engine
 from coordinator.errors import ContextOverflow, InvalidInput
 from coordinator.frameworks.items import as_text, estimate, has_provider_parts
-from coordinator.grammars.payloads import Item, encode_json
 from coordinator.host import Coordinator
+from coordinator.items.bodies import Item, encode_json
 from coordinator.items.entry import CHAT
-from coordinator.runtime.engine import Engine
-from coordinator.runtime.mirror import Mirror
+from coordinator.sending.mirror import Mirror
 
 Message = TypeVar("Message")
 
@@ -33,7 +33,7 @@ def check_host(host: object) -> None:
         )
 
 
-class Dialect(ABC, Generic[Message]):
+class Converter(ABC, Generic[Message]):
     """How to read and make one framework's messages."""
 
     asides_open_the_window: ClassVar[bool]
@@ -80,7 +80,7 @@ class ModelCall(Generic[Message]):
 
     def __init__(
         self,
-        dialect: Dialect[Message],
+        converter: Converter[Message],
         session_id: str,
         history: Iterable[Message],
         model: str | None,
@@ -89,25 +89,25 @@ class ModelCall(Generic[Message]):
         self.model = model
         self._checksum = 0
         """Of the latest window. Zero if that was the whole history."""
-        self._dialect, self._session_id = dialect, session_id
+        self._converter, self._session_id = converter, session_id
         self._messages: list[Message] = []
         self._items: list[Item] = []
         self._asides: dict[int, list[Message]] = {}
         """By the position of the item that follows them."""
         for message in history:
-            if (item := dialect.item(message)) is None:
+            if (item := converter.item(message)) is None:
                 self._asides.setdefault(len(self._items), []).append(message)
             else:
                 self._messages.append(message)
                 self._items.append(item)
-        self._fixed = fixed + estimate(map(dialect.wording, self._lasting(self._asides)))
+        self._fixed = fixed + estimate(map(converter.wording, self._lasting(self._asides)))
 
     async def open(self, engine: Engine) -> None:
         self._mirror = await Mirror.open(
             engine,
             self._session_id,
             self._items,
-            grammars=CHAT,
+            apis=CHAT,
             model=self.model,
             fixed=self._fixed,
         )
@@ -133,11 +133,11 @@ class ModelCall(Generic[Message]):
         await self._mirror.answered(0 if self._used_hosted_tool(reply) else input_tokens)
 
     def _used_hosted_tool(self, reply: Message) -> bool:
-        item = self._dialect.item(reply)
+        item = self._converter.item(reply)
         return item is not None and has_provider_parts(item)
 
     def window(self) -> list[Message]:
-        dialect, end, slots = self._dialect, len(self._items), self._mirror.slots()
+        converter, end, slots = self._converter, len(self._items), self._mirror.slots()
         asides = self._placed_asides({0, end, *[slot.position or 0 for slot in slots]})
         window = asides.pop(0, []).copy()
         checksum = expected = stale = 0
@@ -147,18 +147,18 @@ class ModelCall(Generic[Message]):
                 checksum = crc32(encode_json(slot), checksum)
             if position is None:
                 assert item is not None
-                window.append(dialect.new(item))
+                window.append(converter.new(item))
                 continue
             expected, message = position + 1, self._messages[position]
             if position in asides:
                 window += asides[position]
-            window.append(message if item is None else dialect.changed(message, item))
-            if dialect.stamp(message) not in (None, checksum):
+            window.append(message if item is None else converter.changed(message, item))
+            if converter.stamp(message) not in (None, checksum):
                 stale = len(window)
         self._checksum = checksum if expected == end else crc32(encode_json((end, None)), checksum)
         # The oldest thinking may be dropped, but no gap may be left in it.
         window[:stale] = [
-            message if dialect.stamp(message) is None else dialect.unbound(message)
+            message if converter.stamp(message) is None else converter.unbound(message)
             for message in window[:stale]
         ]
         return window + asides.get(end, [])
@@ -174,8 +174,8 @@ class ModelCall(Generic[Message]):
         moving = [at for at in asides if 0 < at <= last_folded]
         moved = self._lasting(moving)
         for at in moving:
-            asides[at] = [aside for aside in asides[at] if self._dialect.subject(aside) is None]
-        if self._dialect.asides_open_the_window:
+            asides[at] = [aside for aside in asides[at] if self._converter.subject(aside) is None]
+        if self._converter.asides_open_the_window:
             asides[0] = [*asides.get(0, ()), *moved]
         elif moved:
             fold_ends = min(at for at in shown if at > last_folded)
@@ -184,13 +184,13 @@ class ModelCall(Generic[Message]):
 
     def stamp_for(self, reply: Message) -> int:
         """Zero if it needs none."""
-        return 0 if self._dialect.stamp(reply) is None else self._checksum
+        return 0 if self._converter.stamp(reply) is None else self._checksum
 
     def _lasting(self, positions: Iterable[int]) -> Sequence[Message]:
         latest: dict[Hashable, Message] = {}
         for position in positions:
             for aside in self._asides[position]:
-                if (subject := self._dialect.subject(aside)) is not None:
+                if (subject := self._converter.subject(aside)) is not None:
                     latest.pop(subject, None)
                     latest[subject] = aside
         return list(latest.values())

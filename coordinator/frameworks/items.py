@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from coordinator.grammars.payloads import BYTES_PER_TOKEN, Item, texts_in
+from coordinator.grammars.payloads import texts_in
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item
 
 # Sorted, since a database may hand the same message back with its keys in another order.
 _sorted_json = json.JSONEncoder(

@@ -4,9 +4,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 from zlib import crc32
 
+from coordinator.dialects.envelopes import block_link, changed
 from coordinator.grammars.calls import paired_in_place, repeated_ids
-from coordinator.grammars.envelopes import block_link, changed
-from coordinator.grammars.payloads import THINKING_BLOCKS, fingerprint, item_of
+from coordinator.grammars.payloads import THINKING_BLOCKS, fingerprint
+from coordinator.items.bodies import item_of
 from coordinator.items.entry import SHORTENED, THINKS, Entry, Kind
 
 MOST_CACHE_MARKERS = 4

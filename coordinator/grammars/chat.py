@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Container, Sequence
 
+from coordinator.dialects.envelopes import changed, chat_link
 from coordinator.grammars.calls import paired_in_place
-from coordinator.grammars.envelopes import changed, chat_link
-from coordinator.grammars.payloads import item_of
+from coordinator.items.bodies import item_of
 from coordinator.items.entry import Entry, Kind
 
 

@@ -5,16 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from coordinator.grammars.envelopes import changed
-from coordinator.grammars.payloads import (
-    BYTES_PER_TOKEN,
-    NOT_TEXT,
-    THINKING_BLOCKS,
-    Item,
-    encode_json,
-    is_media,
-    item_of,
-)
+from coordinator.dialects.envelopes import changed
+from coordinator.grammars.payloads import NOT_TEXT, THINKING_BLOCKS, is_media
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item, encode_json, item_of
 from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind
 
 SHORTEST = 200

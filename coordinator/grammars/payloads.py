@@ -8,11 +8,9 @@ from typing import Any
 
 import msgspec
 
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item, item_of
 from coordinator.items.entry import THINKS, Entry
 
-Item = dict[str, Any]
-
-BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 1_000
 """An inline image or file costs the model far less than its base64 suggests."""
 SEALED_SHARE = 1 / 4
@@ -35,17 +33,7 @@ _BARE_MEDIA_FIELDS = ("result", "data", "file_data")
 _DATA_URL = re.compile(r"data:[\w.+/-]{1,100};base64,")
 _BASE64 = re.compile(r"[\w+/=-]{1000}", re.ASCII)
 
-decode_item = msgspec.json.Decoder(Item).decode
-encode_json = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
-
-
-def item_of(entry: Entry) -> Item:
-    return decode_item(entry.body)
-
-
-def items_of(entries: Iterable[Entry]) -> list[Item]:
-    return [decode_item(entry.body) for entry in entries]
 
 
 def is_media(field: str, value: str) -> bool:

@@ -17,7 +17,7 @@ UNSAVED: Final = 2**62
 RESPONSES: Final = 1
 CHAT: Final = 2
 ANTHROPIC: Final = 4
-ANY_GRAMMAR: Final = RESPONSES | CHAT | ANTHROPIC
+ANY_API: Final = RESPONSES | CHAT | ANTHROPIC
 APIS: Final = {"responses": RESPONSES, "chat": CHAT, "anthropic": ANTHROPIC}
 
 # Traits.
@@ -60,7 +60,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     body: bytes
     kind: Kind
     tokens: int
-    grammars: int = ANY_GRAMMAR
+    apis: int = ANY_API
     opens: tuple[str, ...] = ()
     """The links of its calls. A call and its output share one: `<type of call>:<call id>`."""
     closes: tuple[str, ...] = ()
@@ -99,17 +99,17 @@ def size_of(entries: Iterable[Entry]) -> int:
     return sum([len(entry.body) for entry in entries])
 
 
-def apis_of(grammars: int) -> list[str]:
-    return [api for api, grammar in APIS.items() if grammars & grammar]
+def api_names(apis: int) -> list[str]:
+    return [api for api, grammar in APIS.items() if apis & grammar]
 
 
 def narrowed(held: int, declared: int, entries: Sequence[Entry] = ()) -> int:
     """The grammars that suit both a session and what is new. Raises if none does."""
-    for grammars in (declared, *[entry.grammars for entry in entries]):
-        if not held & grammars:
+    for apis in (declared, *[entry.apis for entry in entries]):
+        if not held & apis:
             raise InvalidInput(
                 f"one session cannot mix the shapes of two APIs: it holds "
-                f"{' or '.join(apis_of(held))} items, and these are for {apis_of(grammars)[0]}"
+                f"{' or '.join(api_names(held))} items, and these are for {api_names(apis)[0]}"
             )
-        held &= grammars
+        held &= apis
     return held

@@ -11,18 +11,18 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_config
 
-from coordinator.accounts import model_key
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
+from coordinator.clients.accounts import model_key
+from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
-from coordinator.langchain.dialect import LangChain, with_results_apart
+from coordinator.langchain.messages import LangChain, with_results_apart
 from coordinator.recall.tools import TOOLS, Tool
-from coordinator.runtime.engine import Engine
 
 T = TypeVar("T")
 

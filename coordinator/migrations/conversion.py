@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
+from coordinator.copying.importing import ChainBuilder, settled_apis
 from coordinator.core.records import Log
-from coordinator.grammars.envelopes import entry_of
-from coordinator.grammars.payloads import decode_item
-from coordinator.items.entry import ANY_GRAMMAR, Entry
+from coordinator.dialects.envelopes import entry_of
+from coordinator.items.bodies import decode_item
+from coordinator.items.entry import ANY_API, Entry
 from coordinator.migrations import format1
 from coordinator.migrations.heads import new_head, new_log, new_usage
-from coordinator.runtime.importing import ChainBuilder, settled_grammars
 from coordinator.runtime.rows import encode_head, encode_row
 from coordinator.stores.upgrading import (
     NewRow,
@@ -61,7 +61,7 @@ class _Conversion:
         self._position = self._old.floor
         self._number = max(self._old.first_checkpoint, 1)
         self._ids: list[int] = []
-        self._grammars = ANY_GRAMMAR
+        self._apis = ANY_API
         self._surplus = 0
         self._builder: ChainBuilder | None = None
 
@@ -125,12 +125,12 @@ class _Conversion:
         return self._ids[-1] if self._ids else 1
 
     def _log(self) -> Log:
-        return new_log(self._old, tuple(self._ids), self._grammars)
+        return new_log(self._old, tuple(self._ids), self._apis)
 
     def _entry(self, serial: int, body: bytes, in_window: bool) -> Entry:
         """What `add_items` refuses today may have been stored, so this checks nothing."""
         entry = entry_of(decode_item(body), serial, body)
-        self._grammars = settled_grammars(self._grammars, [entry])
+        self._apis = settled_apis(self._apis, [entry])
         if in_window:
             self._surplus += format1.estimate_tokens(body) - entry.tokens
         return entry

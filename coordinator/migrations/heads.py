@@ -39,13 +39,13 @@ def new_head(
     )
 
 
-def new_log(old: format1.Head, ids: spans.Spans, grammars: int) -> Log:
+def new_log(old: format1.Head, ids: spans.Spans, apis: int) -> Log:
     # When the latest deletion happened was not recorded, so it counts as the latest change.
     deleted_from = old.length != old.next_serial - 1
     return Log(
         ids,
         old.next_serial,
-        grammars,
+        apis,
         revision=old.shape,
         rewritten=old.shape if deleted_from else 0,
         floor=(ids[0] if ids else old.next_serial) if old.floor else 0,
@@ -63,12 +63,12 @@ def _marks(old: format1.Head) -> Marks:
     # before the first of them, and automatic cuts stop there until the next request.
     horizon = max(1, min(*old.loose[:1], *old.pending[:1], old.next_serial, spans.HIGHEST))
     return Marks(
-        loose=old.loose,
+        appended=old.loose,
         unseen=old.pending,
         horizon=0 if old.coverage is None else horizon,
         withheld=old.withheld,
         frontier=old.frontier,
-        blind=old.coverage == "unknown",
+        unobserved=old.coverage == "unknown",
     )
 
 

@@ -26,19 +26,19 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.models import ModelRequestContext
 
-from coordinator.accounts import model_key
 from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
+from coordinator.clients.accounts import model_key
 from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
 from coordinator.frameworks.call import STAMP, ModelCall, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
-from coordinator.pydantic_ai.dialect import Piece, PydanticAI, messages_of, pieces_of
+from coordinator.pydantic_ai.messages import Piece, PydanticAI, messages_of, pieces_of
 from coordinator.recall.tools import TOOLS
 
-_DIALECT = PydanticAI()
+_CONVERTER = PydanticAI()
 
 _callers: ContextVar[Mapping[str | None, str]] = ContextVar("callers", default=MappingProxyType({}))
 """The conversations whose tools or output functions this code runs in, and their runs' steps."""
@@ -115,7 +115,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
         retrying, self._retrying = self._retrying, False
         if call is None or not retrying or call.model != model:
             history, fixed = pieces_of(request_context.messages), _fixed(request_context)
-            call = ModelCall(_DIALECT, self._session_id(ctx), history, model, fixed)
+            call = ModelCall(_CONVERTER, self._session_id(ctx), history, model, fixed)
             await on_host(self.host, call.open)
             self._call = call
         return replace(request_context, messages=messages_of(call.window()))
@@ -177,7 +177,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
         session_id = self.prefix + ctx.conversation_id
         if self._nested is None:
             return session_id
-        shared = nesting.shared_name(session_id, _DIALECT.opening(pieces_of(ctx.messages)))
+        shared = nesting.shared_name(session_id, _CONVERTER.opening(pieces_of(ctx.messages)))
         return nesting.claim(shared, self._nested)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from coordinator.core import spans
-from coordinator.grammars.payloads import encode_json
+from coordinator.items.bodies import encode_json
 from coordinator.items.entry import Kind
 from coordinator.recall.index import best_passage
 from coordinator.recall.texts import HEADING, READ, SEARCH

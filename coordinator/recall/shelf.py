@@ -8,8 +8,8 @@ import anyio
 import attrs
 
 from coordinator.core import spans
+from coordinator.engine import Engine
 from coordinator.recall.index import Index
-from coordinator.runtime.engine import Engine
 from coordinator.stores.protocol import Write
 
 T = TypeVar("T")

@@ -8,15 +8,15 @@ import attrs
 from coordinator.core import spans
 from coordinator.core.records import Head
 from coordinator.core.spans import Spans
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import items_of
+from coordinator.dialects.encoding import encode_items
+from coordinator.engine import Engine
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import Entry, Kind
 from coordinator.policy import InputFilter
 from coordinator.recall.shelf import Shelf
 from coordinator.recall.texts import text_of, without_recall
 from coordinator.recall.views import Page, View
 from coordinator.requests.coverage import judge
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.reading import Snapshot, read_rows
 
 MARGIN = 8

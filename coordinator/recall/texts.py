@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from coordinator.grammars.envelopes import block_link, changed, chat_link
-from coordinator.grammars.payloads import Item, encode_json, item_of, texts_in
+from coordinator.dialects.envelopes import block_link, changed, chat_link
+from coordinator.grammars.payloads import texts_in
+from coordinator.items.bodies import Item, encode_json, item_of
 from coordinator.items.entry import Entry
 
 SEARCH = "search_history"

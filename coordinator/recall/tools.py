@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal
 import attrs
 import msgspec
 
+from coordinator.engine import Engine
 from coordinator.errors import CompactionError, InvalidInput
-from coordinator.grammars.payloads import BYTES_PER_TOKEN
+from coordinator.items.bodies import BYTES_PER_TOKEN
 from coordinator.policy import Policy
 from coordinator.recall import results
 from coordinator.recall.search import search
 from coordinator.recall.sources import Source
 from coordinator.recall.texts import READ, SEARCH
 from coordinator.recall.words import terms_of
-from coordinator.runtime.engine import Engine
 
 RESULT_BYTES = 8_000
 MOST_HITS = 20

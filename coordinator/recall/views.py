@@ -28,7 +28,7 @@ class View:
     def of_model(cls, head: Head, input_filter: InputFilter | None) -> Self:
         marks = head.marks
         # A filter may be hiding a loose item from the very request that calls the tool.
-        unjudged = spans.union(marks.unseen, spans.within(marks.loose, head.checkpoints.cut))
+        unjudged = spans.union(marks.unseen, spans.within(marks.appended, head.checkpoints.cut))
         ids = spans.minus(head.log.ids, spans.union(marks.withheld, unjudged))
         forms = {id: form.key for id, form in marks.forms.items() if not form.ours}
         return cls(head.incarnation, head.log, ids, forms, input_filter)

@@ -7,59 +7,60 @@ from msgspec.structs import replace
 
 from coordinator.core import spans
 from coordinator.core.messages import Verdict
-from coordinator.grammars.payloads import encode_json, fingerprint, item_of, texts_in
+from coordinator.grammars.payloads import fingerprint, texts_in
+from coordinator.items.bodies import encode_json, item_of
 from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind
 
-CANNOT_TELL = Verdict(blind=True)
+CANNOT_TELL = Verdict(unobserved=True)
 
 Excused = Callable[[list[int]], Container[int]]
 """Of the indexes that are missing from a request, gives those that are no sign of a filter."""
 
 
-def all_shown(had: Sequence[Entry]) -> Verdict:
-    return _verdict(had, (), (), faithful=True, exact=True)
+def all_shown(held: Sequence[Entry]) -> Verdict:
+    return _verdict(held, (), (), saw_whole_window=True, exact=True)
 
 
 def judge_digests(
-    had: Sequence[Entry], expected: Sequence[Hashable], seen: Sequence[Hashable], excused: Excused
+    held: Sequence[Entry], expected: Sequence[Hashable], seen: Sequence[Hashable], excused: Excused
 ) -> Verdict:
     """When all that we know of a request is its digests, a changed entry counts as hidden."""
     if expected == seen:
-        return all_shown(had)
+        return all_shown(held)
     places = _match(expected, seen)
-    hidden = _missing(had, places, excused)
-    shown = [had[index] for index in places]
-    return _verdict(shown, [had[index] for index in hidden], (), faithful=not hidden)
+    hidden = _missing(held, places, excused)
+    shown = [held[index] for index in places]
+    return _verdict(shown, [held[index] for index in hidden], (), saw_whole_window=not hidden)
 
 
 def judge(
-    had: Sequence[Entry], request: Sequence[Entry], excused: Excused
+    held: Sequence[Entry], request: Sequence[Entry], excused: Excused
 ) -> tuple[Verdict, list[Entry]]:
     """The verdict, and the request with each entry under the id of the one that it stands for."""
-    if len(had) == len(request) and all(a is b for a, b in zip(had, request, strict=True)):
-        return all_shown(had), list(request)
-    places = _match(list(map(fingerprint, had)), list(map(fingerprint, request)))
-    missing = _missing(had, places, excused)
-    changes = _changes(had, request, places, missing)
+    if len(held) == len(request) and all(a is b for a, b in zip(held, request, strict=True)):
+        return all_shown(held), list(request)
+    places = _match(list(map(fingerprint, held)), list(map(fingerprint, request)))
+    missing = _missing(held, places, excused)
+    changes = _changes(held, request, places, missing)
     quoted: list[int] = []
     if len(changes) < len(missing):
         taken = set(places.values())
-        quoted = _quoted(had, missing, [e for at, e in enumerate(request) if at not in taken])
+        quoted = _quoted(held, missing, [e for at, e in enumerate(request) if at not in taken])
         missing = sorted(set(missing).difference(quoted))
         changes = {} if quoted else changes
     named = [NO_ID] * len(request)
     for index, place in (places | changes).items():
-        named[place] = had[index].id
+        named[place] = held[index].id
     numbered = [
         e if e.id == id else replace(e, id=id) for e, id in zip(request, named, strict=True)
     ]
 
     verdict = _verdict(
-        shown=[had[index] for index in (*places, *quoted)],
-        hidden=[had[index] for index in missing if index not in changes],
+        shown=[held[index] for index in (*places, *quoted)],
+        hidden=[held[index] for index in missing if index not in changes],
         forms=[numbered[place] for place in changes.values()],
-        faithful=not (missing or quoted),
-        exact=len(had) == len(request) and all(i == place for i, place in places.items()),
+        saw_whole_window=not (missing or quoted),
+        exact=len(held) == len(request) and all(i == place for i, place in places.items()),
     )
     return verdict, numbered
 
@@ -68,7 +69,7 @@ def _verdict(
     shown: Sequence[Entry],
     hidden: Sequence[Entry],
     forms: Sequence[Entry],
-    faithful: bool,
+    saw_whole_window: bool,
     exact: bool = False,
 ) -> Verdict:
     # Of an entry that we previewed ahead of the filter, the filter has passed only the preview.
@@ -77,8 +78,8 @@ def _verdict(
         shown=spans.of([e.id for e in shown if e.id and not e.traits & SHORTENED]),
         hidden=spans.of([entry.id for entry in hidden if entry.id]),
         forms=[entry for entry in (*forms, *previews) if entry.id],
-        faithful=faithful and not previews,
-        exact=exact and faithful and not previews,
+        saw_whole_window=saw_whole_window and not previews,
+        exact=exact and saw_whole_window and not previews,
         hid_own_summary=any(e.kind is Kind.COMPACTION and not e.id for e in (*hidden, *forms)),
     )
 
@@ -92,19 +93,19 @@ def _match(expected: Sequence[Hashable], seen: Sequence[Hashable]) -> dict[int, 
     return {i: free[expected[i]].pop() for i in reversed(range(len(expected))) if free[expected[i]]}
 
 
-def _missing(had: Sequence[Entry], places: dict[int, int], excused: Excused) -> list[int]:
-    if len(places) == len(had):
+def _missing(held: Sequence[Entry], places: dict[int, int], excused: Excused) -> list[int]:
+    if len(places) == len(held):
         return []
     # A request may leave out whatever comes before the run's own server-side compaction.
     first = min(places, default=0)
-    start = first if (had[first].kind, had[first].id) == (Kind.COMPACTION, NO_ID) else 0
-    missing = [index for index in range(start, len(had)) if index not in places]
+    start = first if (held[first].kind, held[first].id) == (Kind.COMPACTION, NO_ID) else 0
+    missing = [index for index in range(start, len(held)) if index not in places]
     innocent = excused(missing)
     return [index for index in missing if index not in innocent]
 
 
 def _changes(
-    had: Sequence[Entry], request: Sequence[Entry], places: dict[int, int], missing: list[int]
+    held: Sequence[Entry], request: Sequence[Entry], places: dict[int, int], missing: list[int]
 ) -> dict[int, int]:
     """Which new entries are changed forms of missing ones.
 
@@ -113,7 +114,7 @@ def _changes(
     if not missing:
         return {}
     anchors = {place: index for index, place in places.items()}
-    gone = _gaps(had, {index: index for index in places}, set(missing))
+    gone = _gaps(held, {index: index for index in places}, set(missing))
     new = _gaps(request, anchors, range(len(request)))
     return {
         index: place
@@ -137,13 +138,13 @@ def _gaps(
     return gaps
 
 
-def _quoted(had: Sequence[Entry], missing: list[int], additions: Sequence[Entry]) -> list[int]:
+def _quoted(held: Sequence[Entry], missing: list[int], additions: Sequence[Entry]) -> list[int]:
     """The missing entries, if additions hold all their text, as when a handoff nests history."""
     added = "\n".join(text for entry in additions for text in texts_in(item_of(entry)))
     start, said = 0, False
     for index in missing:
-        if had[index].kind is not Kind.REASONING:
-            found = [_find(text, added, start) for text in texts_in(item_of(had[index]))]
+        if held[index].kind is not Kind.REASONING:
+            found = [_find(text, added, start) for text in texts_in(item_of(held[index]))]
             if min(found, default=0) < 0:
                 return []
             start, said = min(found, default=start), said or bool(found)

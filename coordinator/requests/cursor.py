@@ -21,7 +21,6 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.marks import changed_forms
 from coordinator.core.records import Ceiling, Head, Run
-from coordinator.grammars.windows import replay
 from coordinator.items.entry import (
     HOSTED,
     NO_ID,
@@ -38,6 +37,7 @@ from coordinator.requests.reuse import replay_reusing
 from coordinator.requests.shortening import Shortened
 from coordinator.requests.sizing import Gauge, Trial, gauge_of
 from coordinator.requests.swapping import swapped
+from coordinator.requests.windows import replay
 
 
 class Way(Enum):
@@ -64,7 +64,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     """Of the window that it was made from."""
     estimate: int
     """With the instructions and tools."""
-    crowded: int
+    needed_tokens: int
     """The tokens that it had when only compaction could have made it smaller."""
     previewed: int = 0
     omitted: int = 0
@@ -92,11 +92,11 @@ class Reply(msgspec.Struct, frozen=True, gc=False):
 class Cursor(msgspec.Struct, frozen=True, gc=False):
     reading: m.Reading
     run: Run
-    had: list[Entry]
+    held: list[Entry]
     """What it read, then what it has written."""
     head: Head
     """The latest that it has seen."""
-    grammars: int
+    apis: int
     gauge: Gauge
     newer: m.Reading | None = None
     """A later window that it has taken up."""
@@ -115,7 +115,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     def at(cls, reading: m.Reading) -> Self:
         head = reading.head
         return cls(
-            reading, reading.run, reading.entries, head, head.log.grammars, gauge_of(reading),
+            reading, reading.run, reading.entries, head, head.log.apis, gauge_of(reading),
             model=head.size.model, fixed=head.size.fixed,
         )  # fmt: skip
 
@@ -149,27 +149,29 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if summary is not None:  # a framework goes on sending it
             written.insert(summary[0], replace(summary[1], id=NO_ID))
         run, head = replace(recorded.run, revision=self.run.revision), recorded.head
-        grammars = self.grammars & head.log.grammars or self.grammars
-        had, summary_ids = [*self.had, *written], recorded.summary_ids or self.summary_ids
-        return replace(
-            self, run=run, head=head, had=had, grammars=grammars, summary_ids=summary_ids
-        )
+        apis = self.apis & head.log.apis or self.apis
+        held, summary_ids = [*self.held, *written], recorded.summary_ids or self.summary_ids
+        return replace(self, run=run, head=head, held=held, apis=apis, summary_ids=summary_ids)
 
     def valid(self, draft: Draft) -> list[Entry]:
         """The draft as it can be sent, whatever its size."""
-        lead, entries = self.reading.lead, draft.entries
+        before_limit, entries = self.reading.before_limit, draft.entries
         if self.newer is not None:
-            entries = swapped(entries, self.had, self.reading, self.newer)
-        if not lead and self.grammars & RESPONSES:
+            entries = swapped(entries, self.held, self.reading, self.newer)
+        if not before_limit and self.apis & RESPONSES:
             memo = (self.newer or self.reading).memo
             key = (draft.way, draft.way is Way.SDK and draft.verdict is None, self.head.runs.style)
             keep_open = self._keep_open(draft)
             return replay_reusing(memo, key, entries, partial(self._replay, draft), keep_open)
-        if not lead:
+        if not before_limit:
             return self._replay(draft, entries)
         # Replay must see what the limit cut off, to know which items have lost their reasoning.
-        at = next((i for i, entry in enumerate(entries) if entry.id > lead[-1].id), len(entries))
-        return self._replay(draft, [*entries[:at], *lead, *entries[at:]], range(at, at + len(lead)))
+        at = next(
+            (i for i, entry in enumerate(entries) if entry.id > before_limit[-1].id), len(entries)
+        )
+        return self._replay(
+            draft, [*entries[:at], *before_limit, *entries[at:]], range(at, at + len(before_limit))
+        )
 
     def prepare(self, draft: Draft) -> Request:
         """A request that fits."""
@@ -186,18 +188,18 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         lost_media = shorter.drop_media(self.refused_uploads)
         if policy.preview_tokens:
             shorter.preview_outputs(policy.preview_tokens)
-        wanted = crowded = shorter.tokens
+        wanted = needed_tokens = shorter.tokens
         if too_large:
             room = max(self.gauge.estimate_for(policy.request_tokens) - self.fixed, 0)
             shorter.fit_latest(room)
-            crowded = shorter.tokens
+            needed_tokens = shorter.tokens
             shorter.fit(room)
         valid = self._replay(draft, shorter.entries())
         return Request(
             valid,
             self.revision,
             estimate=tokens_of(valid) + self.fixed,
-            crowded=self.gauge.tokens(crowded + self.fixed),
+            needed_tokens=self.gauge.tokens(needed_tokens + self.fixed),
             previewed=shorter.previewed,
             omitted=len(shorter.omitted),
             unshortened=estimate,
@@ -209,7 +211,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     ) -> list[Entry]:
         return replay(
             entries,
-            self.grammars,
+            self.apis,
             self.head.runs.style,
             without=without,
             keep_open=self._keep_open(draft),
@@ -232,10 +234,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     def own(self) -> list[Entry]:
         if not self.run.own:
             return []
-        first, start = self.run.own[0], len(self.had)
-        while start and not 0 < self.had[start - 1].id < first:
+        first, start = self.run.own[0], len(self.held)
+        while start and not 0 < self.held[start - 1].id < first:
             start -= 1
-        return [entry for entry in self.had[start:] if spans.holds(self.run.own, entry.id)]
+        return [entry for entry in self.held[start:] if spans.holds(self.run.own, entry.id)]
 
     def trusted(self, verdict: m.Verdict) -> m.Verdict:
         """A resumed run whose read is not on record may never have had what it did not show."""
@@ -244,12 +246,12 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             doubtful = spans.of(entry.id for entry in changed_forms(self.head, verdict.forms))
             forms = [entry for entry in verdict.forms if not spans.holds(doubtful, entry.id)]
             verdict = replace(verdict, hidden=spans.union(verdict.hidden, doubtful), forms=forms)
-        if self.reading.certain or verdict.faithful:
+        if self.reading.on_record or verdict.saw_whole_window:
             return verdict
         own = spans.add(self.run.own, UNSAVED, spans.HIGHEST)
         hidden = spans.common(verdict.hidden, own)
-        blind = hidden != verdict.hidden and not (hidden or verdict.forms)
-        return replace(verdict, hidden=hidden, blind=blind)
+        unobserved = hidden != verdict.hidden and not (hidden or verdict.forms)
+        return replace(verdict, hidden=hidden, unobserved=unobserved)
 
     def measure(self, request: Request, reply: Reply | None = None) -> m.Measure:
         if reply is None:
@@ -293,11 +295,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             verdict,
             shown=shown,
             hidden=spans.union(verdict.hidden, hidden_summary),
-            faithful=verdict.faithful and whole,
+            saw_whole_window=verdict.saw_whole_window and whole,
             exact=verdict.exact and whole and self.newer is None,
         )
         measure = self.measure(request, reply)
-        if not verdict.faithful:
+        if not verdict.saw_whole_window:
             measure = replace(measure, correction=None)
         # A run that was resumed after a change may hold deleted items, which we no longer know.
         reading = self.reading
@@ -312,7 +314,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             entries,
             verdict=verdict,
             measure=measure,
-            grammars=self.grammars,
+            apis=self.apis,
             style=reply.style,
             response_id=reply.id,
             summary=summary,

@@ -43,14 +43,14 @@ def _unaccounted_for(cursor: Cursor, draft: Draft) -> bool:
         return False  # nothing comes between a turn's entries and its draft
     if not (deleted := _deleted(cursor)) or cursor.reading.is_stale:
         return bool(deleted) or cursor.reading.doubtful
-    absent = {entry.id for entry in cursor.had} - {entry.id for entry in draft.entries}
+    absent = {entry.id for entry in cursor.held} - {entry.id for entry in draft.entries}
     return any(id < 0 or spans.holds(deleted, id) for id in absent)
 
 
 def _has_unknown_items(cursor: Cursor, draft: Draft) -> bool:
     """Those are where its text may be: a filter or a handoff can put one item into another, and a
     resumed run brings items that we no longer recognise."""
-    return not set(map(fingerprint, cursor.had)).issuperset(map(fingerprint, draft.entries))
+    return not set(map(fingerprint, cursor.held)).issuperset(map(fingerprint, draft.entries))
 
 
 def _deleted(cursor: Cursor) -> Spans:
@@ -58,11 +58,11 @@ def _deleted(cursor: Cursor) -> Spans:
     log, run, newer = cursor.head.log, cursor.run, cursor.newer
     if log.rewritten <= max(run.revision, 0):
         return ()
-    held = spans.of(entry.id for entry in cursor.had if entry.id)
-    if run.whole or cursor.reading.is_stale or spans.within(held, stop=0):
-        held = spans.union(held, spans.within(cursor.reading.head.log.ids, stop=run.read))
+    held_ids = spans.of(entry.id for entry in cursor.held if entry.id)
+    if run.whole or cursor.reading.is_stale or spans.within(held_ids, stop=0):
+        held_ids = spans.union(held_ids, spans.within(cursor.reading.head.log.ids, stop=run.read))
         if newer is not None:
             folded = spans.within(newer.head.log.ids, stop=newer.head.checkpoints.cut)
-            held = spans.union(held, folded)
+            held_ids = spans.union(held_ids, folded)
     dropped = cursor.reading.head.log.floor
-    return spans.minus(spans.within(held, max(dropped, 1)), log.ids)
+    return spans.minus(spans.within(held_ids, max(dropped, 1)), log.ids)

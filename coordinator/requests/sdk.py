@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from coordinator.core import spans
 from coordinator.core.records import Pause
-from coordinator.grammars.envelopes import changed
-from coordinator.grammars.payloads import item_of
+from coordinator.dialects.envelopes import changed
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID, survivors
+from coordinator.items.bodies import item_of
 from coordinator.items.entry import RESPONSES, SHORTENED, Entry, Kind, Style
 from coordinator.items.pairing import pair_calls
 from coordinator.requests.cursor import Cursor, Draft, Way
@@ -21,12 +21,12 @@ _COUNTED_ID = re.compile(r"[a-z_-]*\d{1,2}")
 
 def as_sdk_items(entries: Sequence[Entry]) -> list[Entry]:
     """The SDK lets a message have the parts of another API, and converts them for its model."""
-    return [e if e.grammars & RESPONSES else replace(e, grammars=RESPONSES) for e in entries]
+    return [e if e.apis & RESPONSES else replace(e, apis=RESPONSES) for e in entries]
 
 
 def history(cursor: Cursor) -> list[Entry]:
     """What the Runner is handed at a read, or was handed before it paused."""
-    return with_spare_call_ids(cursor.valid(Draft(Way.SDK, cursor.had)), cursor.run.own)
+    return with_spare_call_ids(cursor.valid(Draft(Way.SDK, cursor.held)), cursor.run.own)
 
 
 def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list[Entry]:
@@ -43,14 +43,14 @@ def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list
     return handed
 
 
-def cleaned_up(had: Sequence[Entry], missing: list[int]) -> set[int]:
+def cleaned_up(held: Sequence[Entry], missing: list[int]) -> set[int]:
     """What the Runner drops by itself: orphans, and all but the last of each id."""
-    answered = {link for entry in had for link in entry.closes}
-    if all(had[index].opens and answered.isdisjoint(had[index].opens) for index in missing):
+    answered = {link for entry in held for link in entry.closes}
+    if all(held[index].opens and answered.isdisjoint(held[index].opens) for index in missing):
         return set(missing)
-    dropped = set(range(len(had))) - survivors(had, Style(), (), lambda call: False, for_sdk=True)
+    dropped = set(range(len(held))) - survivors(held, Style(), (), lambda call: False, for_sdk=True)
     earlier: dict[tuple[Kind, str], int] = {}
-    for index, entry in enumerate(had):
+    for index, entry in enumerate(held):
         name = next(iter(entry.opens or entry.closes), entry.name or PLACEHOLDER_ID)
         unnamed = name == PLACEHOLDER_ID or name.endswith(":")
         if not unnamed and entry.kind not in (Kind.USER, Kind.ASSISTANT):
@@ -75,13 +75,13 @@ def may_go_on(entries: Sequence[Entry], judged: int, links: tuple[str, ...]) -> 
 def pause(cursor: Cursor, links: tuple[str, ...]) -> Pause | None:
     """What another process would need in order to resume the run from here."""
     run = cursor.run
-    if not cursor.reading.certain:
+    if not cursor.reading.on_record:
         return None
     if run.whole:
         log = cursor.reading.head.log
-        outside_log = spans.of(e.id for e in cursor.had if e.id and e.id < max(log.floor, 1))
+        outside_log = spans.of(e.id for e in cursor.held if e.id and e.id < max(log.floor, 1))
         return Pause(links, run, spans.union(outside_log, spans.within(log.ids, stop=run.read)))
-    return Pause(links, run, spans.of(e.id for e in cursor.had if not e.traits & SHORTENED))
+    return Pause(links, run, spans.of(e.id for e in cursor.held if not e.traits & SHORTENED))
 
 
 def has_orphans(entries: Sequence[Entry]) -> bool:

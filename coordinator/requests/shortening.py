@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from coordinator.core import spans
+from coordinator.dialects.envelopes import entry_of
 from coordinator.grammars.clipping import preview, without_media
-from coordinator.grammars.envelopes import entry_of
 from coordinator.grammars.payloads import ACKNOWLEDGEMENT
 from coordinator.items.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
 from coordinator.items.pairing import seams

@@ -58,7 +58,7 @@ def suspected_ceiling(reading: Reading, tokens: int) -> int | None:
     """For runs whose requests and errors we never see: a size that may get past what kills them."""
     head, policy = reading.head, reading.policy
     deaths, largest = head.runs.unanswered, head.size.largest
-    unjudged = spans.union(head.marks.unseen, head.marks.loose)
+    unjudged = spans.union(head.marks.unseen, head.marks.appended)
     news = [e.tokens for e in reading.entries if spans.holds(unjudged, e.id)] if unjudged else []
     if policy.context_tokens is None:
         giants = [n for n in news if n > max(largest, SUSPECT_TOKENS if deaths else LARGE_TOKENS)]

@@ -9,7 +9,7 @@ from coordinator.items.entry import NO_ID, PINNED, Entry, Kind
 
 
 def swapped(
-    entries: Sequence[Entry], had: Sequence[Entry], first: Reading, newer: Reading
+    entries: Sequence[Entry], held: Sequence[Entry], first: Reading, newer: Reading
 ) -> list[Entry]:
     """The entries, with the newer window in place of those that it has folded or deleted.
 
@@ -19,8 +19,8 @@ def swapped(
     log, marks, began = newer.head.log, newer.head.marks, first.head
     boundary = max(newer.head.checkpoints.cut, began.checkpoints.cut)
     shown = {entry.id: entry for entry in entries}
-    held = {entry.id: entry for entry in had}
-    private = spans.union(spans.union(marks.withheld, marks.unseen), marks.loose)
+    own_copies = {entry.id: entry for entry in held}
+    private = spans.union(spans.union(marks.withheld, marks.unseen), marks.appended)
 
     base = []
     for entry in newer.entries:
@@ -28,8 +28,10 @@ def swapped(
         if id >= boundary:
             continue
         if id in shown:
-            base.append(entry if id in held and shown[id].body == held[id].body else shown[id])
-        elif id not in held and id not in marks.forms and not spans.holds(private, id):
+            base.append(
+                entry if id in own_copies and shown[id].body == own_copies[id].body else shown[id]
+            )
+        elif id not in own_copies and id not in marks.forms and not spans.holds(private, id):
             base.append(entry)
 
     # Where runs overlap, a later turn may have let the run's own request be folded.

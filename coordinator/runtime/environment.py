@@ -9,7 +9,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from coordinator.grammars.encoding import encode_each
+from coordinator.dialects.encoding import encode_each
 from coordinator.items.entry import Entry, size_of
 from coordinator.limits import Limits
 from coordinator.runtime.reply import Loop

@@ -7,7 +7,7 @@ import anyio.lowlevel
 import msgspec
 
 from coordinator.core.messages import GetWindow
-from coordinator.grammars.payloads import Item, decode_item, items_of
+from coordinator.items.bodies import Item, decode_item, items_of
 from coordinator.items.entry import Entry, size_of
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS
 from coordinator.runtime.registry import Registry

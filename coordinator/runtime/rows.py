@@ -38,7 +38,7 @@ def encode_row(row: Row) -> bytes:
         return _sealed(row)
     return _sealed(
         (
-            row.id, row.body, row.kind, row.tokens, row.grammars, row.opens, row.closes,
+            row.id, row.body, row.kind, row.tokens, row.apis, row.opens, row.closes,
             row.name, row.caller, row.traits, row.prefix, row.time, row.key,
         )
     )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 
 
 class Message(msgspec.Struct, tag=True):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import anyio
 
 from coordinator import CoordinatorError
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.stress import calls
 from coordinator.stress.calls import Answer, Notice, Outcome, Performer, Work
 from coordinator.stress.ledger import Finding, Ledger, Violation

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.stress.calls import Answer, Append, Outcome, Pop, TakeTurn, Work
 from coordinator.testing import folded_texts, texts
 

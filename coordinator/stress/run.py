@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import anyio
 from msgspec.structs import astuple
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.stress.calls import Gauges, Measure, Performer, Settle
 from coordinator.stress.driver import Driver
 from coordinator.stress.fleet import Worker, open_fleet

@@ -22,7 +22,7 @@ from coordinator import (
     Summary,
     is_compaction,
 )
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.stress import calls, footprint
 from coordinator.stress.calls import Answer, Call, Gauges, Notice, Outcome
 from coordinator.stress.confinement import ConfinedStore

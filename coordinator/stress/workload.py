@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from coordinator.grammars.payloads import Item
+from coordinator.items.bodies import Item
 from coordinator.stress.calls import Append, Compact, Pop, Read, TakeTurn, Work
 from coordinator.stress.plan import Plan
 from coordinator.testing import function_call, message

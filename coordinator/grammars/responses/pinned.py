@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from coordinator.grammars.envelopes import entry_of
-from coordinator.grammars.payloads import Item, fingerprint, item_of
+from coordinator.dialects.envelopes import entry_of
+from coordinator.grammars.payloads import fingerprint
+from coordinator.items.bodies import Item, item_of
 from coordinator.items.entry import Entry, Kind
 
 ToolName = tuple[str, ...]

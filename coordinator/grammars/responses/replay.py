@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Container, Sequence
 from hashlib import blake2b
 
+from coordinator.dialects.envelopes import changed
 from coordinator.grammars.calls import repeated_ids
-from coordinator.grammars.envelopes import changed
-from coordinator.grammars.payloads import ACKNOWLEDGEMENT, OUTPUT_ONLY, Item, encode_json, item_of
+from coordinator.grammars.payloads import ACKNOWLEDGEMENT, OUTPUT_ONLY
+from coordinator.items.bodies import Item, encode_json, item_of
 from coordinator.items.entry import MAY_STAY_OPEN, MODEL_MADE, Entry, Kind, Style
 from coordinator.items.pairing import leaders, pair_calls
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from coordinator.core import records, spans
-from coordinator.grammars.payloads import item_of
+from coordinator.items.bodies import item_of
 from coordinator.items.entry import Entry
 from coordinator.runtime.rows import decode_head, decode_row
 from coordinator.stores.protocol import Listing, Page, Read, Refusal, SessionRow, Write

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import attrs
 
+from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
-from coordinator.grammars.payloads import item_of
-from coordinator.runtime.engine import Engine
-from coordinator.runtime.managed import ManagedRun
-from coordinator.runtime.resuming import SavedRun
+from coordinator.items.bodies import item_of
+from coordinator.sending.managed import ManagedRun
+from coordinator.sending.resuming import SavedRun
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.names import Item, Name, Names, group, items, names_of, sendable
@@ -80,8 +80,8 @@ class _Runner:
             await self._managed.add_items(items(names))
             # After a clear it drops the write and says nothing, which the checker must know.
             assert self._managed._cycle is not None
-            had = self._managed._cycle.cursor.had
-            if not had or names_of([item_of(had[-1])]) != names[-1:]:
+            held = self._managed._cycle.cursor.held
+            if not held or names_of([item_of(held[-1])]) != names[-1:]:
                 raise SessionCleared
         run.wrote(call)
         self._history += items(names)

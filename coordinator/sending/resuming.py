@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
+from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
 from coordinator.grammars.payloads import fingerprint
 from coordinator.items.entry import MODEL_MADE, Entry
 from coordinator.requests import sdk
-from coordinator.runtime.cycle import Cycle
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
 from coordinator.runtime.reading import read_everything, read_originals
+from coordinator.sending.cycle import Cycle
 
 
 class SavedRun(NamedTuple):
@@ -57,10 +57,10 @@ async def _belongs(cycle: Cycle, saved: SavedRun) -> bool:
     engine, reading = cycle.engine, cycle.cursor.reading
     wanted = await _fingerprints(engine, [*saved.input[-1:], *saved.made])
     cannot_tell = reading.head.log.dropped or (saved.handed_off and reading.head.runs.pauses)
-    if cannot_tell or not wanted or _holds_any(reading.entries, wanted, reading.certain):
+    if cannot_tell or not wanted or _holds_any(reading.entries, wanted, reading.on_record):
         return True
     _, originals = await read_originals(engine.store, cycle.session_id, lambda head: head.log.ids)
-    search = partial(_holds_any, originals, wanted, reading.certain)
+    search = partial(_holds_any, originals, wanted, reading.on_record)
     return await engine.runtime.compute(originals, search)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from coordinator.grammars.encoding import plain
-from coordinator.grammars.payloads import Item, decode_item
+from coordinator.dialects.encoding import plain
+from coordinator.items.bodies import Item, decode_item
 from coordinator.items.entry import Entry
 
 _encode = msgspec.json.Encoder(enc_hook=plain).encode

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import TypeVar
 
-from coordinator.accounts import names_an_account
+from coordinator.clients.accounts import names_an_account
 from coordinator.core.records import Ceiling
 from coordinator.requests.sizing import Trial
 

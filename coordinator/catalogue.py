@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from coordinator.arguments import check_id_text
 from coordinator.core.messages import Delete
+from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError, InvalidInput, SessionDamaged
-from coordinator.grammars.payloads import decode_item
+from coordinator.items.bodies import decode_item
 from coordinator.outcomes import SessionInfo
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.rows import decode_head
 from coordinator.stores.protocol import Listing, SessionRow, Store, Write
 from coordinator.usage import NO_USAGE

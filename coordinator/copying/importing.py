@@ -52,11 +52,11 @@ class ChainBuilder:
         self.checkpoints = replace(chain, keys=keys, next_key=chain.next_key + count)
 
 
-def settled_grammars(grammars: int, entries: Iterable[Entry]) -> int:
+def settled_apis(apis: int, entries: Iterable[Entry]) -> int:
     """What is already stored must open even if it mixes grammars. Then Responses wins if an item
     suits nothing else, and otherwise the first grammar does."""
     for entry in entries:
-        if entry.grammars == RESPONSES:
+        if entry.apis == RESPONSES:
             return RESPONSES
-        grammars = grammars & entry.grammars or grammars
-    return grammars
+        apis = apis & entry.apis or apis
+    return apis

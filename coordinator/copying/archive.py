@@ -9,16 +9,16 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.arguments import encode_metadata
+from coordinator.copying.importing import ChainBuilder, settled_apis
 from coordinator.core import spans
 from coordinator.core.messages import Restore
 from coordinator.core.records import FORM_KEYS, Compaction, Followed, Form, Head, Log, Marks, Runs
 from coordinator.core.state import Row
+from coordinator.dialects.encoding import encode_items
 from coordinator.errors import InvalidInput
-from coordinator.grammars.encoding import encode_items
-from coordinator.grammars.payloads import Item, item_of, items_of
-from coordinator.items.entry import ANY_GRAMMAR, Entry, Style
+from coordinator.items.bodies import Item, item_of, items_of
+from coordinator.items.entry import ANY_API, Entry, Style
 from coordinator.limits import Limits
-from coordinator.runtime.importing import ChainBuilder, settled_grammars
 from coordinator.runtime.reading import Snapshot
 from coordinator.usage import NO_USAGE, Usage
 
@@ -54,7 +54,7 @@ class ArchivedState(msgspec.Struct, frozen=True, omit_defaults=True):
     checkpoints: tuple[ArchivedCheckpoint, ...] = ()
     withheld: tuple[Serial, ...] = ()
     pending: tuple[Serial, ...] = ()
-    loose: tuple[Serial, ...] = ()
+    appended: tuple[Serial, ...] = msgspec.field(default=(), name="loose")
     omit_reasoning_ids: bool = False
     unstored: bool = False
     usage: Usage = NO_USAGE
@@ -90,7 +90,7 @@ def pack(snapshot: Snapshot) -> ArchivedState:
         checkpoints=tuple(checkpoints),
         withheld=marks.withheld,
         pending=marks.unseen,
-        loose=marks.loose,
+        appended=marks.appended,
         omit_reasoning_ids=head.runs.style.omit_reasoning_ids,
         unstored=head.runs.style.unstored,
         usage=head.compaction.usage,
@@ -103,33 +103,33 @@ def pack(snapshot: Snapshot) -> ArchivedState:
 def unpack(archive: Archive, limits: Limits) -> Restore:
     entries = encode_items(archive.items, limits)
     everything = spans.add((), 1, len(entries) + 1)
-    state = archive.state or ArchivedState(serials=everything, loose=everything)
+    state = archive.state or ArchivedState(serials=everything, appended=everything)
     _check(state, len(entries))
     placed = zip(entries, spans.members(state.serials), state.times or repeat(None), strict=False)
     originals = [replace(entry, id=id, key=id, time=time) for entry, id, time in placed]
-    used = [0, *state.serials, *state.withheld, *state.pending, *state.loose]
+    used = [0, *state.serials, *state.withheld, *state.pending, *state.appended]
     used += (serial + (serial > 0) for saved in state.checkpoints for serial in saved.serials)
     next_id = max(*used, state.dropped + 1)
     floor = (state.serials[0] if state.serials else next_id) if state.dropped else 0
     log = Log(state.serials, next_id, floor=floor, dropped=state.dropped)
 
     rows: list[Row] = [*originals]
-    chain, grammars = ChainBuilder(log, min(used)), settled_grammars(ANY_GRAMMAR, originals)
+    chain, apis = ChainBuilder(log, min(used)), settled_apis(ANY_API, originals)
     for saved in state.checkpoints:
         base = _numbered(encode_items(saved.items, limits), saved.serials)
         figures = (saved.made_at, saved.tokens_before, saved.tokens_after, saved.usage)
         rows += chain.add(saved.covers, base, *figures)
-        grammars = settled_grammars(grammars, base)
+        apis = settled_apis(apis, base)
     forms = {}
     for key, form in enumerate(state.forms, FORM_KEYS):
         [entry] = encode_items([form.item], limits)
         rows.append(replace(entry, id=form.serial, key=key))
         forms[form.serial] = Form(key, crc32(entry.body), form.ours)
     head = Head(
-        log=replace(log, grammars=grammars),
+        log=replace(log, apis=apis),
         checkpoints=chain.checkpoints,
         marks=Marks(
-            state.loose, state.pending, 0, state.withheld, forms, FORM_KEYS + len(state.forms)
+            state.appended, state.pending, 0, state.withheld, forms, FORM_KEYS + len(state.forms)
         ),
         runs=Runs(Style(state.omit_reasoning_ids, state.unstored)),
         compaction=Compaction(usage=state.usage),
@@ -143,7 +143,7 @@ def _numbered(entries: Sequence[Entry], serials: Sequence[int]) -> list[Entry]:
 
 
 def _check(state: ArchivedState, count: int) -> None:
-    for name in ("serials", "withheld", "pending", "loose"):
+    for name in ("serials", "withheld", "pending", "appended"):
         bounds = getattr(state, name)
         if len(bounds) % 2 or not _rises(bounds):
             raise InvalidInput(f"state.{name} must hold rising pairs of bounds")

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from coordinator.grammars.payloads import Item, encode_json, estimate_tokens
+from coordinator.grammars.payloads import estimate_tokens
+from coordinator.items.bodies import Item, encode_json
 from coordinator.items.entry import (
     ANTHROPIC,
-    ANY_GRAMMAR,
+    ANY_API,
     CHAT,
     HOSTED,
     MAY_STAY_OPEN,
@@ -74,10 +75,10 @@ def _read_responses_item(entry: Entry, item: Item, item_type: str) -> None:
     else:
         entry.kind = _TYPES.get(item_type, Kind.OTHER)
         if item_type in _TYPES or item_type.endswith("_call"):
-            entry.grammars = RESPONSES
+            entry.apis = RESPONSES
         return
 
-    entry.grammars = RESPONSES
+    entry.apis = RESPONSES
     if entry.kind is Kind.OUTPUT:
         entry.closes = (f"{family}:{call_id}",)
     else:
@@ -96,29 +97,29 @@ def _read_message(entry: Entry, item: Item) -> None:
         return
     entry.kind = _ROLES.get(role, Kind.OTHER)
     if role == "tool":
-        entry.kind, entry.grammars = Kind.OUTPUT, CHAT
+        entry.kind, entry.apis = Kind.OUTPUT, CHAT
         entry.closes = (chat_link(item.get("tool_call_id")),)
     elif calls and type(calls) is list and all(type(call) is dict for call in calls):
-        entry.kind, entry.grammars = Kind.CALL, CHAT
+        entry.kind, entry.apis = Kind.CALL, CHAT
         entry.opens = tuple(chat_link(call.get("id")) for call in calls)
     elif type(content) is list:
         _read_parts(entry, content)
 
 
 def _read_parts(entry: Entry, parts: list[Any]) -> None:
-    grammars = ANY_GRAMMAR
+    apis = ANY_API
     for part in parts:
         if type(part) is not dict or type(part_type := part.get("type")) is not str:
             continue
         if part_type in _PARTS:
-            grammars &= _PARTS[part_type]
+            apis &= _PARTS[part_type]
             if part_type == "redacted_thinking" or part.get("signature"):
-                grammars &= ANTHROPIC
+                apis &= ANTHROPIC
                 entry.traits |= THINKS if part_type != "compaction" else 0
             if part_type == "compaction" and len(parts) == 1:
                 entry.kind = Kind.COMPACTION
         elif link := block_link(part):
-            grammars &= ANTHROPIC
+            apis &= ANTHROPIC
             if part_type.endswith("_use"):
                 entry.kind, entry.opens = Kind.CALL, (*entry.opens, link)
             elif link in entry.opens:  # the service ran it within this message
@@ -128,7 +129,7 @@ def _read_parts(entry: Entry, parts: list[Any]) -> None:
             else:
                 entry.closes = (*entry.closes, link)
                 entry.kind = Kind.OUTPUT if part_type == "tool_result" else entry.kind
-    entry.grammars = grammars or ANY_GRAMMAR
+    entry.apis = apis or ANY_API
 
 
 def chat_link(call_id: object) -> str:

@@ -14,8 +14,8 @@ from pydantic_ai import messages as pai
 from pydantic_core import to_jsonable_python
 
 from coordinator.frameworks import items
-from coordinator.frameworks.call import STAMP, Dialect
-from coordinator.grammars.payloads import Item
+from coordinator.frameworks.call import STAMP, Converter
+from coordinator.items.bodies import Item
 
 Piece: TypeAlias = tuple[pai.ModelMessage, Any]
 """A request and one of its parts, or a response and None."""
@@ -49,7 +49,7 @@ def messages_of(pieces: Iterable[Piece]) -> list[pai.ModelMessage]:
     return messages
 
 
-class PydanticAI(Dialect[Piece]):
+class PydanticAI(Converter[Piece]):
     # A model puts the agent's first instructions after any system messages that open a request, and
     # so after the changes that are meant to replace them.
     asides_open_the_window = False

@@ -11,7 +11,7 @@ from coordinator.grammars.responses import replay as responses
 from coordinator.grammars.responses.pinned import distinct, merged_configuration
 from coordinator.items.entry import (
     ANTHROPIC,
-    ANY_GRAMMAR,
+    ANY_API,
     CHAT,
     NO_ID,
     PINNED,
@@ -27,7 +27,7 @@ PLAIN = Style()
 
 def replay(
     entries: Sequence[Entry],
-    grammars: int = ANY_GRAMMAR,
+    apis: int = ANY_API,
     style: Style = PLAIN,
     *,
     without: Container[int] = (),
@@ -38,17 +38,17 @@ def replay(
 
     `keep_open` says which unanswered calls stay.
     """
-    if grammars & RESPONSES:
+    if apis & RESPONSES:
         window = responses.replay(entries, style, without, keep_open, for_sdk)
-        return responses.with_ours_typed(window) if grammars == RESPONSES else window
-    return (chat.replay if grammars & CHAT else anthropic.replay)(entries, without, keep_open)
+        return responses.with_ours_typed(window) if apis == RESPONSES else window
+    return (chat.replay if apis & CHAT else anthropic.replay)(entries, without, keep_open)
 
 
 def assemble(
     prefix: Sequence[Entry],
     carry: set[int],
     summary: Sequence[Entry],
-    grammars: int,
+    apis: int,
     sent: Sequence[Entry] = (),
     live: Entry | None = None,
 ) -> list[Entry]:
@@ -57,7 +57,7 @@ def assemble(
     `live` is the request that the model is still working on, which stays word for word.
     """
     kept = [prefix[index] for index in sorted(carry)]
-    adopted = _adopt(summary, grammars, sent, kept)
+    adopted = _adopt(summary, apis, sent, kept)
     if live is not None and all(entry.id != live.id for entry in adopted):
         carry = carry | {index for index, entry in enumerate(prefix) if entry is live}
     left_out = {i for i, entry in enumerate(prefix) if i not in carry or entry.kind in PINNED}
@@ -66,22 +66,22 @@ def assemble(
         distinct(kept, Kind.TOOLS),
         merged_configuration(kept),
     ]
-    instructions, tools, configuration = (replay(entries, grammars) for entries in pinned)
-    others = replay(prefix, grammars, without=left_out, keep_open=lambda call: True)
-    if grammars & RESPONSES:  # what was carried before stands after what was retained since
+    instructions, tools, configuration = (replay(entries, apis) for entries in pinned)
+    others = replay(prefix, apis, without=left_out, keep_open=lambda call: True)
+    if apis & RESPONSES:  # what was carried before stands after what was retained since
         others.sort(key=lambda entry: entry.id)
     # Anthropic takes no system message first, unless that is where the caller had it.
-    late = grammars & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
+    late = apis & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
     opening = [*adopted, *instructions] if late else [*instructions, *adopted]
     return _sharing_rows([*opening, *tools, *others, *configuration], prefix)
 
 
 def _adopt(
-    summary: Sequence[Entry], grammars: int, sent: Sequence[Entry], kept: Sequence[Entry]
+    summary: Sequence[Entry], apis: int, sent: Sequence[Entry], kept: Sequence[Entry]
 ) -> list[Entry]:
     """Make a compactor's reply valid to send, less its copies of what we carry ourselves."""
     pinned = {fingerprint(entry) for entry in kept if entry.kind in PINNED}
-    window = replay(summary, grammars)
+    window = replay(summary, apis)
     led = leaders(window)
     # A retained message may have had reasoning that was not retained, so its id must go.
     adopted = [

@@ -8,7 +8,7 @@ import attrs
 from coordinator.compactors.protocol import Compactor, ResponseCompactor
 from coordinator.core.messages import Setup
 from coordinator.errors import CompactionError, InvalidInput
-from coordinator.items.entry import ANY_GRAMMAR, APIS
+from coordinator.items.entry import ANY_API, APIS
 from coordinator.policy import Policy, check_mode
 from coordinator.runtime.hooks import Hooks
 
@@ -31,9 +31,9 @@ class Tenant:
         return getattr(self.compactor, "account", None) or id(self.compactor)
 
     @property
-    def grammars(self) -> int:
+    def apis(self) -> int:
         apis = getattr(self.compactor, "apis", None)
-        return ANY_GRAMMAR if apis is None else sum(APIS[api] for api in apis)
+        return ANY_API if apis is None else sum(APIS[api] for api in apis)
 
 
 class Tenants:

@@ -12,20 +12,20 @@ from anyio.abc import TaskGroup
 from coordinator.compaction.folding import Services
 from coordinator.compaction.jobs import Jobs
 from coordinator.compaction.scheduler import Scheduler
+from coordinator.compaction.tenants import Tenants
 from coordinator.core.context import Context, Due, Effect
 from coordinator.errors import WrongLoop
-from coordinator.grammars.windows import assemble
 from coordinator.limits import Limits
+from coordinator.requests.known_limits import KnownLimits
+from coordinator.requests.windows import assemble
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
-from coordinator.runtime.known_limits import KnownLimits
 from coordinator.runtime.lanes import Waiter
 from coordinator.runtime.listener import Listener, OnEvent
 from coordinator.runtime.parsing import Readers
 from coordinator.runtime.registry import Registry
 from coordinator.runtime.replica import landed
-from coordinator.runtime.tenants import Tenants
 from coordinator.runtime.turn_queue import TurnQueue
 from coordinator.stores.protocol import Store, Write
 

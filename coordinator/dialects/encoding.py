@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from coordinator.dialects.envelopes import entry_of
 from coordinator.errors import InvalidInput, InvalidItem
-from coordinator.grammars.envelopes import entry_of
-from coordinator.grammars.payloads import Item, encode_json
+from coordinator.items.bodies import Item, encode_json
 from coordinator.items.entry import UNSAVED, Entry, Kind
 from coordinator.limits import Limits
 

@@ -7,24 +7,25 @@ from typing import Any, Protocol, TypeVar
 import attrs
 from msgspec.structs import replace
 
+from coordinator.clients.splicing import Encoded
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.marks import changed_forms
 from coordinator.core.spans import HIGHEST
+from coordinator.dialects.encoding import encode_like
+from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
-from coordinator.grammars.encoding import encode_like
-from coordinator.grammars.payloads import fingerprint, item_of, items_of
+from coordinator.grammars.payloads import fingerprint
 from coordinator.grammars.responses.replay import PLACEHOLDER_ID
+from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style
 from coordinator.requests import sdk
 from coordinator.requests.coverage import judge
 from coordinator.requests.cursor import Draft, Reply, Request, Way
-from coordinator.runtime.cycle import Cycle
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import encode
-from coordinator.runtime.resuming import SavedRun, last_originals, resume
-from coordinator.splicing import Encoded
+from coordinator.sending.cycle import Cycle
+from coordinator.sending.resuming import SavedRun, last_originals, resume
 
 T = TypeVar("T")
 
@@ -113,8 +114,8 @@ class ManagedRun:
 
     async def _read(self, limit: int | None, engine: Engine) -> list[Any]:
         cycle = await Cycle.start(engine, self.session_id, m.Begin(limit, keep_checkpoint=False))
-        had = (await self._adopt(cycle)).cursor.had
-        return await engine.runtime.compute(had, partial(items_of, had))
+        held = (await self._adopt(cycle)).cursor.held
+        return await engine.runtime.compute(held, partial(items_of, held))
 
     async def _read_end(self, limit: int | None, engine: Engine) -> list[Any]:
         end = await last_originals(engine, self.session_id, HIGHEST if limit is None else limit)
@@ -126,8 +127,8 @@ class ManagedRun:
     async def _adopt(self, cycle: Cycle) -> Cycle:
         cursor = cycle.cursor
         refuse_if_followed(cursor.head)
-        had = await cycle.engine.runtime.compute(cursor.had, partial(sdk.history, cursor))
-        cycle.cursor = replace(cursor, had=had)
+        held = await cycle.engine.runtime.compute(cursor.held, partial(sdk.history, cursor))
+        cycle.cursor = replace(cursor, held=held)
         self._cycle = cycle
         return cycle
 
@@ -165,7 +166,9 @@ class ManagedRun:
         )
         pause = sdk.pause(cursor, links) if sdk.may_go_on(entries, judged, links) else None
         measure = (
-            exchange.measure if verdict.faithful else replace(exchange.measure, correction=None)
+            exchange.measure
+            if verdict.saw_whole_window
+            else replace(exchange.measure, correction=None)
         )
         return replace(message, verdict=verdict, measure=measure, pause=pause)
 
@@ -175,10 +178,10 @@ class ManagedRun:
         cycle = self._cycle or await self._resume(engine, ())
         await cycle.refresh()
         cycle.aim(model, fixed, RESPONSES)
-        had = cycle.cursor.had
-        excused = partial(sdk.cleaned_up, had)
+        held = cycle.cursor.held
+        excused = partial(sdk.cleaned_up, held)
         verdict, shown = await engine.runtime.compute(
-            had, lambda: judge(had, encode_like(input, had, engine.limits), excused)
+            held, lambda: judge(held, encode_like(input, held, engine.limits), excused)
         )
         verdict = cycle.cursor.trusted(verdict)
         draft = Draft(Way.SDK, shown, verdict)
@@ -215,6 +218,6 @@ class ManagedRun:
         cycle.answered(request, reply)
         self._exchange = _Exchange(call, reply, cycle.cursor.measure(request, reply))
         # The next write waits for the tools. Compaction need not, and a recall tool cannot.
-        due = request.is_partial or cycle.cursor.policy.past_tokens(request.crowded)
+        due = request.is_partial or cycle.cursor.policy.past_tokens(request.needed_tokens)
         if due and any(entry.opens for entry in entries):
             await cycle.judge(request, call.verdict)

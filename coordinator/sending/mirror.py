@@ -14,17 +14,17 @@ from msgspec.structs import replace
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
+from coordinator.dialects.encoding import check_call, check_list, encode_object
+from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError
-from coordinator.grammars.encoding import check_call, check_list, encode_object
-from coordinator.grammars.payloads import Item, item_of, items_of
-from coordinator.items.entry import ANY_GRAMMAR, Entry
+from coordinator.items.bodies import Item, item_of, items_of
+from coordinator.items.entry import ANY_API, Entry
 from coordinator.limits import Limits
 from coordinator.requests.coverage import all_shown
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
-from coordinator.runtime.cycle import Cycle
-from coordinator.runtime.engine import Engine
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS, encode
 from coordinator.runtime.reading import read_originals
+from coordinator.sending.cycle import Cycle
 
 RECENT_ITEMS = 64
 """An edit among the last so many is found without reading the transcript."""
@@ -65,7 +65,7 @@ class Mirror:
         session_id: str,
         history: Iterable[object],
         *,
-        grammars: int = ANY_GRAMMAR,
+        apis: int = ANY_API,
         model: str | None = None,
         fixed: int = 0,
     ) -> Self:
@@ -77,10 +77,10 @@ class Mirror:
         while reading is None:
             head = head or await engine.registry.ask(session_id, m.GetHead())
             read = await _read(history if read is None else read.items, head, engine.limits)
-            message = await _compared(engine, session_id, head, read, grammars)
+            message = await _compared(engine, session_id, head, read, apis)
             head, reading = None, await engine.registry.ask(session_id, message, setup)
         cycle = _OwnCycle(engine, session_id, setup, Cursor.at(reading))
-        cycle.aim(model or reading.head.size.model, fixed, grammars)
+        cycle.aim(model or reading.head.size.model, fixed, apis)
         draft = Draft(Way.FOLLOW, reading.entries, m.Verdict())
         return cls(cycle, draft, await cycle.prepare(draft))
 
@@ -114,7 +114,7 @@ class Mirror:
         cycle.answered(request, reply)
         cursor = cycle.cursor
         # Usage is worth a commit only near the trigger, or once there is a limit to remember.
-        near = cursor.policy.past_tokens(2 * max(input_tokens, request.crowded))
+        near = cursor.policy.past_tokens(2 * max(input_tokens, request.needed_tokens))
         if near or cursor.ceiling or request.forced != cursor.head.size.shortened:
             message = cursor.answered(request, all_shown(()), (), reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
@@ -153,7 +153,7 @@ async def _read(history: Iterable[object], head: Head, limits: Limits) -> _Histo
 
 
 async def _compared(
-    engine: Engine, session_id: str, head: Head, history: _History, grammars: int
+    engine: Engine, session_id: str, head: Head, history: _History, apis: int
 ) -> m.Follow:
     """What must change for the transcript under `head` to be the history."""
     items, limits, kept = history.items, engine.limits, head.log.length
@@ -164,11 +164,11 @@ async def _compared(
             head, end = await read_originals(engine.store, session_id, lambda now: now.log.ids)
             if head.log.dropped and not await _ends_with(head, items, end, limits):
                 # The change may be among the dropped originals, so nothing can be kept.
-                return m.Follow(head, 0, await encode(items, limits), history.digest, grammars)
+                return m.Follow(head, 0, await encode(items, limits), history.digest, apis)
         kept = head.log.length - len(end)
         kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end, limits))
     entries = await encode(items[kept:], limits, first=kept)
-    return m.Follow(head, kept, entries, history.digest, grammars)
+    return m.Follow(head, kept, entries, history.digest, apis)
 
 
 async def _ends_with(head: Head, items: list[Any], end: Sequence[Entry], limits: Limits) -> bool:

@@ -17,21 +17,21 @@ import anyio
 import attrs
 from msgspec.structs import replace
 
-from coordinator.accounts import model_of
+from coordinator.clients.accounts import model_of
+from coordinator.clients.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compactors.api import is_unreadable
-from coordinator.compactors.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.core import messages as m
 from coordinator.core import spans
+from coordinator.engine import Engine
 from coordinator.errors import CompactionError, ContextOverflow, CoordinatorError
 from coordinator.events import RequestShortened, TurnWaited
-from coordinator.items.entry import ANY_GRAMMAR, narrowed, tokens_of
+from coordinator.items.entry import ANY_API, narrowed, tokens_of
 from coordinator.requests.cursor import Cursor, Draft, Reply, Request
 from coordinator.requests.deletions import refuse_deleted
 from coordinator.requests.refusals import Refusal
 from coordinator.requests.sizing import Trial
 from coordinator.runtime.backoff import doubling
-from coordinator.runtime.engine import Engine
 
 T = TypeVar("T")
 
@@ -62,15 +62,15 @@ class Cycle:
         cycle.aim(reading.head.size.model, reading.head.size.fixed)
         return cycle
 
-    def aim(self, model: str, fixed: int, grammars: int = ANY_GRAMMAR) -> None:
+    def aim(self, model: str, fixed: int, apis: int = ANY_API) -> None:
         """Say which model the next request is for, and the tokens of its instructions and tools."""
         cursor, now = self.cursor, self.engine.runtime.now()
         known = [cursor.head.size.ceilings.get(model), self.engine.known_limits.stated_by(model)]
         if model == cursor.model:
             known.insert(0, cursor.ceiling)
         ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
-        grammars = narrowed(cursor.grammars, grammars)
-        self.cursor = replace(cursor, model=model, fixed=fixed, ceiling=ceiling, grammars=grammars)
+        apis = narrowed(cursor.apis, apis)
+        self.cursor = replace(cursor, model=model, fixed=fixed, ceiling=ceiling, apis=apis)
 
     def name_model(self, model: object) -> None:
         """The reply to a caller's own request says which model it was for."""
@@ -84,7 +84,7 @@ class Cycle:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
         first, self._requests = not self._requests, self._requests + 1
         request = await self.catch_up(draft) or await self._request(draft)
-        if self._is_crowded(request, first):
+        if self._needs_room(request, first):
             request = await self._make_room(draft, request, first)
         refuse_deleted(self.cursor, draft)
         return request
@@ -103,26 +103,26 @@ class Cycle:
         if not (self._outdated or cursor.holds_deleted):
             if cursor.revision == cursor.head.log.revision:
                 return None
-            if not self._is_crowded(request := await self._request(draft), first=True):
+            if not self._needs_room(request := await self._request(draft), first=True):
                 return request
         await self._look()
         return None
 
-    def _is_crowded(self, request: Request, first: bool) -> bool:
+    def _needs_room(self, request: Request, first: bool) -> bool:
         policy, trial = self.cursor.policy, self.cursor.trial
         if trial is not None and not trial.folds:
             return False
-        return request.crowded > policy.request_tokens or (
-            first and policy.past_wait(request.crowded)
+        return request.needed_tokens > policy.request_tokens or (
+            first and policy.past_wait(request.needed_tokens)
         )
 
     async def _make_room(self, draft: Draft, request: Request, first: bool) -> Request:
         engine, polls = self.engine, doubling(FIRST_POLL)
         asked_at, began = None, None
         with anyio.CancelScope() as patience:
-            while self._is_crowded(request, first) and not self.cursor.was_cleared:
+            while self._needs_room(request, first) and not self.cursor.was_cleared:
                 if asked_at != (asked_at := self.cursor.revision):
-                    urgent = request.crowded > self.cursor.policy.request_tokens
+                    urgent = request.needed_tokens > self.cursor.policy.request_tokens
                     await self.judge(request, draft.verdict if urgent else None, urgent)
                 elif self._gave_up_at == asked_at or not self._is_compacting():
                     break

@@ -14,8 +14,9 @@ from langchain_core.messages import (
 )
 
 from coordinator.frameworks import items
-from coordinator.frameworks.call import STAMP, Dialect
-from coordinator.grammars.payloads import THINKING_BLOCKS, Item
+from coordinator.frameworks.call import STAMP, Converter
+from coordinator.grammars.payloads import THINKING_BLOCKS
+from coordinator.items.bodies import Item
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _TEXT = ("text", "input_text", "output_text")
@@ -38,7 +39,7 @@ _COPIES = (
 
 
 @attrs.frozen
-class LangChain(Dialect[BaseMessage]):
+class LangChain(Converter[BaseMessage]):
     asides_open_the_window = True  # some models take system messages nowhere else
 
     chains: bool = False

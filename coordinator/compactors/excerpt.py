@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from coordinator.grammars.payloads import ACKNOWLEDGEMENT, Item, encode_json
+from coordinator.grammars.payloads import ACKNOWLEDGEMENT
+from coordinator.items.bodies import Item, encode_json
 
 PREAMBLE = (
     "The earlier part of this conversation was replaced by the summary quoted below. "
@@ -30,7 +31,7 @@ _STRUCTURE = ("type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "s
 
 
 @attrs.frozen
-class Record:
+class Excerpt:
     text: str
     """One JSON item a line."""
     items: list[Item]
@@ -39,7 +40,7 @@ class Record:
     earlier_names: list[str]
 
 
-def record_of(items: list[Item]) -> Record:
+def excerpt_of(items: list[Item]) -> Excerpt:
     readable: list[Item] = []
     summary, names, follows_summary = "", list[str](), False
     for item in items:
@@ -53,7 +54,7 @@ def record_of(items: list[Item]) -> Record:
             readable.append(_readable({k: v for k, v in item.items() if k not in noise}))
         follows_summary = False
     text = "\n".join(encode_json(item).decode() for item in readable)
-    return Record(text, readable, summary, names)
+    return Excerpt(text, readable, summary, names)
 
 
 def summary_items(summary: str, names: list[str]) -> list[Item]:

@@ -1,0 +1,1 @@
+"""What we need to know of a user's client and its errors, whichever API it speaks."""

@@ -1,0 +1,1 @@
+"""The one call to a model, and each way in to it."""
