@@ -18,7 +18,7 @@ from tests.test_core import FORCE, Core, Run, entries, names
 
 
 @pytest.mark.parametrize(
-    ("message", "had", "lead", "whole"),
+    ("message", "held", "before_limit", "whole"),
     [
         (m.Begin(), "S9 r3 a3 u4 r5 c5 o5 a6", "", True),
         (m.Begin(9), "S9 r3 a3 u4 r5 c5 o5 a6", "", True),

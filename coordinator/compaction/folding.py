@@ -30,7 +30,7 @@ from coordinator.errors import (
 )
 from coordinator.grammars.clipping import clamp
 from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
-from coordinator.items.entry import Entry, Kind, size_of, tokens_of
+from coordinator.items.entry import Entry, Kind, api_names, size_of, tokens_of
 from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.windows import assemble, replay
