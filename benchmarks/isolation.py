@@ -13,7 +13,7 @@ from benchmarks.scale import Instant, median_ms
 from benchmarks.workloads import exchange
 from coordinator import Coordinator, Policy
 from coordinator.stores import Read, Write, store_for
-from tests.postgres import Server
+from tests.support.postgres import Server
 
 PAIR = [{"role": "user", "content": "q" * 60}, {"role": "assistant", "content": "a" * 60}]
 SESSIONS_A_USER = 100

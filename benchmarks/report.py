@@ -14,7 +14,7 @@ from statistics import median
 
 from benchmarks import traffic
 from benchmarks.suite import ROWS
-from tests.postgres import find_program
+from tests.support.postgres import find_program
 
 _BY = {"turns_per_second": "", "processor_ms": ", by processor time", "p99_ms": ", by p99"}
 _COLUMNS = ("processor_ms", "p50_ms", "p99_ms", "compactions")

@@ -17,7 +17,7 @@ from benchmarks.canned import CannedService
 from benchmarks.proxy import delaying_proxy
 from benchmarks.sides import OURS, POSTGRES_PEER, SIDES, SQLITE_PEER, Setting
 from benchmarks.workloads import interleave, read_and_append, whole_turns
-from tests.postgres import Server
+from tests.support.postgres import Server
 
 ROUND_TRIP_SECONDS = 0.002
 

@@ -9,8 +9,8 @@ import pytest
 from coordinator import Coordinator, OpenAICompactor, Policy
 from coordinator.runtime import Runtime
 from coordinator.testing import SimulatedService
-from tests.postgres import Server
-from tests.sdk import runner
+from tests.support.postgres import Server
+from tests.support.sdk import runner
 
 agents.set_tracing_disabled(True)
 
@@ -94,5 +94,5 @@ def recordings():
 
 @pytest.fixture
 def run(request):
-    """One of the ways in `tests.sdk`."""
+    """One of the ways in `tests.support.sdk`."""
     return runner(request.param)

@@ -1,21 +1,17 @@
 import json
-import os
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx2
 import pytest
 from anyio.from_thread import start_blocking_portal
 
 from coordinator.testing import folded_texts, texts
-from tests.test_cli_support import contents
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
-OFFLINE = {k: v for k, v in os.environ.items() if not k.startswith(("OPENAI_", "COORDINATOR_"))}
+from tests.support.cli import contents
+from tests.support.examples import EXAMPLES, OFFLINE
 
 
 @pytest.fixture

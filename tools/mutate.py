@@ -41,9 +41,10 @@ def copy_tree(folder: Path, seeds: int) -> None:
     shutil.copytree(ROOT / "coordinator", folder / "coordinator", dirs_exist_ok=True)
     tests = folder / "tests"
     tests.mkdir(exist_ok=True)
-    for pattern in ("__init__.py", "test_core*.py", "test_transcripts.py"):
-        for file in (ROOT / "tests").glob(pattern):
-            shutil.copy2(file, tests)
+    (tests / "__init__.py").touch()
+    too_slow = shutil.ignore_patterns("test_small_cases.py")
+    for name in ("core", "support"):
+        shutil.copytree(ROOT / "tests" / name, tests / name, ignore=too_slow, dirs_exist_ok=True)
     (tests / "test_with_seeds.py").write_text(SEEDS.format(seeds))
     (folder / "pyproject.toml").write_text(SETTINGS)
 
