@@ -14,11 +14,13 @@ from coordinator.testing.simulation.history import (
 )
 from coordinator.testing.simulation.linearizability import check_linearizable
 from coordinator.testing.simulation.model import DELETES
-from coordinator.testing.simulation.names import items, tokens_of
+from coordinator.testing.simulation.names import is_private, items, listed, tokens_of
 from coordinator.testing.simulation.scenario import Scenario
 
 COMPACTS = frozenset({"compact", "compact-all", "rebuild"})
 ROUNDING = 1e-6
+THINKING_TOKENS = 25
+"""A Chat or Anthropic message may hold this much reasoning, which its name does not show."""
 
 _EXPECTED = (
     errors.StoreError,
@@ -65,6 +67,16 @@ def _check_call(call: Operation, history: History, scenario: Scenario) -> Iterat
     elif call.error is not None and not isinstance(call.error, (*_EXPECTED, TooLong)):
         yield "10 reasons", f"raised {call.error!r}, caused by {call.error.__cause__!r}"
 
+    if call.window is not None:
+        held = history.originals(call.window)
+        if extra := held - set(call.names):
+            yield "8 deleted", f"gave a window with {listed(extra)}, which its history lacks"
+        lost = {
+            n for n in call.names if not (n in held or (scenario.input_filter and is_private(n)))
+        }
+        if lost and scenario.context_tokens is None:
+            yield "2 lossless", f"gave a window without {listed(lost)}"
+
     if call.verb in COMPACTS:
         if isinstance(call.result, int) and not _may_have_folded(call, history):
             yield "1 durable", f"reported a checkpoint over {call.result} items that was not stored"
@@ -82,7 +94,8 @@ def _may_have_folded(call: Operation, history: History) -> bool:
         for commit in history.commits
         if commit.session == call.session and call.began < commit.tick < call.ended
     ) or any(
-        other.verb in DELETES | {"undo"} and (other.ended > call.began or other.fate is Fate.UNSURE)
+        other.verb in DELETES | {"undo", "follow"}
+        and (other.ended > call.began or other.fate is Fate.UNSURE)
         for other in history.operations
         if (other.session, other.host) == (call.session, call.host) and other.began < call.ended
     )
@@ -91,12 +104,13 @@ def _may_have_folded(call: Operation, history: History) -> bool:
 def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
     """A new turn may wait past `wait_tokens`, and any request for a model that it may not fit."""
     if scenario.context_tokens is not None:
-        return call.verb in ("open", "write", "request")
-    if scenario.wait_tokens is None or call.verb not in ("open", "request"):
+        return call.verb in ("open", "write", "request", "follow")
+    if scenario.wait_tokens is None or call.verb not in ("open", "request", "follow"):
         return False
     states = history.states(call.session, call.began, call.ended)
     names = {name for state in states for name in state.window}.union(call.shows or (), call.names)
     # Between two calls of one commit, the window can hold items that never reach the disk.
     earlier = (o for o in history.operations if o.session == call.session and o.began < call.ended)
     names.update(name for other in earlier for name in other.names if name not in history.ids)
-    return tokens_of(items(names)) > scenario.wait_tokens
+    thoughts = sum(name[0] in "ac" for name in names) * (scenario.api != "responses")
+    return tokens_of(items(names, scenario.api)) + thoughts * THINKING_TOKENS > scenario.wait_tokens

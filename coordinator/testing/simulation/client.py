@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from coordinator.testing.simulation import framework, turns
+from coordinator.testing.simulation import following, framework, turns
 from coordinator.testing.simulation.names import Name, Names, group
 from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.scenario import FORKS
@@ -29,7 +29,10 @@ class Client:
         actions, weights = zip(*scenario.actions.items(), strict=True)
         for action in world.random.choices(actions, weights, k=scenario.actions_each):
             await world.sleep(0, 20)
-            if action in _SPOILERS and world.chance(0.7):
+            if action == "delete" and world.chance(0.5):
+                with trio.move_on_after(world.delay(100, 400)):
+                    await world.lost_answers.park()
+            elif action in _SPOILERS and world.chance(0.7):
                 with trio.move_on_after(world.delay(0, 150)):
                     await world.summary_requests.park()
             session = world.random.choice(world.sessions)
@@ -47,6 +50,8 @@ class Client:
                 await turns.converse(visit, limit, self._unanswered[session], action == "respond")
             case "run":
                 await framework.run(visit, limit, partial(self._visit, session))
+            case "follow":
+                await following.converse(visit)
             case "add":
                 await self._add(session)
             case "get":
@@ -71,6 +76,8 @@ class Client:
             names: Names = (f"o{group(self._unanswered[session].pop())}",)
         else:
             letters = world.random.choice(("u", "ua", "ua", "pa", "d"))
+            if letters == "d" and world.scenario.api == "anthropic":
+                letters = "u"  # plain messages do not tell `turn.input` whose rules to place it by
             names = tuple(
                 letter + (world.history if letter == "d" else world).new_group(session)
                 for letter in letters

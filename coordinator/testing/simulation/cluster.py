@@ -7,6 +7,7 @@ import trio
 
 from coordinator import Reason
 from coordinator.runtime import replica
+from coordinator.testing.simulation import following
 from coordinator.testing.simulation.client import Client
 from coordinator.testing.simulation.disk import Disk
 from coordinator.testing.simulation.names import items, tokens_of
@@ -93,11 +94,16 @@ class Cluster:
         # A refusal for good, or a large checkpoint, asks for growth in proportion.
         turns = FRESH_TURNS + tokens_of(items(stored[session].window)) // 48
         fresh = tuple(letter + world.history.new_group(session) for letter in "ua" * turns)
-        await visit.add(fresh)
+        if follows := world.scenario.follows:
+            await following.converse(visit, fresh)
+        else:
+            await visit.add(fresh)
         # After a filter has voided an attempt, the next one stops short of what the filter hid.
         results_left = 1 + world.scenario.filters
         while results_left:
-            await plain_turn(visit)
+            await (following.converse if follows else plain_turn)(visit)
+            if follows and (await visit.session.status()).last_skip is Reason.UNSETTLED:
+                continue  # after an edit, a followed history must stand for some calls
             waited = 0.0
             while waited < RECOVERY_SECONDS:
                 await trio.sleep(pause := max(0.05, waited))
@@ -105,6 +111,6 @@ class Cluster:
                 if fresh[0] not in stored[session].tail:
                     return
             status = await self._processes[0].host.session(session).status()
-            results_left -= status.last_skip is not Reason.BACKING_OFF
+            results_left -= status.last_skip not in (Reason.BACKING_OFF, Reason.UNSETTLED)
         what = f"the session is due, but was not compacted (last skip: {status.last_skip})"
         world.history.alarm("progress", what, session)

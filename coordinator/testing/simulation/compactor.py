@@ -17,7 +17,6 @@ _MALFORMED: tuple[Any, ...] = (
     Summary([]),
     Summary(["Internal server error"]),
     Summary([{"type": "compaction", "encrypted_content": float("nan")}]),
-    Summary([item("o0")]),
 )
 
 
@@ -31,7 +30,7 @@ class NamingCompactor:
 
     async def compact(self, items: list[Item]) -> Summary:
         call = await self._receive(names_of(items))
-        self._world.validate(call.session, items)
+        self._world.validate(call.session, items, self._world.scenario.api, signatures=False)
         return await self._answer(call)
 
     async def compact_response(self, response_id: str) -> Summary:
@@ -77,12 +76,14 @@ class NamingCompactor:
                 )
             )
         if world.strikes(call.host, "compactor malformed"):
-            malformed: Summary = world.random.choice(_MALFORMED)
+            malformed: Summary = world.random.choice(
+                (*_MALFORMED, Summary([item("o0", scenario.api)]))
+            )
             return malformed
         call.succeeded = True
         world.history.log(call.host, call.session, call.summary, "returned")
         retained = [name for name in call.given if name[0] == "u" and scenario.retains][-1:]
-        return Summary(items([*retained, call.summary]), Usage(len(call.given), 1))
+        return Summary(items([*retained, call.summary], scenario.api), Usage(len(call.given), 1))
 
     async def _think(self, host: str) -> None:
         world = self._world

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.history import Call, Operation, Request, TurnView
 from coordinator.testing.simulation.names import (
@@ -18,7 +19,7 @@ from coordinator.testing.simulation.names import (
 )
 from coordinator.testing.simulation.visit import Visit
 
-MODEL = "simulated"
+MODEL = apis.MODEL
 NOTICE_TOKENS = 100
 """A request may need this much to say what it leaves out."""
 
@@ -38,7 +39,7 @@ class Conversation:
 
     def __init__(self, visit: Visit) -> None:
         world = self._world = visit.world
-        self.visit = visit
+        self.visit, self.api = visit, world.scenario.api
         if world.scenario.twins and world.chance(0.5):
             self.question = "t" + world.history.new_group(visit.name)
         else:
@@ -65,7 +66,9 @@ class Conversation:
     def reply(self, letter: str) -> Names:
         world = self._world
         number = world.new_group(self.visit.name)
-        return (f"r{number}",) * world.chance(0.3) + (letter + number,)
+        return (f"r{number}",) * (self.api == "responses" and world.chance(0.3)) + (
+            letter + number,
+        )
 
     def filter(self, given: list[Item]) -> Filtered:
         """Hide a few items, or all the older ones, or change one."""
@@ -83,7 +86,10 @@ class Conversation:
         if victim[0] in "upaoS" and victim != form and world.chance(0.5):
             world.history.counts["item changed"] += 1
             self._question_stands &= original(victim) != self.question
-            sent = [item(form) if n == victim else i for n, i in zip(names, given, strict=True)]
+            sent = [
+                item(form, self.api) if n == victim else i
+                for n, i in zip(names, given, strict=True)
+            ]
             return Filtered(sent, changes=(form,))
         chosen = real[: real.index(victim) + 1] if world.chance(0.2) else random.choices(real, k=2)
         groups = set(map(group, chosen))
@@ -111,7 +117,10 @@ class Conversation:
         # Its copy of a deleted text cannot be told from a twin that the session still has.
         informed = 0 if self.resumed and any(n[0] == "t" for n in names) else self._informed
         history.requests.append(Request(visit.name, names, tick, question, informed))
-        self._world.validate(visit.name, request)
+        # `record` binds thinking to the input that it handed out, and not to the filtered one.
+        self._world.validate(
+            visit.name, request, self.api, signatures=not self._world.scenario.filters
+        )
 
     def answer(self, request: list[Item], reply: Names, summarise: bool = False) -> dict[str, Any]:
         """Play the model. Raises `TooLong`."""
@@ -122,17 +131,23 @@ class Conversation:
             if scenario.context_known == "by trial":
                 raise TooLong("The prompt is too long.")
             raise TooLong(f"The prompt is too long: {tokens} tokens > {limit} maximum")
-        given, id = names_of(request), f"resp_{group(reply[-1])}_"
-        world.history.responses[id] = given + reply
-        output = items(self._summarise(given) + reply if summarise else reply)
-        used = self._count(request + output) if limit else 0
-        return {"id": id, "model": MODEL, "output": output, "usage": {"total_tokens": used}}
+        return self.response(request, reply, summarise)
+
+    def response(self, request: list[Item], reply: Names, summarise: bool = False) -> Item:
+        world, given = self._world, names_of(request)
+        world.history.responses[apis.response_id(reply)] = given + reply
+        if summarise and self.api != "chat":
+            reply = self._summarise(given) + reply
+        thinks = reply[0][0] == "r" if self.api == "responses" else world.chance(0.5)
+        world.history.counts[f"{self.api} reply with reasoning"] += thinks
+        used = self._count(request + items(reply, self.api)) if world.scenario.context_tokens else 0
+        return apis.response(self.api, request, reply, thinks, used)
 
     def gave_up(self) -> None:
         """The library saw the request, and let the refusal through: guarantee 11."""
         history, names = self._world.history, names_of(self._last_request)
         live = [name for name in names if name[0] in "upt"][-1:]
-        needed = self._count(items(name for name in names if name in live or name[0] == "d"))
+        needed = self._count(items((n for n in names if n in live or n[0] == "d"), self.api))
         if needed + NOTICE_TOKENS > (self._world.scenario.context_tokens or 0):
             history.counts["live request too long"] += 1
         else:

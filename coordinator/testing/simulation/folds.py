@@ -36,10 +36,14 @@ class Folds:
         self._session = session
         self._commits = commits
         self._shown = Shown(history, scenario, session)
-        self._deleted_at: dict[Name, int] = {}
+        self._absences: dict[Name, list[list[int]]] = {}
+        """When each item was deleted, and when a followed history brought it back."""
         for commit in commits:
-            gone = set(commit.before.transcript) - set(commit.after.transcript)
-            self._deleted_at |= dict.fromkeys(gone, commit.tick)
+            before, after = set(commit.before.transcript), set(commit.after.transcript)
+            for name in before - after:
+                self._absences.setdefault(name, []).append([commit.tick, NEVER])
+            for name in (after - before) & self._absences.keys() if scenario.follows else ():
+                self._absences[name][-1][1] = commit.tick
 
     def check(self) -> Iterator[Violation]:
         history, session = self._history, self._session
@@ -61,17 +65,22 @@ class Folds:
             if commit.after.checkpoint != commit.before.checkpoint:
                 changed_at = commit.tick
 
-    def _deleted(self, before: int, window: Iterable[Name]) -> set[Name]:
-        names = self._history.originals(window) if self._deleted_at else ()
-        return {name for name in names if self._deleted_at.get(name, NEVER) < before}
+    def _deleted(self, before: int, until: int, window: Iterable[Name]) -> set[Name]:
+        names = self._history.originals(window) if self._absences else ()
+        return {
+            name
+            for name in names
+            for gone, back in self._absences.get(name, ())
+            if gone < before and until < back
+        }
 
     def _check_given(self, call: Call) -> Iterator[Finding]:
-        if deleted := self._deleted(call.informed, call.given):
+        if deleted := self._deleted(call.informed, call.tick, call.given):
             yield "8 deleted", f"the compactor was sent {listed(deleted)} after its deletion"
 
     def _check_request(self, request: Request) -> Iterator[Finding]:
         names = [original(name) for name in request.names if name != NOTICE]
-        if deleted := self._deleted(request.informed, names):
+        if deleted := self._deleted(request.informed, request.tick, names):
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
         if len(set(names)) < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
@@ -113,7 +122,7 @@ class Folds:
         # A summary within a response stands for the whole request, whatever was folded meanwhile.
         if changed_at > call.tick and not call.server_side:
             yield "3 stale", f"{call.summary} applied though the checkpoint had changed meanwhile"
-        if deleted := self._deleted(commit.tick + 1, call.given):
+        if deleted := self._deleted(commit.tick + 1, commit.tick, call.given):
             yield "3 stale", f"{call.summary} applied though {listed(deleted)} had been deleted"
         if not call.server_side and (withheld := self._shown.kept_back(call, commit.tick)):
             yield "3 stale", f"{call.summary} applied though {listed(withheld)} had been withheld"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from coordinator.testing.simulation.names import NOTICE, Name, Names, is_summary, original
+from coordinator.testing.simulation.names import NOTICE, Api, Name, Names, is_summary, original
 
 NEVER = 2**62
 
@@ -108,6 +108,7 @@ class Operation:
     verb: str
     names: Names = ()
     """What it writes."""
+    api: Api = "responses"
     limit: int | None = None
     keyed: bool = False
     queued: bool = False
@@ -131,6 +132,8 @@ class Operation:
     ended: int = NEVER
     fate: Fate = Fate.UNSURE
     result: Any = None
+    window: Names | None = None
+    """What `follow` gave back."""
     error: BaseException | None = None
     waited: float = 0.0
     """Seconds that it spent waiting for anything but the store."""
@@ -148,8 +151,8 @@ class Operation:
             return type(self.error).__name__
         if self.fate is Fate.UNSURE:
             return "no answer"
-        if isinstance(self.result, tuple):
-            return " ".join(map(str, self.result)) or "empty"
+        if isinstance(result := self.window or self.result, tuple):
+            return " ".join(map(str, result)) or "empty"
         return "ok" if self.result is None else str(self.result)
 
 

@@ -146,7 +146,8 @@ class _Search:
             steps = [
                 Explanation(successor, done | {write}, spare - {write})
                 for write in writes
-                if write not in done or write in spare
+                # A `follow` stores its history again if another gets in before it has its window.
+                if write not in done or write in spare or write.verb == "follow"
                 for successor in after(model, write, commit.tick, self._history)
                 if successor != model
             ]
@@ -154,8 +155,10 @@ class _Search:
                 folded = model.stored._replace(checkpoints=commit.after.checkpoints)
                 steps.append(Explanation(model._replace(stored=folded), done, spare))
             steps += [Explanation(model, done | {call}, spare) for call in witnesses]
-            if commit.partial and not model.stored.transcript:
-                # The first part of a write makes the session, or for a fork starts it anew.
+            afresh = model.stored.floor and any(write.verb == "follow" for write in writes)
+            if commit.partial and (afresh or not model.stored.transcript):
+                # The first part of a write makes the session. It starts the session anew for a
+                # fork, and for a history that cannot be compared with dropped originals.
                 begun = model._replace(stored=Stored(exists=True), cleared=commit.tick)
                 steps.append(Explanation(begun, done, spare))
                 steps.append(Explanation(begun._replace(cleared=model.cleared), done, spare))

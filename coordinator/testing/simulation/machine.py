@@ -91,6 +91,8 @@ class Connection:
         self.down_until = 0.0
         self.troubles = 0
         """Requests that failed, or were given up."""
+        self._unanswered: dict[str, int] = {}
+        """The sessions whose last commit got no answer, and the tick at which it was sent."""
 
     def open(self) -> None:
         pass
@@ -105,14 +107,18 @@ class Connection:
     def commit(self, writes: Sequence[Write]) -> dict[str, Refusal]:
         self._connect()
         host, sent = self._machine.name, self._machine.trip_began
+        self._note_repeats(writes)
         if self._strikes("commit lands late"):
             self._tasks.start_soon(self._land_late, writes, sent)
             raise StoreUnavailable("the connection broke")
         refused = self._disk.commit(writes, host, sent)
         if self._strikes("commit's answer lost"):
+            if self._world.lost_answers.unpark_all():  # give their deletions time to land
+                self.down_until = trio.current_time() + self._world.delay(10, 80)
             raise StoreUnavailable("the connection broke")
         if self._strikes("commit lands, then driver error"):
             raise OSError("the driver broke")
+        self._unanswered.clear()
         return refused
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
@@ -134,6 +140,15 @@ class Connection:
     def sweep(self) -> bool:
         self._connect()
         return self._disk.tables.sweep()
+
+    def _note_repeats(self, writes: Sequence[Write]) -> None:
+        """A deletion takes with it the record by which a host tells whether its commit landed."""
+        history = self._world.history
+        for write in writes:
+            first = self._unanswered.setdefault(write.session_id, history.now)
+            if first < history.now and write.head is not None:
+                since = history.states(write.session_id, first + 1, history.now + 1)[1:]
+                history.counts["lost commit met a delete"] += not all(s.exists for s in since)
 
     def _connect(self) -> None:
         if self._machine.dead or self._strikes("store refuses"):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from coordinator.errors import HistoryChanged, InvalidInput, OriginalsDropped, SessionCleared
 from coordinator.testing.simulation.history import Fate, History, Operation, Stored
-from coordinator.testing.simulation.names import Name, Names, erased_with, sendable
+from coordinator.testing.simulation.names import Name, Names, erased_with, placed, sendable
 
 READS = frozenset({"get", "open", "read", "transcript", "status"})
 DELETES = frozenset({"pop", "truncate", "erase", "clear", "delete", "expire", "drop"})
-WRITES = DELETES | {"add", "write", "undo", "fork"}
+WRITES = DELETES | {"add", "write", "follow", "undo", "fork"}
 
 
 class Model(NamedTuple):
@@ -50,7 +50,7 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             return [(sendable(_last(stored.window, operation.limit)), model)]
         case "open":
             handed = stored.checkpoint.names + _last(stored.tail, operation.limit)
-            return [(sendable(handed), model)]
+            return [(placed(sendable(handed), operation.api), model)]
         case "transcript":
             return [(transcript[floor:], model)]
         case "status":
@@ -63,6 +63,8 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             return [(None, added._replace(keys=model.keys | key))]
         case "write":
             return list(_write(model, operation))
+        case "follow":
+            return [(None, followed) for followed in _follow(model, operation, tick)]
         case "pop" if not transcript:
             return [(None, model)]
         case "pop" if len(transcript) == floor:
@@ -118,6 +120,18 @@ def _write(model: Model, operation: Operation) -> Iterator[Outcome]:
         yield SessionCleared, model
     if view.resumes is not None and view.resumes not in stored.window:
         yield from ((SessionCleared, model), (InvalidInput, model))
+
+
+def _follow(model: Model, operation: Operation, tick: int) -> Iterator[Model]:
+    stored, names = model.stored, operation.names
+    edited = tuple(
+        name for at, name in enumerate(stored.transcript) if names[at : at + 1] != (name,)
+    )
+    if not edited or stored.transcript.index(edited[0]) >= stored.floor:
+        checkpoints = (_without(stored, edited) if edited else stored).checkpoints
+        yield model.storing(transcript=names, checkpoints=checkpoints)
+    if stored.floor:  # it cannot compare the history with originals that were dropped
+        yield Model(Stored(names, exists=True), model.keys, tick, operation)
 
 
 def _find(stored: Stored, id: int | None, history: History) -> Iterator[Name | type[Exception]]:

@@ -8,13 +8,14 @@
     u1'2  a form that a filter gave to u1
     o08~  o08 cut short
 
-Items that share a number cannot be sent without each other.
+Items that share a number cannot be sent without each other. Only on Responses is reasoning an item.
 """
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+Api = Literal["responses", "chat", "anthropic"]
 Item = dict[str, Any]
 Name = str
 Names = tuple[Name, ...]
@@ -23,39 +24,54 @@ NOTICE = "n0"
 """Either half of the library's notice that a request leaves items out."""
 MODEL_MADE = "acr"
 
-_ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer"}
+_ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer", "S": "user"}
+_FUNCTION = {"name": "f", "arguments": "{}"}
 _PADDING = " and so on" * 100
 
 
-def item(name: Name) -> Item:
+def item(name: Name, api: Api = "responses") -> Item:
     # No text holds another, or the library would take it for a quotation.
     text = (name.swapcase() if "'" in name else name) + "." + _PADDING * (name[1] == "0")
-    match name[0]:
-        case "r":
+    match name[0], api:
+        case "r", _:
             return {"type": "reasoning", "id": f"rs_{name}", "encrypted_content": name}
-        case "c":
-            return {"type": "function_call", "call_id": group(name), "arguments": name}
-        case "o":
+        case "c", "responses":
+            return {"type": "function_call", "call_id": group(name), **_FUNCTION}
+        case "c", "chat":
+            call = {"id": group(name), "type": "function", "function": {**_FUNCTION}}
+            return {"role": "assistant", "content": None, "tool_calls": [call]}
+        case "c", "anthropic":
+            call = {"type": "tool_use", "id": group(name), "name": "f", "input": {}}
+            return {"role": "assistant", "content": [call]}
+        case "o", "responses":
             return {"type": "function_call_output", "call_id": group(name), "output": text}
-        case "S":
+        case "o", "chat":
+            return {"role": "tool", "tool_call_id": group(name), "content": text}
+        case "o", "anthropic":
+            result = {"type": "tool_result", "tool_use_id": group(name), "content": text}
+            return {"role": "user", "content": [result]}
+        case "a", "anthropic":
+            return {"role": "assistant", "content": [{"type": "text", "text": text}]}
+        case "d", "anthropic":
+            return {"role": "system", "content": text}
+        case "S", "responses":
             return {"type": "compaction", "encrypted_content": text}
-        case "t":  # the library compares what items say, and not their ids
+        case "t", _:  # the library compares what items say, and not their ids
             return {"role": "user", "content": "yes", "id": f"msg_{name}"}
-        case letter:
+        case letter, _:
             return {"role": _ROLES[letter], "content": text}
 
 
-def items(names: Iterable[Name]) -> list[Item]:
-    return [item(name) for name in names]
+def items(names: Iterable[Name], api: Api = "responses") -> list[Item]:
+    return [item(name, api) for name in names]
 
 
 def name_of(item: Item) -> Name:
-    text: str = (
-        item.get("content")
-        or item.get("encrypted_content")
-        or item.get("arguments")
-        or item["output"]
-    )
+    if isinstance(parts := item.get("tool_calls") or item.get("content"), list):
+        return name_of(parts[-1])
+    if item.get("type") in ("function_call", "function", "tool_use"):
+        return f"c{item.get('call_id') or item['id']}"
+    text: str = parts or item.get("text") or item.get("encrypted_content") or item["output"]
     if text == "yes":
         return str(item["id"]).removeprefix("msg_")
     if text.startswith(("[", "Understood")):
@@ -112,6 +128,14 @@ def sendable(window: Sequence[Name]) -> Names:
         if stays:
             kept.append(name)
     return tuple(reversed(kept))
+
+
+def placed(window: Names, api: Api) -> Names:
+    """For comparing windows. Chat and Anthropic have rules on where outputs and developer messages
+    stand, which the service checks, so here those go to the end."""
+    if api == "responses":
+        return window
+    return tuple(sorted(window, key=lambda name: name if name[0] in "od" else ""))
 
 
 def debris(transcript: Sequence[Name]) -> set[Name]:

@@ -10,6 +10,8 @@ from typing import Literal, Self, TypeVar
 
 import attrs
 
+from coordinator.testing.simulation.names import Api
+
 T = TypeVar("T")
 
 MILLISECOND = 1 / 1024
@@ -58,11 +60,13 @@ FORKS = ("f", "g")
 UPSETS = ("host crash", "host restart", "host pause", "store outage", "clock skew")
 """Faults that strike a host."""
 
-_DOUBTFUL_COMMITS = ("commit's answer lost", "commit lands late", "commit lands, then driver error")
+_NOT_WHEN_FOLLOWED = ("turn", "run", "respond", "add", "erase", "truncate", "fork")
+"""A followed session takes no appends, and its items get new ids with each edit before them."""
 
 
 @attrs.frozen(kw_only=True)
 class Scenario:
+    api: Api
     hosts: int
     sessions: tuple[str, ...]
     clients: int
@@ -107,18 +111,29 @@ class Scenario:
     wait_seconds: float = 0.125
     store_seconds: float = 0.125
 
+    @property
+    def follows(self) -> bool:
+        return "follow" in self.actions
+
     @classmethod
     def draw(cls, random: Random) -> Self:
         actions = {"turn": ACTIONS["turn"], **_some(random, ACTIONS)}
         chances = _some(random, CHANCES)
         deletes = random.random() < 0.2
         if deletes:
-            # The record of which commits landed and which keys were used goes with the session.
-            actions |= random.choice(({"expire": 1}, {"delete": 1.5}, {"delete": 1.5}))
-            chances = {k: odds for k, odds in chances.items() if k not in _DOUBTFUL_COMMITS}
+            actions |= random.choice(({"expire": 1}, {"delete": 1.5}, {"delete": 4}))
+            chances["commit's answer lost"] = 0.15
+        api: Api = random.choice(("responses", "responses", "chat", "anthropic"))
+        if api != "responses":
+            actions.pop("run", None)
+            actions["respond"] = ACTIONS["turn"]
+        if follows := random.random() < 0.12:
+            actions = {k: weight for k, weight in actions.items() if k not in _NOT_WHEN_FOLLOWED}
+            actions["follow"] = 12
         by_tokens = random.random() < 0.4
         small = random.random() < 0.25
         return cls(
+            api=api,
             hosts=random.choice((1, 2, 2, 3)),
             sessions=random.choice((("x",), ("x",), ("x", "y"))),
             clients=random.randint(2, 4),
@@ -126,9 +141,9 @@ class Scenario:
             actions=actions,
             chances=chances,
             upsets=tuple(random.choices(UPSETS, k=random.randint(0, 3))),
-            keys=not deletes,
+            keys=not deletes,  # the record of which keys were used goes with the session
             filters=random.random() < 0.6,
-            twins=random.random() < 0.3,
+            twins=api == "responses" and not follows and random.random() < 0.4,
             context_tokens=random.choice((200, 450, 700)) if small else None,
             context_known=random.choice(("from the policy", "from a refusal", "by trial")),
             token_rate=random.choice((0.8, 1, 1.3)),

@@ -1,7 +1,9 @@
 """What runs count, to show that each fault and each rare branch really occurred."""
 
 from collections import Counter
+from typing import get_args
 
+from coordinator.testing.simulation.names import Api
 from coordinator.testing.simulation.scenario import CHANCES, UPSETS
 
 SECTIONS = {
@@ -25,10 +27,19 @@ SECTIONS = {
         "append repeated with its key",
         "session expired",
     ),
+    "Histories": (
+        *(
+            f"{api} {what}"
+            for api in get_args(Api)
+            for what in ("call recorded", "call through respond", "reply with reasoning")
+        ),
+        "followed history edited",
+    ),
     "Faults": (*CHANCES, "compactor overflows", *UPSETS),
     "Rare branches": (
         "discarded: stale",
         "conflict",
+        "lost commit met a delete",
         "takeover of an expired lease",
         "skipped: in_progress",
         "skipped: backing_off",

@@ -1,15 +1,17 @@
 """Native turns: with the caller's own requests and filter, or through `respond`."""
 
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import attrs
 
 from coordinator.errors import HistoryChanged, SessionCleared
+from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.history import Operation
-from coordinator.testing.simulation.names import Name, Names, group, items, names_of
+from coordinator.testing.simulation.names import Item, Name, Names, group, items, names_of, placed
 from coordinator.testing.simulation.visit import Abandoned, Visit
 
 
@@ -50,14 +52,16 @@ class _Turn:
 
     async def open(self, stack: AsyncExitStack) -> None:
         details = {"names": self._unsaved, "limit": self._limit, "queued": self._queued}
-        with self._visit.call("open", **details) as call:
+        with self._visit.call("open", api=self._run.api, **details) as call:
             await stack.enter_async_context(self._turn)
-            call.result = names_of(self._input())[:-1]
+            call.result = placed(
+                tuple(n for n in names_of(self._input()) if n != self._run.question), call.api
+            )
         self._run.read(call)
 
     async def write(self, names: Names) -> None:
         with self._visit.call("write", names=self._unsaved + names, view=self._run.view) as call:
-            await self._turn.add_items(items(names))
+            await self._turn.add_items(items(names, self._run.api))
         self._wrote(call)
 
     async def record(self, letter: str) -> Name:
@@ -71,6 +75,7 @@ class _Turn:
         with self._visit.call("write", names=names, view=run.view, **details) as call:
             await self._turn.record(response, sent=filtered.sent)
         self._wrote(call)
+        world.history.counts[f"{run.api} call recorded"] += letter == "c"
         return reply[-1]
 
     async def respond(self, letter: str) -> Name:
@@ -84,12 +89,23 @@ class _Turn:
         ) as call:
             run.asking(call)
             try:
-                await self._turn.respond(_Client(run, call, reply), model=MODEL)
+                client = apis.client(run.api, partial(self._serve, call, reply))
+                await self._turn.respond(client, model=MODEL, api=run.api)
             except TooLong:
                 run.gave_up()
                 raise
         self._wrote(call)
+        self._visit.world.history.counts[f"{run.api} call through respond"] += letter == "c"
         return reply[-1]
+
+    def _serve(self, call: Operation, reply: Names, request: list[Item]) -> Item:
+        self._run.prepared(request)
+        call.shows = (*(call.shows or ()), *names_of(request))
+        try:
+            return self._run.answer(request, reply)
+        except TooLong:
+            call.refusals += 1
+            raise
 
     def _input(self) -> list[Any]:
         try:
@@ -101,21 +117,3 @@ class _Turn:
         self._unsaved = ()
         self._run.wrote(call)
         self._run.view = attrs.evolve(self._run.view, question=self._run.question)
-
-
-class _Client:
-    """As much of `AsyncOpenAI` as `respond` uses."""
-
-    def __init__(self, run: Conversation, call: Operation, reply: Names) -> None:
-        self.responses = self
-        self._run, self._call, self._reply = run, call, reply
-
-    async def create(self, model: str, input: list[Any]) -> dict[str, Any]:
-        self._run.prepared(input)
-        self._call.shows = (*(self._call.shows or ()), *names_of(input))
-        try:
-            response = self._run.answer(input, self._reply)
-        except TooLong:
-            self._call.refusals += 1
-            raise
-        return response

@@ -37,7 +37,9 @@ class Visit:
 
     async def add(self, names: Names, keyed: bool = False) -> None:
         with self.call("add", names=names, keyed=keyed):
-            await self.session.add_items(items(names), key=names[0] if keyed else None)
+            await self.session.add_items(
+                items(names, self.world.scenario.api), key=names[0] if keyed else None
+            )
 
     async def get(self, limit: int | None = None) -> None:
         with self.call("get", limit=limit) as call:
@@ -122,7 +124,10 @@ class Visit:
                 call.fate = Fate.ANSWERED
         except Exception as error:
             call.error = error
-            if not isinstance(error, _DOUBTS):
+            # `follow` stores the history first, and may lose the store while it waits for room.
+            if not isinstance(
+                error, (*_DOUBTS, errors.StoreError) if verb == "follow" else _DOUBTS
+            ):
                 call.fate = Fate.ANSWERED if isinstance(error, _REFUSALS) else Fate.FAILED
             self._history.counts[f"raised {type(error).__name__}"] += not machine.dead
         self._history.counts["call cancelled"] += scope.cancelled_caught

@@ -1,13 +1,15 @@
 """What all parts of one run share: its dice, its scenario and its history."""
 
+from collections import defaultdict
 from random import Random
 
 import attrs
 import trio
 
-from coordinator.testing.service import Rejection, check_window
+from coordinator.testing.service import Rejection
+from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.history import History
-from coordinator.testing.simulation.names import Item, names_of
+from coordinator.testing.simulation.names import Api, Item, names_of
 from coordinator.testing.simulation.scenario import MILLISECOND, Scenario
 
 
@@ -18,10 +20,14 @@ class World:
     history: History = attrs.Factory(History)
     sessions: list[str] = attrs.Factory(lambda self: [*self.scenario.sessions], takes_self=True)
     """The scenario's, and those that forks have added."""
+    followed: dict[str, list[Item]] = attrs.Factory(lambda: defaultdict(list))
+    """The history that the callers of each followed session own."""
     calm: bool = False
     """The faults have stopped."""
     summary_requests: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
     """Whoever parks here wakes when a compactor is next called."""
+    lost_answers: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
+    """Whoever parks here wakes when the answer to a commit is next lost."""
 
     def chance(self, odds: float) -> bool:
         return self.random.random() < odds
@@ -46,10 +52,13 @@ class World:
         long = bool(self.scenario.context_tokens) and not self.calm and self.chance(0.25)
         return self.history.new_group(session, long)
 
-    def validate(self, session: str, request: list[Item]) -> None:
-        """Apply the simulated service's rules to a request for a response or a summary."""
+    def validate(self, session: str, request: list[Item], api: Api, signatures: bool) -> None:
+        """Apply the simulated service's rules to a request for a response or a summary.
+
+        With `signatures`, Anthropic's thinking must follow just what it followed at first.
+        """
         try:
-            check_window(request)
+            apis.check(api, request, signatures)
         except Rejection as rejection:
             what = f"the service rejects {' '.join(names_of(request))}: {rejection}"
             self.history.alarm("7 valid", what, session)
