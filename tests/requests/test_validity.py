@@ -47,6 +47,7 @@ def thinking_after(messages):
 
 LEADER = thought("") | {"id": reasoning_id(1)}
 LED = [said(id_after(1, "msg", position)) for position in (0, 1)]
+RETAINED = said("msg_1") | user([{"type": "input_text", "text": "t"}])
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 DOCUMENT = {"type": "document", "source": {"type": "file", "file_id": "f"}}
 CITING = text(
@@ -66,6 +67,7 @@ CASES = {
         ("empty request", [], [Q]),
         ("shape", [user([text()])], [user([{"type": "input_text", "text": "t"}])]),
         ("shape", [Q, calling("c")], [Q, A]),
+        ("shape", [RETAINED | {"created_by": "me"}], [RETAINED]),
         ("shape", [Q | {"name": "Ada"}], [Q]),
         ("shape", [call("c", {}), output("c")], [call("c"), output("c")]),
         ("shape", [Q | {"role": "tool"}], [SYSTEM]),

@@ -126,6 +126,8 @@ def _options(union, *tags):
 @cache
 def _fields(kind):
     fields = get_type_hints(kind, include_extras=True)
+    if kind.__name__ == "Message":  # the compact endpoint gives each user message an id
+        fields["id"] = str
     required = {name for name, hint in fields.items() if get_origin(hint) is Required}
     return fields, required - _NOT_DEMANDED.get(kind.__name__, set())
 
