@@ -5,6 +5,7 @@ from coordinator.compactors.openai import CompactedContext, OpenAICompactor, com
 from coordinator.compactors.protocol import Compactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
 from coordinator.copying.archive import Archive
+from coordinator.dialects.responses.trimming import has_compaction, is_compaction, trim
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -50,7 +51,6 @@ from coordinator.session import Session
 from coordinator.stores import Store
 from coordinator.turn import Turn
 from coordinator.usage import Usage
-from coordinator.windows import has_compaction, is_compaction, trim
 
 __all__ = [
     "AnthropicCompactor",

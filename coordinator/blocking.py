@@ -6,7 +6,7 @@ Every method passes its arguments to the async one of the same name, and is safe
 import asyncio
 import ctypes
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -179,3 +179,22 @@ def on_host(
     if isinstance(host, Coordinator):
         return call(host._open_engine())
     return asyncio.wrap_future(host.submit(lambda: call(host.host._open_engine())))
+
+
+def awaitable(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
+    """With `run_at_once`, this lets blocking code share logic that is written as a coroutine."""
+
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    return call
+
+
+def run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that awaits only blocking functions, and so never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("the coroutine suspended")

@@ -12,7 +12,6 @@ from typing import Any
 import anyio.lowlevel
 import msgspec
 
-from coordinator.apis.sending import Api, Target
 from coordinator.arguments import check_count, check_session_id, encode_metadata
 from coordinator.copying.archive import Archive, pack, unpack
 from coordinator.copying.forking import forked
@@ -31,10 +30,12 @@ from coordinator.recall.search import search
 from coordinator.recall.sources import Source
 from coordinator.recall.tools import answer
 from coordinator.recall.words import terms_of
+from coordinator.requests.request import Target
 from coordinator.runtime.environment import encode
 from coordinator.runtime.parsing import drain
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
-from coordinator.sending.mirror import Mirror
+from coordinator.sending.following import FollowedCall
+from coordinator.sending.native import Api, ClientAdapter
 from coordinator.turn import Turn
 
 
@@ -75,13 +76,14 @@ class Session:
         `options` go to the client's `create`. A failed turn stores nothing.
         """
         check_count("limit", limit)
-        target = Target.of(client, api, model, options)
-        async with Turn(self.session_id, self._engine, input, limit, overlap, target) as turn:
-            return await turn._respond(target)
+        adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
+        async with Turn(self.session_id, self._engine, input, limit, overlap, sends=True) as turn:
+            return await turn._respond(adapter)
 
     async def follow(self, history: Iterable[object]) -> list[Any]:
         """For a caller who owns the history: store what is new, and return the window to send."""
-        return (await Mirror.open(self._engine(), self.session_id, history)).items()
+        call = await FollowedCall.following(self._engine(), self.session_id, history, Target())
+        return items_of(call.request.entries)
 
     async def add_items(self, items: Iterable[object], *, key: str | None = None) -> None:
         """Append durably. Repeating a recent `key` does nothing; with other items it raises."""

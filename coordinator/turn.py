@@ -8,22 +8,22 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from coordinator.apis.replies import Answer, read_reply, wants_more_room
-from coordinator.apis.sending import Api, Target
-from coordinator.compactors.api import is_unreadable
+from coordinator.clients.accounts import model_of
+from coordinator.clients.errors import is_unreadable
+from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
 from coordinator.dialects.encoding import as_items, encode_like
+from coordinator.dialects.rules import prefix_of
 from coordinator.engine import Engine
-from coordinator.errors import ContextOverflow, CoordinatorError, TurnError, UnreadableSummary
+from coordinator.errors import CoordinatorError, TurnError, UnreadableSummary
 from coordinator.events import ReasoningDropped
-from coordinator.grammars.anthropic import prefix_of
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import (
-    ANTHROPIC,
     ANY_API,
     NO_ID,
+    THINKS,
     UNSAVED,
     Entry,
     Kind,
@@ -31,12 +31,16 @@ from coordinator.items.entry import (
     tokens_of,
 )
 from coordinator.items.pairing import pair_calls
+from coordinator.requests.compiling import compile_request
 from coordinator.requests.coverage import all_shown, judge
-from coordinator.requests.cursor import Draft, Reply, Request, Way
 from coordinator.requests.deletions import refuse_deleted
+from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, WayIn
 from coordinator.runtime.environment import encode
 from coordinator.runtime.turn_queue import Ticket, take_ticket
-from coordinator.sending.cycle import Cycle
+from coordinator.sending import adapters
+from coordinator.sending.call import ModelCall
+from coordinator.sending.native import Api, ClientAdapter, read_reply
+from coordinator.sending.run import ActiveRun
 
 
 class Turn:
@@ -50,14 +54,14 @@ class Turn:
         input: str | Iterable[object],
         limit: int | None,
         overlap: bool,
-        target: Target | None = None,
+        sends: bool = False,
     ) -> None:
         self._session_id = session_id
         self._engine = engine
         self._given = input
         self._limit = limit
         self._overlap = overlap
-        self._target = target
+        self._sends = sends
         """Once we send the requests ourselves, so that no filter can come after us."""
         self._leave: Callable[[], None] | None = None
         self._unsaved: list[Entry] = []
@@ -65,7 +69,9 @@ class Turn:
         """The ids of the turn's input, once that is stored."""
         self._asked: Hashable = None
         """Stands for the turn's input, so that a retry of it can be recognised."""
-        self._cycle: Cycle | None = None
+        self._run: ActiveRun | None = None
+        self._guess = NO_GUESS
+        """For the caller's own request, if its last try was too large."""
         self._next: Request | None = None
         self._handed: m.Reading | None = None
         """The newer window that `input` last came from, which is what `record` judges against."""
@@ -82,16 +88,17 @@ class Turn:
             self._unsaved = await encode(as_items(self._given), engine.limits)
             if not self._overlap:
                 await engine.turns.enter(self._session_id, ticket)
-            cycle = self._cycle = await Cycle.start(engine, self._session_id, m.Begin(self._limit))
-            refuse_if_followed(cycle.cursor.head)
-            if self._target is None:  # otherwise `_respond` comes next
-                self._aim()
+            run = self._run = await ActiveRun.start(engine, self._session_id, m.Begin(self._limit))
+            refuse_if_followed(run.cursor.head)
+            if not self._sends:  # otherwise `_respond` comes next
+                apis = narrowed(ANY_API, ANY_API, self._unsaved)
+                run.aim(replace(run.cursor.target, apis=apis))
                 self._asked = hash(tuple(entry.body for entry in self._unsaved))
-                cycle.suspect(engine.known_limits.postponed(self._session_id, self._asked))
-                self._next = await cycle.prepare(self._draft())
-                self._handed = cycle.cursor.newer
+                self._guess = Guess(engine.known_limits.postponed(self._session_id, self._asked))
+                self._next = await run.prepare(self._draft())
+                self._handed = run.cursor.newer
         except BaseException:
-            self._cycle = None
+            self._run = None
             self._leave()
             raise
         return self
@@ -105,23 +112,24 @@ class Turn:
                 await self._write(m.Added(self._open().cursor.run, self._unsaved))
             elif is_unreadable(error) and error is not None:
                 error.add_note(UnreadableSummary.REMEDY)
-            elif isinstance(error, Exception) and self._cycle and not self._target:
-                await self._learn(self._cycle, error)
+            elif isinstance(error, Exception) and self._run and not self._sends:
+                await self._learn(self._run, error)
         finally:
-            self._cycle = self._next = self._handed = None
+            self._run = self._next = self._handed = None
             self._leave()
 
-    async def _learn(self, cycle: Cycle, error: Exception) -> None:
+    async def _learn(self, run: ActiveRun, error: Exception) -> None:
         """The caller's own request may have been refused for length. Its retry will be smaller."""
-        request = self._request()
-        if (refusal := cycle.refusal(request, error)) is None:
+        if (overflow := overflow_of(error)) is None:
             return
-        trial = await cycle.try_limit(refusal, error)
-        private = replace(trial, stated=False)  # we do not know whose account was refused
-        cycle.engine.known_limits.postpone(self._session_id, self._asked, private)
-        if trial.folds:
+        call = ModelCall(run, self._draft(), self._request())
+        guess = await call.guess_from(overflow, may_be_busy(error), blames_uploads=False)
+        assert guess.trial is not None
+        private = replace(guess.trial, stated=False)  # we do not know whose account was refused
+        run.engine.known_limits.postpone(self._session_id, self._asked, private)
+        if private.folds:
             with suppress(CoordinatorError):
-                await cycle.judge(request, None, urgent=True)
+                await run.report(replace(call.request, guess=guess), None, urgent=True)
 
     @property
     def input(self) -> list[Any]:
@@ -134,12 +142,12 @@ class Turn:
 
     async def add_items(self, items: Iterable[object]) -> None:
         """Store more of this turn's items, such as tool outputs. They join `input`."""
-        cycle = self._open()
+        run = self._open()
         entries = [*self._unsaved, *await encode(items, self._engine().limits)]
-        await self._write(m.Added(cycle.cursor.run, entries))
-        if self._target is None:
+        await self._write(m.Added(run.cursor.run, entries))
+        if not self._sends:
             with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
-                self._next = await cycle.prepare(self._draft())
+                self._next = await run.prepare(self._draft())
 
     async def record(self, response: object, *, sent: Iterable[object]) -> None:
         """Store a reply from any of the three APIs, with the input that the model was really sent.
@@ -148,11 +156,12 @@ class Turn:
         is, and history that it leaves out is marked as withheld. Raises `SessionCleared` if the
         session was cleared since the turn began, and `HistoryChanged` if its question was deleted.
         """
-        engine, cycle, answer = self._engine(), self._open(), read_reply(response)
-        if self._handed is cycle.cursor.newer:
+        engine, run = self._engine(), self._open()
+        dialect, reply = read_reply(response)
+        if self._handed is run.cursor.newer:
             request = self._request()
         else:
-            request = replace(cycle.cursor, newer=self._handed).prepare(self._draft())
+            request = compile_request(replace(run.cursor, newer=self._handed), self._draft())
         held = request.entries
         verdict, shown = await engine.runtime.compute(
             held,
@@ -163,11 +172,17 @@ class Turn:
             verdict = replace(verdict, shown=spans.add(verdict.shown, first, first + len(outputs)))
             estimate = request.estimate + tokens_of(outputs)
             request = replace(request, entries=[*held, *outputs], estimate=estimate)
-        if cycle.cursor.model or not (cycle.cursor.ceiling or cycle.cursor.trial):
-            cycle.name_model(answer.model)
-        await self._store(request, verdict, outputs, answer)
+        # The reply says which model the request was for. A limit learned under no name stays so.
+        target = replace(run.cursor.target, apis=dialect.bit)
+        may_rename = target.model or not (run.cursor.ceiling or request.guess.trial)
+        if may_rename and isinstance(reply.model, str) and reply.model != model_of(target.model):
+            target = replace(target, model=reply.model)
+        run.aim(target)
+        call = ModelCall(run, self._draft(), request)
+        await call.keep(reply)
+        await self._store(call, verdict, outputs)
         with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
-            await cycle.catch_up(self._draft())
+            await run.catch_up(self._draft())
 
     async def _outputs_among(self, sent: Sequence[Entry], held: Sequence[Entry]) -> list[Entry]:
         """Those that answer the turn's calls, unless the caller has stored them by another way."""
@@ -183,89 +198,65 @@ class Turn:
         self, /, client: object, *, model: str, api: Api | None = None, **options: Any
     ) -> Any:
         """Send `input` and record the reply. If it is too long, make it fit and try again."""
-        target, cycle = Target.of(client, api, model, options), self._open()
-        await cycle.refresh()
-        if not cycle.cursor.was_cleared:  # `prepare` reports that
-            refuse_if_question_deleted(cycle.cursor.head, self._question)
-        cycle.suspect(None)  # it was for a request of the caller's own, to a model of its choice
-        return await self._respond(target)
+        adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
+        run = self._open()
+        await run.refresh()
+        if not run.cursor.was_cleared:  # opening the call reports that
+            refuse_if_question_deleted(run.cursor.head, self._question)
+        return await self._respond(adapter)
 
-    async def _respond(self, target: Target) -> Any:
-        cycle, compute = self._open(), self._engine().runtime.compute
-        self._target = target
-        self._aim()
-        draft = self._draft()
-        request = await cycle.prepare(draft)
-        while True:
-            send = await compute(request.entries, partial(target.request, request.entries))
-            try:
-                response = await send()
-            except Exception as error:
-                if retry := await cycle.refused(draft, request, error):
-                    request = retry
-                    continue
-                if is_unreadable(error):
-                    raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
-                raise
-            if not wants_more_room(response):
-                break
-            if not (retry := await cycle.refused(draft, request, ContextOverflow("cut short"))):
-                break
-            request = retry
-        assert draft.verdict is not None
-        await self._store(request, draft.verdict, (), read_reply(response))
+    async def _respond(self, adapter: ClientAdapter) -> Any:
+        run, self._sends = self._open(), True
+        run.aim(adapter.target)
+        call = await ModelCall.open(run, self._draft())
+        try:
+            response = await adapters.send(call, adapter)
+        except Exception as error:
+            if is_unreadable(error):
+                raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
+            raise
+        assert call.draft.verdict is not None
+        await self._store(call, call.draft.verdict)
         return response
 
     async def _store(
-        self, request: Request, verdict: m.Verdict, outputs: Sequence[Entry], answer: Answer
+        self, call: ModelCall, verdict: m.Verdict, outputs: Sequence[Entry] = ()
     ) -> None:
-        engine, cycle = self._engine(), self._open()
-        entries = await encode(answer.items, engine.limits)
-        if answer.apis == ANTHROPIC:
-            entries = [replace(entry, prefix=prefix_of(request.entries)) for entry in entries]
-        reply = Reply(entries, answer.tokens, answer.id, answer.style)
-        cycle.aim(cycle.cursor.model, cycle.cursor.fixed, answer.apis)
-        cycle.answered(request, reply)
-        await self._write(
-            cycle.cursor.answered(request, verdict, [*self._unsaved, *outputs], reply)
-        )
-        for reason, count in answer.dropped_reasoning.items():
-            engine.listener.emit(ReasoningDropped(self._session_id, count, reason))
+        request, reply, self._guess = call.request, call.reply, NO_GUESS
+        if any(entry.traits & THINKS for entry in reply.entries):
+            prefix = prefix_of(request.entries)
+            reply = replace(reply, entries=[replace(e, prefix=prefix) for e in reply.entries])
+        before = [*self._unsaved, *outputs]
+        await self._write(call.run.cursor.storing(request, verdict, before, reply))
+        for reason, count in reply.dropped_reasoning.items():
+            self._engine().listener.emit(ReasoningDropped(self._session_id, count, reason))
 
     async def _write(self, message: m.Added | m.Answered) -> None:
-        cycle, input_count = self._open(), len(self._unsaved)
+        run, input_count = self._open(), len(self._unsaved)
         self._unsaved, self._next = [], None
         try:
-            recorded = await cycle.write(replace(message, question=self._question))
+            recorded = await run.write(replace(message, question=self._question))
         except BaseException:
-            self._cycle = None  # we no longer know what the session holds of this turn
+            self._run = None  # we no longer know what the session holds of this turn
             raise
         if input_count:
             self._question = spans.of(entry.id for entry in recorded.entries[:input_count])
 
-    def _aim(self) -> None:
-        cycle, target = self._open(), self._target
-        apis = narrowed(target.apis if target else ANY_API, ANY_API, self._unsaved)
-        if target is None:
-            cycle.aim(cycle.cursor.model, cycle.cursor.fixed, apis)
-        else:
-            cycle.aim(target.model_key, target.fixed, apis)
-
     def _draft(self) -> Draft:
         entries = [*self._open().cursor.held, *self._unsaved]
-        if self._target is None:
-            return Draft(Way.TURN, entries)
+        if not self._sends:
+            return Draft(WayIn.TURN, entries, guess=self._guess)
         # A read limit may have cut an output off from its call, and then no request shows it.
         whole = self._open().cursor.run.whole
         unsent = () if whole else {index for index, _ in pair_calls(entries).orphans}
         shown = [entry for index, entry in enumerate(entries) if index not in unsent]
-        return Draft(Way.TURN, entries, all_shown(shown))
+        return Draft(WayIn.TURN, entries, all_shown(shown))
 
     def _request(self) -> Request:
-        self._next = self._next or self._open().cursor.prepare(self._draft())
+        self._next = self._next or compile_request(self._open().cursor, self._draft())
         return self._next
 
-    def _open(self) -> Cycle:
-        if self._cycle is None:
+    def _open(self) -> ActiveRun:
+        if self._run is None:
             raise TurnError("this turn is not open, or one of its writes failed")
-        return self._cycle
+        return self._run

@@ -17,20 +17,22 @@ from coordinator.agents.saved_runs import saved_run, settling_run, unsettled_ite
 from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
+from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError, SessionCleared
-from coordinator.grammars.payloads import fingerprint
 from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style, tokens_of
 from coordinator.requests import sdk
 from coordinator.requests.coverage import CANNOT_TELL, judge_digests
-from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
+from coordinator.requests.cursor import Cursor
 from coordinator.requests.deletions import refuse_to_go_on
-from coordinator.requests.refusals import suspected_uploads
+from coordinator.requests.request import Draft, Guess, Request, Target, WayIn
 from coordinator.requests.sizing import Trial, suspected_ceiling
+from coordinator.requests.too_large import suspected_uploads
 from coordinator.runtime.environment import encode
-from coordinator.sending.cycle import Cycle
 from coordinator.sending.resuming import last_originals, resume
+from coordinator.sending.run import ActiveRun
 
 Wrapper = RunContextWrapper[Any]
 
@@ -41,7 +43,7 @@ _openers: WeakValueDictionary[str, asyncio.Task[Any]] = WeakValueDictionary()
 
 
 @attrs.frozen
-class Read:
+class Handout:
     setup: m.Setup
     cursor: Cursor
     request: Request
@@ -53,7 +55,7 @@ class Progress:
     """What we know of one run. It lives on the run's context, so a session object holds nothing,
     and it is immutable, since resuming a run copies the context."""
 
-    read: Read | None = None
+    read: Handout | None = None
     opening: bool = False
     response: ResponseRef | None = None
     leftover: ModelExchange | None = None
@@ -79,9 +81,9 @@ class BareRun:
             handed = await self._read_end(engine, self._settling, limit)
         else:
             begin = m.Begin(limit, keep_checkpoint=False)
-            cycle = await Cycle.start(engine, self.session_id, begin)
-            refuse_if_followed(cycle.cursor.head)
-            read, leftover = await _fitted(cycle), exchange.latest_exchange(self.wrapper)
+            run = await ActiveRun.start(engine, self.session_id, begin)
+            refuse_if_followed(run.cursor.head)
+            read, leftover = await _fitted(run), exchange.latest_exchange(self.wrapper)
             self._keep(Progress(read, opening=True, leftover=leftover))
             handed = read.cursor.held
         return await engine.runtime.compute(handed, partial(items_of, handed))
@@ -92,16 +94,16 @@ class BareRun:
         if list(map(fingerprint, end[-len(unsettled) :])) == list(map(fingerprint, unsettled)):
             # The write has landed, so the Runner will go on to the model without another.
             read = self._progress.read or await self._resumed(engine, ())
-            cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
-            await cycle.refresh()
-            refuse_to_go_on(cycle.cursor)
+            run = ActiveRun(engine, self.session_id, read.setup, read.cursor)
+            await run.refresh()
+            refuse_to_go_on(run.cursor)
         return end
 
     async def write(self, engine: Engine, items: Sequence[Any]) -> None:
         entries = sdk.as_sdk_items(await encode(items, engine.limits))
         progress = self._progress
         read = progress.read or await self._resumed(engine, entries)
-        cycle = Cycle(engine, self.session_id, read.setup, read.cursor)
+        run = ActiveRun(engine, self.session_id, read.setup, read.cursor)
         latest = progress.own(exchange.latest_exchange(self.wrapper))
         shown = set(latest.digests) if latest else set()
         for entry, item in zip(entries, items, strict=True):
@@ -109,60 +111,64 @@ class BareRun:
 
         message: m.Opened | m.Added | m.Answered
         if _is_from_model(entries, shown, progress.opening):
-            message = await self._answered(cycle, read.request, entries, latest, shown)
+            message = await self._storing(run, read.request, entries, latest, shown)
         else:
-            pause = sdk.pause(cycle.cursor, sdk.open_links(cycle.cursor, entries))
-            message = m.Added(cycle.cursor.run, entries, pause)
+            pause = sdk.pause(run.cursor, sdk.open_links(run.cursor, entries))
+            message = m.Added(run.cursor.run, entries, pause)
             if progress.opening:
-                message = m.Opened(cycle.cursor.run, entries, pause, alone=self._opens_alone())
+                message = m.Opened(run.cursor.run, entries, pause, alone=self._opens_alone())
         # An error from here is our only way to stop the run's next request.
         is_last = isinstance(message, m.Answered) and message.final
         try:
-            response = (await cycle.write(message)).response
+            response = (await run.write(message)).response
         except SessionCleared:
             if not is_last:
                 raise
             response = None  # the run counts as having ended before the clear
-        self._keep(Progress(attrs.evolve(read, cursor=cycle.cursor), response=response))
+        request = read.request
+        if isinstance(message, m.Answered):  # its guess has been learned
+            request = replace(request, guess=Guess())
+        self._keep(Progress(Handout(read.setup, run.cursor, request), response=response))
         if not is_last:
-            refuse_to_go_on(cycle.cursor)
+            refuse_to_go_on(run.cursor)
 
-    async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Read:
+    async def _resumed(self, engine: Engine, entries: Sequence[Entry]) -> Handout:
         saved = None if self._settling is None else partial(saved_run, self._settling)
-        cycle = await resume(engine, self.session_id, entries, saved)
-        held = sdk.history(cycle.cursor)
-        cursor = replace(cycle.cursor, held=held)
-        return Read(cycle.setup, cursor, Request(held, cursor.run.revision, 0, 0))
+        run = await resume(engine, self.session_id, entries, saved)
+        run.aim(replace(run.cursor.target, apis=RESPONSES))
+        run.hand_out(held := sdk.history(run.cursor))
+        return Handout(run.setup, run.cursor, Request(held, run.cursor.run.revision, 0, 0))
 
-    async def _answered(
+    async def _storing(
         self,
-        cycle: Cycle,
+        run: ActiveRun,
         handed: Request,
         entries: list[Entry],
         latest: ModelExchange | None,
         shown: set[str],
     ) -> m.Answered:
-        cursor = cycle.cursor
+        cursor = run.cursor
         judged = max((i + 1 for i, entry in enumerate(entries) if entry.digest in shown), default=0)
         verdict = CANNOT_TELL
         if latest is not None and judged:
             judge = partial(_judge, cursor, entries[:judged], latest.digests, shown)
-            verdict = await cycle.engine.runtime.compute(cursor.held, judge)
+            verdict = await run.engine.runtime.compute(cursor.held, judge)
         links = sdk.open_links(cursor, entries)
         final = not sdk.may_go_on(entries, judged, links)
         if latest is None and final:
             exchange.warn_once()
 
         usage = self.wrapper.usage.request_usage_entries
-        reply = Reply(
-            entries[:judged] if judged else entries,
-            usage[-1].total_tokens if usage and final else 0,  # a tool may have run an agent since
+        reply = ModelReply(
+            entries=entries[:judged] if judged else entries,
+            # A tool may have run an agent since, whose usage is then the last.
+            tokens=usage[-1].total_tokens if usage and final else 0,
             style=Style(latest.omits_reasoning_ids) if latest and shown else None,
         )
-        request = replace(handed, estimate=tokens_of(cursor.held) + cursor.fixed)
-        cycle.answered(request, reply)
+        request = replace(handed, estimate=tokens_of(cursor.held) + cursor.target.fixed)
+        run.learn(request, reply)
         _openers.pop(self.session_id, None)
-        message = cycle.cursor.answered(request, verdict, (), reply, entries[len(reply.entries) :])
+        message = run.cursor.storing(request, verdict, (), reply, entries[len(reply.entries) :])
         return replace(message, final=final, pause=None if final else sdk.pause(cursor, links))
 
     def _opens_alone(self) -> bool:
@@ -192,22 +198,17 @@ class BareRun:
         kept[_PROGRESS] = {**kept.get(_PROGRESS, {}), self.session_id: progress}
 
 
-async def _fitted(cycle: Cycle) -> Read:
+async def _fitted(run: ActiveRun) -> Handout:
     """We will see neither the request nor a refusal, so this is our one chance to make it fit."""
-    cursor = cycle.cursor
-    cycle.aim("", cursor.fixed, RESPONSES)
-    tokens = cursor.gauge.tokens(tokens_of(cursor.held) + cursor.fixed)
-    refused, may_be_to_blame = suspected_uploads(cursor.reading)
-    cycle.cursor = replace(cycle.cursor, refused_uploads=refused)
-    if not may_be_to_blame and (limit := suspected_ceiling(cursor.reading, tokens)):
-        cycle.suspect(Trial(limit))
-    request = await cycle.prepare(Draft(Way.SDK, cursor.held, has_request=False))
-    cursor = cycle.cursor
-    run = (cursor.newer or cursor.reading).run
-    # What the Runner is handed is all that the run has, as under a read limit.
-    run = replace(cursor.run, revision=run.revision, whole=run.whole and not request.is_partial)
-    held = sdk.with_spare_call_ids(request.entries)
-    return Read(cycle.setup, replace(cursor, run=run, held=held), request)
+    cursor = run.cursor
+    run.aim(Target("", RESPONSES, cursor.target.fixed))
+    tokens = cursor.gauge.tokens(tokens_of(cursor.held) + cursor.target.fixed)
+    uploads, may_be_to_blame = suspected_uploads(cursor.reading)
+    limit = None if may_be_to_blame else suspected_ceiling(cursor.reading, tokens)
+    guess = Guess(Trial(limit) if limit else None, uploads=uploads)
+    request = await run.prepare(Draft(WayIn.SDK, cursor.held, has_question=False, guess=guess))
+    run.hand_out(sdk.with_spare_call_ids(request.entries), request)
+    return Handout(run.setup, run.cursor, request)
 
 
 def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:

@@ -1,4 +1,4 @@
-"""What the model was sent in a bare run. `tests/test_agents_contract.py` pins how we know.
+"""What the model was sent in a bare run. `tests/agents/test_contract.py` pins how we know.
 
 Nothing public tells a bare session what the model was finally sent, but the Runner leaves digests
 of its latest exchange on the run context. If that changes, we cannot tell, and nothing is folded.

@@ -20,7 +20,7 @@ from agents import Agent, Model, RunHooks
 from agents.lifecycle import RunHooksBase
 
 from coordinator.agents import private
-from coordinator.agents.model_call import ModelCall
+from coordinator.agents.adapter import ModelAdapter
 from coordinator.errors import TurnError
 from coordinator.sending.managed import ManagedRun
 
@@ -79,7 +79,7 @@ class Interception(RunHooks[Any]):
             input is announced[1] or (instructions, input) == announced
         )
 
-    def answered(self) -> None:
+    def forget_request(self) -> None:
         self._announced = None
 
 
@@ -115,15 +115,17 @@ class _StandIn:
 
     def get_response(self, *args: Any, **options: Any) -> Any:
         call = self.__call(args, options)
-        return call.respond() if call else self.__model.get_response(*args, **options)
+        return call.get_response() if call else self.__model.get_response(*args, **options)
 
     def stream_response(self, *args: Any, **options: Any) -> Any:
         call = self.__call(args, options)
-        return call.stream() if call else self.__model.stream_response(*args, **options)
+        return call.stream_response() if call else self.__model.stream_response(*args, **options)
 
-    def __call(self, args: tuple[Any, ...], options: dict[str, Any]) -> ModelCall | None:
+    def __call(self, args: tuple[Any, ...], options: dict[str, Any]) -> ModelAdapter | None:
         interception = self.__interception
-        call = ModelCall(interception.run, self.__model, args, options, interception.answered)
+        call = ModelAdapter(
+            interception.run, self.__model, args, options, interception.forget_request
+        )
         return call if interception.expects(call.instructions, call.input) else None
 
 

@@ -1,4 +1,4 @@
-"""Read a resumed run's own items from its `RunState`. `tests/test_agents_contract.py` pins this."""
+"""Read a resumed run's own items from its `RunState`. `tests/agents/test_contract.py` pins this."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -1,83 +1,74 @@
-"""An item in a few words, whichever API it comes from. Items may have any shape."""
+"""An item in a few words, whichever API it comes from."""
 
-import json
+from collections.abc import Iterable
 
+from coordinator.dialects.parts import (
+    Binding,
+    Bound,
+    Media,
+    Other,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+    texts_in,
+)
+from coordinator.dialects.reading import read
 from coordinator.items.bodies import Item
 
 EXCERPT_CHARACTERS = 200
 
-_THOUGHTS = ("thinking", "redacted_thinking")
-
 
 def label(item: Item) -> str:
     """A role, a tool's name or a type. Anthropic sends tool results as the user."""
-    if any(_is_result(part) for part in _parts(item)) and item.get("role") == "user":
-        return "tool"
-    return str(item.get("role") or item.get("name") or item.get("type") or "item")
+    content = read(item)
+    match content.parts:
+        case [ToolCall() as call] if call.block is item:
+            return call.name
+        case [ToolResult(), *_] if content.label == "user":
+            return "tool"
+    return content.label
+
+
+def is_result(item: Item) -> bool:
+    return any(isinstance(part, ToolResult) for part in read(item).parts)
 
 
 def extras(item: Item) -> list[str]:
     """The tools that a message calls, and its reasoning, which Responses keeps as items apart."""
-    found = []
-    for part in _parts(item):
-        if _is_call(part):
-            found.append(str(part.get("name")))
-        elif part.get("type") in _THOUGHTS:
-            found.append("reasoning")
-    match item:
-        case {"tool_calls": list(calls)}:
-            for call in calls:
-                match call:
-                    case {"function": {"name": name}} | {"custom": {"name": name}}:
-                        found.append(str(name))
-    return found
+    return [
+        part.name if isinstance(part, ToolCall) else "reasoning"
+        for part in read(item).parts
+        if part.block not in (None, item) and (isinstance(part, ToolCall) or _is_thinking(part))
+    ]
 
 
 def said(item: Item) -> str:
     """A message's own words, without its calls, results and reasoning."""
-    content = item.get("content")
-    if isinstance(content, list):
-        content = [
-            part
-            for part in _parts(item)
-            if not (_is_call(part) or _is_result(part) or part.get("type") in _THOUGHTS)
-        ]
-    return _short(_text(content))
+    return _short(part for part in read(item).parts if isinstance(part, Text | Media))
 
 
 def excerpt(item: Item) -> str:
     """Its words, or failing those the arguments or output that it carries."""
-    fields = ("content", "output", "arguments", "input", "tool_calls", "summary")
-    return said(item) or _short(_text([item[field] for field in fields if item.get(field)]))
+    return said(item) or _short(read(item).parts)
 
 
-def _parts(item: Item) -> list[Item]:
-    content = item.get("content")
-    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+def _is_thinking(part: Part) -> bool:
+    return isinstance(part, Bound) and part.kind is Binding.THINKING
 
 
-def _is_call(part: Item) -> bool:
-    return str(part.get("type")).endswith("tool_use")
+def _short(parts: Iterable[Part]) -> str:
+    return " ".join(" ".join(map(_text, parts))[:EXCERPT_CHARACTERS].split())
 
 
-def _is_result(part: Item) -> bool:
-    return str(part.get("type")).endswith("tool_result")
-
-
-def _short(text: str) -> str:
-    return " ".join(text[:EXCERPT_CHARACTERS].split())
-
-
-def _text(content: object) -> str:
-    match content:
-        case str(text) | {"text": str(text)} | {"function": {"arguments": str(text)}}:
-            return text
-        case {"content": inner}:
-            return _text(inner)
-        case {"input": arguments}:
-            return json.dumps(arguments, ensure_ascii=False)
-        case {"type": str(kind)}:
-            return f"<{kind}>"
-        case list(parts):
-            return " ".join(map(_text, parts))
-    return ""
+def _text(part: Part) -> str:
+    match part:
+        case Text():
+            return part.text
+        case Media():
+            return f"<{part.kind}>"
+        case ToolCall():
+            return part.arguments_text
+        case Other() | Bound():
+            return " ".join(texts_in(part.parts))
+    return " ".join(map(_text, part.parts))

@@ -6,7 +6,7 @@ from itertools import pairwise, repeat
 import msgspec
 
 from coordinator import Archive, Original, Usage
-from coordinator.cli.items import extras, label, said
+from coordinator.cli.items import extras, is_result, label, said
 from coordinator.core import spans
 from coordinator.core.spans import Spans
 
@@ -62,7 +62,7 @@ def _turn(originals: list[Original], withheld: Spans) -> TurnEntry:
         kind = label(original.item)
         if kind in words:
             words[kind] = said(original.item) or words[kind]
-        elif original.item.get("role") not in ("user", "tool") and not kind.endswith("_output"):
+        elif not is_result(original.item):
             others[kind] += 1
         others.update(extras(original.item))
     ids, first = [original.id for original in originals], originals[0]

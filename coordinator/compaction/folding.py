@@ -20,6 +20,7 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import ResponseRef
 from coordinator.dialects.encoding import encode_items
+from coordinator.dialects.protocol import Conditions, api_names
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -28,12 +29,12 @@ from coordinator.errors import (
     ServerBusy,
     UnreadableSummary,
 )
-from coordinator.grammars.clipping import clamp
 from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
-from coordinator.items.entry import Entry, Kind, api_names, size_of, tokens_of
+from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
 from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Reason
-from coordinator.requests.windows import assemble, replay
+from coordinator.requests.clipping import clamp
+from coordinator.requests.windows import assemble, valid
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.runtime.hooks import Hooks
@@ -75,9 +76,10 @@ class Folding:
         self._session_id, self._tenant, self._compactor = session_id, tenant, tenant.compactor
         self._order, self._assignment = order, assignment
         head = assignment.head
+        self._apis = head.log.apis & tenant.apis
+        style = replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored)
         self._selector = Selector(
-            apis=head.log.apis & tenant.apis,
-            style=replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored),
+            Conditions(self._apis, style),
             withheld=() if order.include_withheld else head.marks.withheld,
             held_back=assignment.plan.held_back,
             forms={},
@@ -110,9 +112,9 @@ class Folding:
 
     async def _fold(self) -> Compacted | Reason:
         assignment = self._assignment
-        if not self._selector.apis:
+        if not self._apis:
             raise CompactionError(
-                f"the session holds {' or '.join(api_names(assignment.head.log.apis))} items, "
+                f"the session holds {api_names(assignment.head.log.apis)} items, "
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
@@ -222,7 +224,7 @@ class Folding:
             reasoning = {index for index, entry in enumerate(sent) if entry.kind is Kind.REASONING}
             if not (self._order.rebuild and reasoning):
                 raise
-        return await self._send(replay(sent, without=reasoning))
+        return await self._send(valid(sent, Conditions(self._apis), reasoning))
 
     async def _pay(self, call: Callable[[], Awaitable[Summary]]) -> list[Entry]:
         """Make one paid call, unless the attempt is void."""
@@ -247,16 +249,16 @@ class Folding:
             entries = encode_items(summary.items, services.limits)
         except ValueError as error:
             raise CompactionError(f"the compactor's reply is not valid: {error}") from None
-        if not replay(entries, self._selector.apis):
+        if not valid(entries, Conditions(self._apis)):
             raise CompactionError("the compactor's reply is empty")
-        if not all(entry.apis & self._selector.apis for entry in entries):
+        if not all(entry.apis & self._apis or entry.apis == ANY_API for entry in entries):
             raise CompactionError("the compactor's reply is for another API", permanent=True)
         return entries
 
     async def _assemble(
         self, chosen: Selection, summary: Sequence[Entry], following: Entry | None
     ) -> list[Entry]:
-        prefix, apis = chosen.prefix, self._selector.apis
+        prefix, apis = chosen.prefix, self._apis
         live = live_request(prefix, following)
         return await self._compute(
             prefix, partial(assemble, prefix, chosen.carry, summary, apis, chosen.sent, live)

@@ -10,12 +10,13 @@ from coordinator.core import spans
 from coordinator.core.cuts import marked
 from coordinator.core.spans import Spans
 from coordinator.dialects.encoding import encode_items
+from coordinator.dialects.protocol import Conditions
 from coordinator.items.bodies import items_of
-from coordinator.items.entry import Entry, Kind, Style
-from coordinator.items.pairing import carried
+from coordinator.items.entry import Entry, Kind
+from coordinator.items.pairing import carried, last_question
 from coordinator.limits import Limits
 from coordinator.policy import InputFilter
-from coordinator.requests.windows import recognise, replay
+from coordinator.requests.windows import recognise, valid
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.hooks import Hooks
 
@@ -29,8 +30,7 @@ class Selection:
 
 @attrs.frozen
 class Selector:
-    apis: int
-    style: Style
+    conditions: Conditions
     withheld: Spans
     held_back: Spans
     forms: Mapping[int, Entry]
@@ -44,7 +44,7 @@ class Selector:
             else:  # it would part from its call or output
                 absent.append(index)
         carry = carried(prefix, absent)
-        return Selection(prefix, carry, replay(shown, self.apis, self.style, without=carry))
+        return Selection(prefix, carry, valid(shown, self.conditions, carry))
 
     def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
         return self.select(prefix, marked(prefix, spans.union(self.withheld, self.held_back)))
@@ -68,7 +68,7 @@ class Filtering:
             sent = await self.apply(chosen.sent)
             unchanged = spans.of(sent[index].id for index in marked(sent, selector.withheld))
             if not unchanged:
-                return attrs.evolve(chosen, sent=replay(sent, selector.apis, selector.style))
+                return attrs.evolve(chosen, sent=valid(sent, selector.conditions))
             # A filter that keeps the last few items would show us one more on every pass.
             absent += marked(prefix, selector.withheld if absent else unchanged)
 
@@ -88,5 +88,5 @@ def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | No
     inside = (
         prefix[-1].kind is Kind.OUTPUT if following is None else following.kind is not Kind.USER
     )
-    asked = (entry for entry in reversed(prefix) if entry.kind is Kind.USER and entry.id > 0)
-    return next(asked, None) if inside else None
+    asked = last_question(prefix)
+    return prefix[asked] if inside and asked is not None else None

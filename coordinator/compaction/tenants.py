@@ -7,8 +7,8 @@ import attrs
 
 from coordinator.compactors.protocol import Compactor, ResponseCompactor
 from coordinator.core.messages import Setup
+from coordinator.dialects.protocol import DIALECTS
 from coordinator.errors import CompactionError, InvalidInput
-from coordinator.items.entry import ANY_API, APIS
 from coordinator.policy import Policy, check_mode
 from coordinator.runtime.hooks import Hooks
 
@@ -33,7 +33,7 @@ class Tenant:
     @property
     def apis(self) -> int:
         apis = getattr(self.compactor, "apis", None)
-        return ANY_API if apis is None else sum(APIS[api] for api in apis)
+        return sum(dialect.bit for dialect in DIALECTS if apis is None or dialect.name in apis)
 
 
 class Tenants:

@@ -1,25 +1,21 @@
 """Compaction through Anthropic's on-demand `compaction` parameter."""
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from coordinator.compactors.api import (
-    account_of,
-    anthropic_usage,
-    check_client,
-    is_anthropic,
-)
+from coordinator.clients.errors import check_client
+from coordinator.compactors.api import account_of, usage_of
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
+from coordinator.dialects import anthropic
+from coordinator.dialects.anthropic.rules import ON_DEMAND_BETA
+from coordinator.dialects.parts import Binary, Binding, bound, every, words_of
+from coordinator.dialects.reading import read
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
 from coordinator.items.bodies import Item
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
-
-ON_DEMAND_BETA = "compact-2026-09-04"
-"""Needed to ask for a signed block, and on every request that replays one."""
-THRESHOLD_BETA = "compact-2026-01-12"
-"""Needed for a `compact_20260112` edit in `context_management`, whose blocks are not signed."""
 
 DEFAULT_MAX_TOKENS = 8_192
 
@@ -42,7 +38,7 @@ class AnthropicCompactor:
         **options: Any,
     ) -> None:
         check_client(client, options, ours=("messages", "stream", "context_management"))
-        if not is_anthropic(client):
+        if not anthropic.DIALECT.serves(client):
             raise InvalidInput("AnthropicCompactor needs an AsyncAnthropic client")
         from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
@@ -58,9 +54,9 @@ class AnthropicCompactor:
         self.max_input_tokens = max_input_tokens
 
     async def compact(self, items: list[Item]) -> Summary:
-        messages = [message for item in items if (message := _sendable(item))["content"]]
+        messages = [message for item in items for message in _sendable(deepcopy(item))]
         reply = await self._endpoint.call(self._options | {"messages": messages})
-        usage = anthropic_usage(reply, self._options["model"])
+        usage = usage_of(reply, anthropic.DIALECT, self._options["model"])
         match reply:
             case {
                 "stop_reason": "compaction",
@@ -74,18 +70,17 @@ class AnthropicCompactor:
         raise CompactionError("the service's reply holds no finished compaction block", usage=usage)
 
 
-def _sendable(message: Item) -> Item:
-    if isinstance(message["content"], str):
-        return message
-    blocks = []
-    for block in message["content"]:
-        match block:
-            case {"type": "thinking" | "redacted_thinking"}:
-                pass  # bound to the conversation's system and tools, which we may not have
-            case {"type": "compaction"} if not block.get("signature"):
-                # From threshold compaction, which cannot be mixed with this kind.
-                if block.get("content"):
-                    blocks.append({"type": "text", "text": block["content"]})
-            case _:
-                blocks.append(block)
-    return {**message, "content": blocks}
+def _sendable(message: Item) -> list[Item]:
+    content = read(message)
+    # Thinking is bound to the conversation's system and tools, which we may not have.
+    unusable = bound(Binding.THINKING, content.parts)
+    for summary in bound(Binding.SUMMARY, content.parts):
+        # An unsigned one is from threshold compaction, which cannot be mixed with this kind.
+        if summary.block is not None and not any(every(Binary, summary.parts)):
+            if text := words_of(summary.parts):
+                summary.block.clear()
+                summary.block.update(anthropic.DIALECT.text_block("assistant", text))
+            else:
+                unusable.append(summary)
+    content.remove(unusable)
+    return [message] if message["content"] else []

@@ -1,18 +1,21 @@
 """What the built-in compactors need from a client: raw replies, typed failures and usage."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import Any
 
+import attrs
+
 from coordinator.clients import accounts
+from coordinator.clients.errors import is_a, is_unreadable
 from coordinator.clients.overflow import error_body, overflow_of
+from coordinator.dialects.protocol import Dialect
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
-    InvalidInput,
     ResponseNotFound,
     UnreadableSummary,
 )
@@ -30,24 +33,11 @@ def as_compaction_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_a(error, "APIStatusError"):
+        if is_a(error, "APIStatusError"):
             raise _classify(error) from error
-        if _is_a(error, "APIConnectionError"):
+        if is_a(error, "APIConnectionError"):
             raise CompactionError(f"the service did not answer ({type(error).__name__})") from error
         raise
-
-
-def _is_a(value: object, name: str) -> bool:
-    """By name, since `openai` and `anthropic` share theirs and either is slow to import."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
-
-
-def is_anthropic(client: object) -> bool:
-    return any(kind.__module__.startswith("anthropic.") for kind in type(client).__mro__)
-
-
-def is_unreadable(error: BaseException | None) -> bool:
-    return getattr(error, "code", None) == "invalid_encrypted_content"
 
 
 def _classify(error: Any) -> CompactionError:
@@ -83,56 +73,13 @@ def _retry_after(headers: Any) -> float | None:
         return None
 
 
-def count_at(value: object, *path: str) -> int:
-    """A count in a reply, or 0: compatible servers leave out or null any part of their usage."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, int) else 0
-
-
-def openai_usage(reply: Item, model: str, read: str, written: str) -> Usage:
-    return Usage(
-        count_at(reply, "usage", read),
-        count_at(reply, "usage", written),
-        cached_tokens=count_at(reply, "usage", f"{read}_details", "cached_tokens"),
-        model=_model_of(reply, model),
+def usage_of(reply: Item, dialect: Dialect, model: str) -> Usage:
+    named = reply.get("model")
+    return attrs.evolve(
+        dialect.read_usage(reply), model=named if named and type(named) is str else model
     )
-
-
-def anthropic_usage(reply: Item, model: str) -> Usage:
-    """A compaction is billed in `iterations` alone, and `input_tokens` leaves the cache out."""
-    match reply:
-        case {"usage": {"iterations": [_, *_] as parts}}:
-            pass
-        case _:
-            parts = [reply.get("usage")]
-
-    def total(field: str) -> int:
-        return sum(count_at(part, field) for part in parts)
-
-    cached = total("cache_read_input_tokens")
-    return Usage(
-        total("input_tokens") + total("cache_creation_input_tokens") + cached,
-        total("output_tokens"),
-        cached_tokens=cached,
-        model=_model_of(reply, model),
-    )
-
-
-def _model_of(reply: Item, asked: str) -> str:
-    model = reply.get("model")
-    return model if model and isinstance(model, str) else asked
 
 
 def account_of(client: Any) -> Hashable:
     """A client that fetches its credentials for each request is an account of its own."""
     return accounts.account_of(client) or id(client)
-
-
-def check_client(client: object, options: Item, ours: Iterable[str]) -> None:
-    if _is_a(client, "SyncAPIClient"):
-        wanted = "AsyncAnthropic" if is_anthropic(client) else "AsyncOpenAI"
-        raise InvalidInput(f"pass an {wanted} client; the blocking one would stall every session")
-    for name in ours:
-        if options.get(name):
-            raise InvalidInput(f"the option {name!r} cannot be used here")

@@ -6,13 +6,12 @@ from typing import Any, Literal
 import attrs
 
 from coordinator.clients.overflow import overflow_of
-from coordinator.compactors.api import (
-    DEFAULT_PAUSE,
-    anthropic_usage,
-    count_at,
-    openai_usage,
-)
+from coordinator.compactors.api import DEFAULT_PAUSE, usage_of
 from coordinator.compactors.endpoint import Endpoint
+from coordinator.dialects import anthropic, chat
+from coordinator.dialects.parts import Binding, Text, bound
+from coordinator.dialects.protocol import Dialect, count_at
+from coordinator.dialects.reading import read
 from coordinator.errors import CompactionError, ContextOverflow
 from coordinator.items.bodies import Item
 from coordinator.usage import Usage
@@ -78,28 +77,7 @@ class OpenAIChat:
                 raise
             reply = await post("max_completion_tokens")
             self._limit_field = "max_completion_tokens"  # only now, as an error may quote a session
-        return self._read(reply)
-
-    def _read(self, reply: Item) -> Completion:
-        usage = openai_usage(reply, self._options["model"], "prompt_tokens", "completion_tokens")
-        # Gemini bills its thinking, but counts it only in the total.
-        total = count_at(reply, "usage", "total_tokens")
-        unlisted = max(total - usage.total_tokens, 0) if usage.input_tokens else 0
-        usage = attrs.evolve(usage, output_tokens=usage.output_tokens + unlisted)
-        _check(reply, usage)
-        match reply:
-            case {"choices": [dict(choice), *_]}:
-                _check(choice, usage)
-                message = choice["message"] if isinstance(choice.get("message"), dict) else {}
-                reason = "refusal" if message.get("refusal") else choice.get("finish_reason")
-                thought = (
-                    unlisted
-                    or message.get("reasoning_content")
-                    or message.get("reasoning")
-                    or count_at(reply, "usage", "completion_tokens_details", "reasoning_tokens")
-                )
-                return _answer(message.get("content"), reason, bool(thought), usage)
-        return Completion("", "unstated", False, usage)
+        return _completion(reply, chat.DIALECT, self._options["model"])
 
 
 class AnthropicChat:
@@ -118,9 +96,7 @@ class AnthropicChat:
             "max_tokens": max_tokens if max_tokens > budget else max_tokens + budget,
         }
         reply = await self._endpoint.call(self._options | request)
-        usage = anthropic_usage(reply, self._options["model"])
-        _check(reply, usage)
-        return _answer(reply.get("content"), reply.get("stop_reason"), False, usage)
+        return _completion(reply, anthropic.DIALECT, self._options["model"])
 
 
 def _check(holder: Item, usage: Usage) -> None:
@@ -135,14 +111,16 @@ def _check(holder: Item, usage: Usage) -> None:
     raise CompactionError(said, retry_after=pause, usage=usage) from cause
 
 
-def _answer(content: object, reason: object, thought: bool, usage: Usage) -> Completion:
-    text = content if isinstance(content, str) else ""
-    for block in content if isinstance(content, list) else ():
-        match block:
-            case {"type": "text" | "output_text", "text": str(part)}:
-                text += part
-            case {"type": "thinking" | "redacted_thinking" | "reasoning"}:
-                thought = True
-    word = str(reason).lower()
+def _completion(body: Item, dialect: Dialect, model: str) -> Completion:
+    usage = usage_of(body, dialect, model)
+    for holder in (body, *(body.get("choices") or ())[:1]):
+        _check(holder, usage)
+    if not dialect.is_reply(body):
+        return Completion("", "unstated", False, usage)
+    reply = dialect.read_reply(body)
+    parts = [part for item in reply.items for part in read(item).parts]
+    text = "".join(part.text for part in parts if isinstance(part, Text))
+    word = str(reply.stop_reason).lower()
     endings = (ending for ending, words in _ENDINGS.items() if word in words)
+    thought = reply.thought or bool(bound(Binding.THINKING, parts))
     return Completion(text, next(endings, "not finished"), thought, usage)

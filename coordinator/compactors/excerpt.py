@@ -1,13 +1,14 @@
-"""Items of any grammar as the text that a summariser reads, and a summary as items."""
+"""Items of any API as the text that a summariser reads, and a summary as items."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
 import attrs
 import msgspec
 
-from coordinator.grammars.payloads import ACKNOWLEDGEMENT
+from coordinator.dialects.parts import Binary, Bound, Part, Text, ToolCall, every, texts_in
+from coordinator.dialects.reading import read
+from coordinator.dialects.writing import ACKNOWLEDGEMENT
 from coordinator.items.bodies import Item, encode_json
 
 PREAMBLE = (
@@ -16,18 +17,11 @@ PREAMBLE = (
 )
 NAMES_LABEL = "Files, URLs and identifiers that tool calls touched, latest first: "
 
-_OPAQUE = re.compile(
-    r"encrypted_\w+|(thought_?)?signature|fingerprint|logprobs|cache_control", re.I
-)
-_MEDIA_FIELDS = ("file_data", "b64_json", "base64")
-_MEDIA_TYPES = ("base64", "redacted_thinking", "reasoning.encrypted", "image", "audio")
-_MEDIA_HOLDERS = ("input_audio", "audio", "inline_data")
 _DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w=.-]+)*;base64,[\w+/=-]+")
 _BARE_BASE64 = re.compile(
     r"(?<![\w+/-])(?:[\w+/-]{1000,}|(?:[\w+/]{60,76}\r?\n){12,}[\w+/]*)=*", re.ASCII
 )
 _OMITTED = "[binary data]"
-_STRUCTURE = ("type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "status")
 
 
 @attrs.frozen
@@ -50,15 +44,14 @@ def excerpt_of(items: list[Item]) -> Excerpt:
             follows_summary = True
             continue
         if not (follows_summary and item.get("content") == ACKNOWLEDGEMENT):
-            noise = ("id", "status") if item.get("status") == "completed" else ("id",)
-            readable.append(_readable({k: v for k, v in item.items() if k not in noise}))
+            readable.append(_readable(item))
         follows_summary = False
     text = "\n".join(encode_json(item).decode() for item in readable)
     return Excerpt(text, readable, summary, names)
 
 
 def summary_items(summary: str, names: list[str]) -> list[Item]:
-    """Two plain messages, which every grammar accepts and which keep the roles alternating."""
+    """Two plain messages, which every API accepts and which keep the roles alternating."""
     listed = f"{NAMES_LABEL}{encode_json(names).decode()}\n" if names else ""
     return [
         {"role": "user", "content": PREAMBLE + listed + encode_json(summary).decode()},
@@ -66,15 +59,10 @@ def summary_items(summary: str, names: list[str]) -> list[Item]:
     ]
 
 
-def texts_in(value: Any) -> Iterator[str]:
-    """What was said in some of a record's items."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for part in value:
-            yield from texts_in(part)
-    elif isinstance(value, dict):
-        yield from texts_in([part for key, part in value.items() if key not in _STRUCTURE])
+def texts_of(items: Iterable[Item]) -> list[str]:
+    """What was said in some of an excerpt's items."""
+    parts = [part for item in items for part in read(item).parts]
+    return [*texts_in(parts), *(call.name for call in every(ToolCall, parts))]
 
 
 def _unquote(item: Item) -> tuple[str, list[str]] | None:
@@ -93,29 +81,20 @@ def _unquote(item: Item) -> tuple[str, list[str]] | None:
     return None
 
 
-def _readable(value: Any, key: str = "", in_arguments: bool = False) -> Any:
-    """A copy without media or opaque state. A tool's arguments may use any field name."""
-    if isinstance(value, str):
-        return _BARE_BASE64.sub(_unless_text, _DATA_URL.sub(r"[\1 data]", value))
-    if isinstance(value, list):
-        return [_readable(part, key, in_arguments) for part in value]
-    if not isinstance(value, dict):
-        return value
-    if in_arguments or key in ("input", "arguments"):
-        return {name: _readable(part, name, True) for name, part in value.items()}
-    return {
-        name: _OMITTED if _is_media(name, value, key) else _readable(part, name)
-        for name, part in value.items()
-        if part is not None and not _OPAQUE.fullmatch(name)
-    }
-
-
-def _is_media(field: str, holder: Item, holder_key: str) -> bool:
-    if field == "data":
-        return holder.get("type") in _MEDIA_TYPES or holder_key in _MEDIA_HOLDERS
-    return field in _MEDIA_FIELDS or (
-        field == "result" and holder.get("type") == "image_generation_call"
-    )
+def _readable(item: Item) -> Item:
+    """A copy without media, encrypted content, or fields that say nothing."""
+    noise = ("id", "status") if item.get("status") == "completed" else ("id",)
+    content = read(msgspec.to_builtins(item))
+    for part in every(Part, content.parts):
+        if isinstance(part, Text):
+            part.put(_BARE_BASE64.sub(_unless_text, _DATA_URL.sub(r"[\1 data]", part.text)))
+        elif isinstance(part, Binary) and not part.encrypted:
+            part.put(_OMITTED)
+        elif isinstance(part, Binary) or (
+            isinstance(part, Bound) and not (part.parts or part.block)
+        ):
+            content.remove([part])
+    return {k: v for k, v in content.item.items() if v is not None and k not in noise}
 
 
 def _unless_text(run: re.Match[str]) -> str:

@@ -10,7 +10,7 @@ from itertools import count
 import attrs
 
 from coordinator.compactors import thinking
-from coordinator.compactors.excerpt import Excerpt, texts_in
+from coordinator.compactors.excerpt import Excerpt, texts_of
 
 _CLOSING = (
     "\n\nThe record ends here. Summarise it in at most {words} words.{reminder} "
@@ -60,7 +60,7 @@ class SummaryForm:
     def _are_tags_discussed(self) -> bool:
         said = [item for item in self.excerpt.items if item.get("role") == "assistant"]
         others = [item for item in self.excerpt.items if item.get("role") != "assistant"]
-        return thinking.are_discussed(texts_in(said), texts_in(others))
+        return thinking.are_discussed(texts_of(said), texts_of(others))
 
     def _parts(self, reply: str) -> tuple[str | None, str, str | None]:
         """What is before, between and after the markers. None stands for a missing marker."""

@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from coordinator.compactors.excerpt import Excerpt, texts_in
+from coordinator.compactors.excerpt import Excerpt, texts_of
 from coordinator.compactors.refusals import is_refusal, speaks_to_the_reader
 
 TINY_BYTES = 1_200
@@ -49,7 +49,7 @@ def fault_of(summary: str, excerpt: Excerpt, *, in_form: bool, instructions: str
     size = len(summary.encode())
     if size >= max(len(excerpt.text.encode()), TINY_BYTES):
         return "the summary is no shorter than what it folds"
-    source = "\n".join(texts_in(excerpt.items))
+    source = "\n".join(texts_of(excerpt.items))
     if _echoes(summary, instructions, source):
         return "the reply repeats the instructions"
     if is_refusal(summary):

@@ -1,12 +1,14 @@
 """The files, URLs and identifiers that tool calls touched. Summarisers are bad at keeping them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import msgspec
 
+from coordinator.dialects.parts import Other, Part, ToolCall
+from coordinator.dialects.reading import read
 from coordinator.items.bodies import Item, encode_json
 
 BUDGET_BYTES = 2_000
@@ -33,7 +35,7 @@ def latest_names(items: list[Item], earlier: list[str], budget: int) -> list[str
     touched = [
         name
         for item in reversed(items)
-        for arguments in reversed(list(_arguments(item)))
+        for arguments in reversed(list(_arguments(read(item).parts)))
         for name in islice(_names(arguments, "arguments"), _MOST_FROM_ONE_CALL)
     ]
     kept = []
@@ -46,20 +48,12 @@ def latest_names(items: list[Item], earlier: list[str], budget: int) -> list[str
     return kept
 
 
-def _arguments(item: Item) -> Iterator[Any]:
-    """Of each call in a Responses item, a Chat message or an Anthropic message."""
-    calls = [item] if str(item.get("type")).endswith("_call") else []
-    for part in (*_objects(item.get("tool_calls")), *_objects(item.get("content"))):
-        kind = str(part.get("type", "function"))
-        calls += [part] if kind.endswith("tool_use") else _objects([part.get(kind)])
-    for call in calls:
-        for field in _ARGUMENT_FIELDS:
-            if field in call:
-                yield _parsed(call[field])
-
-
-def _objects(value: object) -> list[Item]:
-    return [part for part in value if isinstance(part, dict)] if isinstance(value, list) else []
+def _arguments(parts: Iterable[Part]) -> Iterator[Any]:
+    for part in parts:
+        if isinstance(part, ToolCall):
+            yield _parsed(part.arguments)
+        elif isinstance(part, Other) and part.block is not None:  # perhaps a hosted tool's call
+            yield from (_parsed(part.block[f]) for f in _ARGUMENT_FIELDS if f in part.block)
 
 
 def _parsed(arguments: Any) -> Any:

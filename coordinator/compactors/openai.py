@@ -6,25 +6,23 @@ from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
+from coordinator.clients.errors import check_client
 from coordinator.clients.splicing import Encoded
-from coordinator.compactors.api import (
-    account_of,
-    check_client,
-    is_anthropic,
-    openai_usage,
-)
+from coordinator.compactors.api import account_of, usage_of
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
+from coordinator.dialects import anthropic, responses
 from coordinator.dialects.encoding import as_items, encode_items
+from coordinator.dialects.protocol import Conditions
+from coordinator.dialects.responses.trimming import is_compaction
 from coordinator.errors import CompactionError, InvalidInput
 from coordinator.items.bodies import Item, items_of
 from coordinator.items.entry import RESPONSES, Entry
 from coordinator.items.pairing import carried
 from coordinator.limits import Limits
 from coordinator.policy import Mode, check_mode
-from coordinator.requests.windows import assemble, replay
+from coordinator.requests.windows import assemble, valid
 from coordinator.usage import Usage
-from coordinator.windows import is_compaction
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -58,7 +56,7 @@ class OpenAICompactor:
         **options: Any,
     ) -> None:
         check_client(client, options, ours=("input", "previous_response_id", "stream", "store"))
-        if is_anthropic(client):
+        if anthropic.DIALECT.serves(client):
             raise InvalidInput("OpenAICompactor needs an AsyncOpenAI client")
         self._endpoint = _endpoint(client, retries=False)
         self._options = {"model": model, **options}
@@ -110,7 +108,7 @@ async def compact_context(
     limits = Limits()
     prefix = [] if items is None else encode_items(as_items(items), limits)
     carry = carried(prefix, ())
-    sent = replay(prefix, without=carry)
+    sent = valid(prefix, Conditions(), carry)
     if items is not None and not sent:
         raise InvalidInput("the items hold nothing to compact")
     source: Item = (
@@ -129,7 +127,7 @@ def _endpoint(client: "AsyncOpenAI", retries: bool) -> Endpoint:
 
 async def _post(endpoint: Endpoint, options: Item, source: Item) -> CompactedContext:
     reply = await endpoint.call(options | source)
-    usage = openai_usage(reply, options["model"], "input_tokens", "output_tokens")
+    usage = usage_of(reply, responses.DIALECT, options["model"])
     if reply.get("error") or reply.get("status") not in (None, "completed"):  # from a gateway
         raise CompactionError("the service did not finish the compaction", usage=usage)
     output = reply.get("output")

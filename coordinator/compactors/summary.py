@@ -2,16 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
-from coordinator.compactors.api import account_of, check_client, is_anthropic
+from coordinator.clients.errors import check_client
+from coordinator.compactors.api import account_of
 from coordinator.compactors.chat import AnthropicChat, OpenAIChat
 from coordinator.compactors.excerpt import excerpt_of
 from coordinator.compactors.lessons import Memory
 from coordinator.compactors.protocol import Summary
 from coordinator.compactors.summarising import Settings, Summarising
+from coordinator.dialects import anthropic
+from coordinator.dialects.responses.trimming import is_compaction
 from coordinator.errors import InvalidInput, UnreadableSummary
 from coordinator.items.bodies import Item
 from coordinator.policy import Mode, check_mode
-from coordinator.windows import is_compaction
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -31,8 +33,6 @@ class SummaryCompactor:
     """`options` go into every request. Set `max_input_tokens` to about three quarters of the
     context that the server really runs the model with; otherwise refusals teach it."""
 
-    apis = frozenset({"responses", "chat", "anthropic"})
-
     def __init__(
         self,
         client: "AsyncOpenAI | AsyncAnthropic",
@@ -51,7 +51,7 @@ class SummaryCompactor:
         options["model"] = model
         self._chat = (
             AnthropicChat(client, options)
-            if is_anthropic(client)
+            if anthropic.DIALECT.serves(client)
             else OpenAIChat(client, options, field)
         )
         self._prompt = prompt

@@ -13,7 +13,7 @@ from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, 
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
-from coordinator.items.entry import ANY_API, Entry, narrowed
+from coordinator.items.entry import ANY_API, Entry
 from coordinator.items.pairing import with_partners
 
 REACH = 2_000
@@ -130,7 +130,6 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
         )
     if (head.incarnation, head.log) != (message.known.incarnation, message.known.log):
         return None
-    narrowed(head.log.apis if message.kept else ANY_API, message.apis, message.entries)
     followed = head.followed or Followed()
     if message.kept < head.log.dropped:
         clear(state, m.Clear(), context)

@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
-from coordinator.grammars.payloads import texts_in
+from coordinator.dialects.parts import texts_in
+from coordinator.dialects.reading import read_blocks
+from coordinator.dialects.writing import arguments_object
 from coordinator.items.bodies import BYTES_PER_TOKEN, Item
 
 # Sorted, since a database may hand the same message back with its keys in another order.
@@ -51,7 +53,7 @@ def content_of(parts: list[Item]) -> str | list[Item]:
 
 
 def text_of(item: Item) -> str:
-    return "\n".join(texts_in({"content": item.get("content")}))
+    return "\n".join(texts_in(read_blocks(item, "content")[0]))
 
 
 def tool_call(call_id: str | None, name: str | None, arguments: object) -> Item:
@@ -61,8 +63,4 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Item:
 
 def arguments_of(call: Item) -> dict[str, Any]:
     """Frameworks need an object, whatever the model wrote."""
-    text = call["function"]["arguments"]
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError:
-        return {"arguments": text}
+    return arguments_object(call["function"]["arguments"])

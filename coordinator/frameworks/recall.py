@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from coordinator.core import messages as m
 from coordinator.engine import Engine
 from coordinator.recall.tools import answer
-from coordinator.sending.mirror import digest_of
+from coordinator.sending.following import digest_of
 
 TRY_AGAIN = "The history changed while it was being read. Call this tool again."
 """The run's next request stores its own history again."""

@@ -1,1 +1,1 @@
-"""Envelopes, and which of them go together. Grammars make them, and the core reads them."""
+"""Envelopes, and which of them go together. Dialects make them, and the core reads them."""

@@ -6,19 +6,16 @@ from typing import Final
 
 import msgspec
 
-from coordinator.errors import InvalidInput
-
 NO_ID: Final = 0
 """Of an entry that is not one of the session's: a new summary, a notice, a filter's addition."""
 UNSAVED: Final = 2**62
 """Entries that are about to be stored are numbered from here."""
 
-# The grammars that an item, or a whole session, could belong to. A plain message suits all.
+# The APIs that an item could belong to, as bits. A plain message suits all three.
 RESPONSES: Final = 1
 CHAT: Final = 2
 ANTHROPIC: Final = 4
 ANY_API: Final = RESPONSES | CHAT | ANTHROPIC
-APIS: Final = {"responses": RESPONSES, "chat": CHAT, "anthropic": ANTHROPIC}
 
 # Traits.
 MAY_STAY_OPEN: Final = 1
@@ -29,6 +26,8 @@ THINKS: Final = 4
 """A message with reasoning inside it."""
 SHORTENED: Final = 8
 """Our preview of an item, or our notice of what a request leaves out."""
+LEFT_OUT: Final = 16
+"""It is not to be sent. It is in a window only so that rules can see what its neighbours lost."""
 
 
 class Kind(IntEnum):
@@ -79,8 +78,8 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     fingerprint: bytes | None = None
     digest: str | None = None
     """The Agents SDK's."""
-    scrubbed: bool = False
-    """It is known to have no field that the service would refuse."""
+    clean_for: int = 0
+    """The APIs that are known to take all of its fields."""
 
 
 class Style(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -99,17 +98,9 @@ def size_of(entries: Iterable[Entry]) -> int:
     return sum([len(entry.body) for entry in entries])
 
 
-def api_names(apis: int) -> list[str]:
-    return [api for api, grammar in APIS.items() if apis & grammar]
-
-
 def narrowed(held: int, declared: int, entries: Sequence[Entry] = ()) -> int:
-    """The grammars that suit both a session and what is new. Raises if none does."""
-    for apis in (declared, *[entry.apis for entry in entries]):
-        if not held & apis:
-            raise InvalidInput(
-                f"one session cannot mix the shapes of two APIs: it holds "
-                f"{' or '.join(api_names(held))} items, and these are for {api_names(apis)[0]}"
-            )
-        held &= apis
+    """The APIs that suit both a session and what is new. If none does, those of the newest."""
+    for apis in (*[entry.apis for entry in entries], declared):
+        if apis != ANY_API:
+            held = held & apis or apis
     return held

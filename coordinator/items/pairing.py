@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from coordinator.items.entry import HOSTED, MODEL_MADE, PINNED, Entry, Kind
+from coordinator.items.entry import HOSTED, MODEL_MADE, NO_ID, PINNED, SHORTENED, Entry, Kind
 
 
 class Pairs(NamedTuple):
@@ -55,6 +55,16 @@ def pair_calls(entries: Sequence[Entry]) -> Pairs:
 
 def open_calls(entries: Sequence[Entry]) -> list[int]:
     return sorted({call for call, _ in pair_calls(entries).unanswered})
+
+
+def last_question(entries: Sequence[Entry]) -> int | None:
+    """The index of the last message that the user wrote. Our summaries and notices are not that."""
+    for index in reversed(range(len(entries))):
+        entry = entries[index]
+        is_ours = entry.id < 0 or (entry.id == NO_ID and entry.traits & SHORTENED)
+        if entry.kind is Kind.USER and not is_ours:
+            return index
+    return None
 
 
 def leaders(entries: Sequence[Entry]) -> dict[int, int]:

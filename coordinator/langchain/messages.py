@@ -14,13 +14,12 @@ from langchain_core.messages import (
 )
 
 from coordinator.frameworks import items
-from coordinator.frameworks.call import STAMP, Converter
-from coordinator.grammars.payloads import THINKING_BLOCKS
+from coordinator.frameworks.history import STAMP, Converter
 from coordinator.items.bodies import Item
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _TEXT = ("text", "input_text", "output_text")
-_THINKING = (*THINKING_BLOCKS, "reasoning", "reasoning_content")
+_THINKING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _CALLS = ("tool_use", "computer_call")
 """Blocks that need a result, even if `tool_calls` does not list them."""
 _LISTED_CALLS = ("tool_call", "invalid_tool_call", "function_call", "custom_tool_call")

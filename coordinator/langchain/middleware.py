@@ -5,26 +5,32 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
+import attrs
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_config
 
-from coordinator.apis.replies import RAN_OUT
-from coordinator.blocking import BlockingCoordinator, on_host
+from coordinator.blocking import BlockingCoordinator, awaitable, on_host, run_at_once
 from coordinator.clients.accounts import model_key
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
-from coordinator.frameworks.call import STAMP, ModelCall, check_host
+from coordinator.frameworks.history import STAMP, FrameworkHistory, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.langchain.messages import LangChain, with_results_apart
 from coordinator.recall.tools import TOOLS, Tool
+from coordinator.requests.request import Request, Target
+from coordinator.sending import adapters
 
 T = TypeVar("T")
+
+Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+OnEngine = Callable[[Callable[[Engine], Awaitable[Any]]], Awaitable[Any]]
 
 HISTORY_STAMP = "coordinator_history"
 """The key, in the metadata of a reply that calls a recall tool, of the digest of its history."""
@@ -49,34 +55,25 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        call = self._call(request)
-        await on_host(self._host, call.open)
-        while True:
-            try:
-                response = await handler(_with_window(request, call))
-            except Exception as error:
-                if not await on_host(self._host, partial(call.refused, error)):
-                    raise
-            else:
-                if await on_host(self._host, partial(_accepted, call, response)):
-                    return response
+        return await self._call(request, handler, partial(on_host, self._host))
 
     def wrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
     ) -> ModelResponse[Any]:
-        call = self._call(request)
-        self._blocking(call.open)
-        while True:
-            try:
-                response = handler(_with_window(request, call))
-            except Exception as error:
-                if not self._blocking(partial(call.refused, error)):
-                    raise
-            else:
-                if self._blocking(partial(_accepted, call, response)):
-                    return response
+        return run_at_once(self._call(request, awaitable(handler), awaitable(self._blocking)))
+
+    async def _call(
+        self, request: ModelRequest[Any], handler: Handler, on_host: OnEngine
+    ) -> ModelResponse[Any]:
+        history = self._history(request)
+        await on_host(history.open)
+        adapter = _HandlerAdapter(request, handler, history)
+        response: ModelResponse[Any] = await adapters.send(
+            history.call, adapter, lambda call: on_host(lambda engine: call())
+        )
+        return response
 
     def _recall_tool(self, tool: Tool) -> BaseTool:
         def asking(runtime: ToolRuntime[Any, Any], arguments: Mapping[str, object]) -> Any:
@@ -107,17 +104,18 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
             )
         return self._host._call(partial(on_host, self._host.host, call))
 
-    def _call(self, request: ModelRequest[Any]) -> ModelCall[BaseMessage]:
+    def _history(self, request: ModelRequest[Any]) -> FrameworkHistory[BaseMessage]:
         model, system = request.model, request.system_message
         options = {**(getattr(model, "model_kwargs", None) or {}), **request.model_settings}
         client = getattr(model, "root_async_client", None) or getattr(model, "_async_client", None)
         name = getattr(model, "model_name", None) or getattr(model, "model", None)
-        return ModelCall(
+        key = model_key(client, name, options) if isinstance(name, str) else ""
+        fixed = estimate([system.content if system else "", *map(_outline, request.tools)])
+        return FrameworkHistory(
             LangChain(chains=bool(getattr(model, "use_previous_response_id", False))),
             self._session_id(request.state),
             with_results_apart(request.messages),
-            model_key(client, name, options) if isinstance(name, str) else None,
-            estimate([system.content if system else "", *map(_outline, request.tools)]),
+            Target(key, fixed=fixed),
         )
 
     def _session_id(self, state: Mapping[str, Any]) -> str:
@@ -144,26 +142,29 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         return nesting.shared_name("/".join([session_id, *nodes]), opening), run
 
 
-def _with_window(request: ModelRequest[Any], call: ModelCall[Any]) -> ModelRequest[Any]:
-    return request.override(messages=call.window())
+@attrs.frozen
+class _HandlerAdapter(adapters.Adapter):
+    _request: ModelRequest[Any]
+    _handler: Handler
+    _history: FrameworkHistory[BaseMessage]
 
+    async def send(self, request: Request) -> ModelResponse[Any]:
+        messages: list[Any] = self._history.window()
+        return await self._handler(self._request.override(messages=messages))
 
-async def _accepted(
-    call: ModelCall[BaseMessage], response: ModelResponse[Any], engine: Engine
-) -> bool:
-    """False if the call is to be made again, with a smaller window."""
-    reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
-    if reply is None:
-        return True
-    if reply.response_metadata.get("stop_reason") == RAN_OUT and await call.ran_out(reply, engine):
-        return False
-    if stamp := call.stamp_for(reply):
-        reply.response_metadata[STAMP] = stamp
-    if any(asked["name"] == tool.name for asked in reply.tool_calls for tool in TOOLS):
-        reply.response_metadata[HISTORY_STAMP] = call.digest
-    usage = reply.usage_metadata
-    await call.answered(reply, usage["input_tokens"] if usage else 0, engine)
-    return True
+    def read(self, response: ModelResponse[Any]) -> ModelReply:
+        """It also stamps the reply, for the requests that will hold it."""
+        reply = next((each for each in response.result if isinstance(each, AIMessage)), None)
+        if reply is None:
+            return ModelReply()
+        history, metadata, usage = self._history, reply.response_metadata, reply.usage_metadata
+        if stamp := history.stamp_for(reply):
+            metadata[STAMP] = stamp
+        if any(asked["name"] == tool.name for asked in reply.tool_calls for tool in TOOLS):
+            metadata[HISTORY_STAMP] = history.call.digest
+        return history.read(
+            reply, usage["input_tokens"] if usage else 0, metadata.get("stop_reason")
+        )
 
 
 def _outline(tool: BaseTool | dict[str, Any]) -> object:

@@ -26,17 +26,17 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.models import ModelRequestContext
 
-from coordinator.apis.replies import RAN_OUT
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.clients.accounts import model_key
 from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
-from coordinator.frameworks.call import STAMP, ModelCall, check_host
+from coordinator.frameworks.history import STAMP, FrameworkHistory, check_host
 from coordinator.frameworks.items import estimate
 from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.pydantic_ai.messages import Piece, PydanticAI, messages_of, pieces_of
 from coordinator.recall.tools import TOOLS
+from coordinator.requests.request import Target
 
 _CONVERTER = PydanticAI()
 
@@ -57,7 +57,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
     # Each run has its own copy of these.
     _nested: nesting.NestedRun | None = field(default=None, init=False, repr=False)
     _step: str = field(default="", init=False, repr=False)
-    _call: ModelCall[Piece] | None = field(default=None, init=False, repr=False)
+    _history: FrameworkHistory[Piece] | None = field(default=None, init=False, repr=False)
     _retrying: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -92,7 +92,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
 
     def _recall_function(self, name: str) -> Callable[..., Awaitable[str]]:
         async def function(ctx: RunContext[Any], /, **arguments: object) -> str:
-            digest = None if self._call is None else self._call.digest
+            digest = None if self._history is None else self._history.call.digest
             ask = partial(recall, [self._session_id(ctx)], digest, name, arguments)
             return await on_host(self.host, ask)
 
@@ -110,42 +110,48 @@ class BackgroundCompaction(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         client = getattr(request_context.model, "client", None)
         settings = request_context.model_settings or {}
-        call, model = self._call, model_key(client, request_context.model.model_name, settings)
+        history, model = (
+            self._history,
+            model_key(client, request_context.model.model_name, settings),
+        )
         self._step = _now()
         retrying, self._retrying = self._retrying, False
-        if call is None or not retrying or call.model != model:
-            history, fixed = pieces_of(request_context.messages), _fixed(request_context)
-            call = ModelCall(_CONVERTER, self._session_id(ctx), history, model, fixed)
-            await on_host(self.host, call.open)
-            self._call = call
-        return replace(request_context, messages=messages_of(call.window()))
+        if history is None or not retrying or history.model != model:
+            pieces, fixed = pieces_of(request_context.messages), _fixed(request_context)
+            target = Target(model, fixed=fixed)
+            history = FrameworkHistory(_CONVERTER, self._session_id(ctx), pieces, target)
+            await on_host(self.host, history.open)
+            self._history = history
+        return replace(request_context, messages=messages_of(history.window()))
+
+    # pydantic-ai has its own loop of tries, so these two hooks take the place of `adapters.send`.
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        call = self._call
-        if call is not None and await on_host(self.host, partial(call.refused, error)):
+        history = self._history
+        if history is not None and await on_host(self.host, lambda _: history.call.refused(error)):
             self._retrying = True
             raise RetryModelRequest from error
-        self._call = None  # another capability may make up an answer, which would measure nothing
+        self._history = None  # another capability may make up an answer, which measures nothing
         raise error
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        call, reply = self._call, (response, None)
-        if call is None:
+        history, piece = self._history, (response, None)
+        if history is None:
             return response
-        ran_out = (response.provider_details or {}).get("finish_reason") == RAN_OUT
-        may_repeat = ran_out and not request_context.streaming
-        if may_repeat and await on_host(self.host, partial(call.ran_out, reply)):
+        # A streamed reply has been shown, so it stands, whatever stopped it.
+        details = {} if request_context.streaming else response.provider_details or {}
+        reply = history.read(piece, response.usage.input_tokens, details.get("finish_reason"))
+        if not await on_host(self.host, lambda _: history.call.accept(reply)):
             self._retrying = True
             raise RetryModelRequest
-        if stamp := call.stamp_for(reply):
+        if stamp := history.stamp_for(piece):
             # On a part, since `run_stream` records its own copy of the response, with these parts.
             thought = next(part for part in response.parts if part.part_kind == "thinking")
             thought.provider_details = {**(thought.provider_details or {}), STAMP: stamp}
-        await on_host(self.host, partial(call.answered, reply, response.usage.input_tokens))
         return response
 
     async def wrap_tool_execute(

@@ -14,7 +14,7 @@ from pydantic_ai import messages as pai
 from pydantic_core import to_jsonable_python
 
 from coordinator.frameworks import items
-from coordinator.frameworks.call import STAMP, Converter
+from coordinator.frameworks.history import STAMP, Converter
 from coordinator.items.bodies import Item
 
 Piece: TypeAlias = tuple[pai.ModelMessage, Any]

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from coordinator.core import spans
 from coordinator.core.messages import Verdict
-from coordinator.grammars.payloads import fingerprint, texts_in
-from coordinator.items.bodies import encode_json, item_of
+from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.parts import texts_in
+from coordinator.dialects.reading import content_of
+from coordinator.items.bodies import encode_json
 from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind
 
 CANNOT_TELL = Verdict(unobserved=True)
@@ -140,11 +142,11 @@ def _gaps(
 
 def _quoted(held: Sequence[Entry], missing: list[int], additions: Sequence[Entry]) -> list[int]:
     """The missing entries, if additions hold all their text, as when a handoff nests history."""
-    added = "\n".join(text for entry in additions for text in texts_in(item_of(entry)))
+    added = "\n".join(text for entry in additions for text in texts_in(content_of(entry).parts))
     start, said = 0, False
     for index in missing:
         if held[index].kind is not Kind.REASONING:
-            found = [_find(text, added, start) for text in texts_in(item_of(held[index]))]
+            found = [_find(text, added, start) for text in texts_in(content_of(held[index]).parts)]
             if min(found, default=0) < 0:
                 return []
             start, said = min(found, default=start), said or bool(found)

@@ -6,9 +6,10 @@ also hold the deleted text somewhere that we cannot take it out of.
 
 from coordinator.core import spans
 from coordinator.core.spans import Spans
+from coordinator.dialects.envelopes import fingerprint
 from coordinator.errors import HistoryChanged, SessionCleared
-from coordinator.grammars.payloads import fingerprint
-from coordinator.requests.cursor import Cursor, Draft, Way
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.request import Draft, WayIn
 
 _CLEARED = "the session was cleared or deleted after this run read it"
 _CHANGED = (
@@ -19,7 +20,7 @@ _CHANGED = (
 
 def refuse_deleted(cursor: Cursor, draft: Draft) -> None:
     """Before a request that we make from the draft."""
-    if draft.way is Way.FOLLOW:
+    if draft.way_in is WayIn.FOLLOW:
         return  # its caller owns the history, and decides what is in it
     if cursor.was_cleared:
         raise SessionCleared(_CLEARED)
@@ -39,7 +40,7 @@ def refuse_to_go_on(cursor: Cursor) -> None:
 
 def _unaccounted_for(cursor: Cursor, draft: Draft) -> bool:
     """Whether the run had a deleted item that the draft does not show under its id."""
-    if draft.way is not Way.SDK:
+    if draft.way_in is not WayIn.SDK:
         return False  # nothing comes between a turn's entries and its draft
     if not (deleted := _deleted(cursor)) or cursor.reading.is_stale:
         return bool(deleted) or cursor.reading.doubtful

@@ -39,7 +39,7 @@ class KnownLimits:
         awaited, trial = self._waiting.get(session_id, (None, None))
         return trial if awaited in (input, _ANY_INPUT) else None
 
-    def answered(self, session_id: str) -> None:
+    def forget_postponed(self, session_id: str) -> None:
         self._waiting.pop(session_id, None)
 
 

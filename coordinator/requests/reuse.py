@@ -1,15 +1,13 @@
-"""Make only the new turns of a window valid, where the older ones were for an earlier request.
+"""Make only the new turns of a window valid, where the older ones were for an earlier request."""
 
-In the Responses grammar, turns that share no id and no link do not affect each other.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from coordinator.items.entry import Entry, Kind
-from coordinator.items.pairing import open_calls
+from msgspec.structs import replace
 
-Replay = Callable[[Sequence[Entry]], list[Entry]]
+from coordinator.dialects.protocol import Conditions, Rule
+from coordinator.items.entry import Entry, Kind
+from coordinator.items.pairing import last_question, open_calls
 
 
 class _Done(NamedTuple):
@@ -17,40 +15,41 @@ class _Done(NamedTuple):
     valid: Sequence[Entry] = ()
     names: frozenset[str | None] = frozenset()
     open_calls: tuple[tuple[Entry, bool], ...] = ()
-    """Each with whether it was kept."""
+    """Each with whether it was kept open."""
 
 
-def replay_reusing(
+def reusing_old_turns(
     memo: dict[Hashable, Any],
     key: Hashable,
-    entries: Sequence[Entry],
-    replay: Replay,
-    keep_open: Callable[[Entry], bool],
+    rule: Rule,
+    window: list[Entry],
+    conditions: Conditions,
 ) -> list[Entry]:
-    """The same as `replay(entries)`. `key` stands for all else that the result depends on."""
-    last = next((i for i in reversed(range(len(entries))) if entries[i].kind is Kind.USER), 0)
+    """The same as `rule(window, conditions)`, if turns that share no id and no link do not affect
+    each other under the rule. `key` stands for all else that the result depends on."""
+    last, keep_open = last_question(window) or 0, conditions.keep_open
     done: _Done = memo.get(key) or _Done()
     count = len(done.entries)
     if count and (
         count > last
-        or entries[count].kind is not Kind.USER
-        or entries[:count] != done.entries
+        or window[count].kind is not Kind.USER
+        or window[:count] != done.entries
         or any(keep_open(call) != kept for call, kept in done.open_calls)
     ):
         done, count = _Done(), 0
-    finished, current = entries[count:last], entries[last:]
+    finished, current = window[count:last], window[last:]
     names = _names(finished)
     if not done.names.isdisjoint(names):
-        done, finished, names = _Done(), entries[:last], _names(entries[:last])
+        done, finished, names = _Done(), window[:last], _names(window[:last])
     if finished:
         calls = ((finished[call], keep_open(finished[call])) for call in open_calls(finished))
-        valid = [*done.valid, *replay(finished)]
+        valid = [*done.valid, *rule(finished, replace(conditions, is_latest=False))]
         done = memo[key] = _Done(
-            entries[:last], valid, done.names | names, (*done.open_calls, *calls)
+            window[:last], valid, done.names | names, (*done.open_calls, *calls)
         )
     if done.names.isdisjoint(_names(current)):
-        return [*done.valid, *replay(current)]
-    return replay(entries)
+        return [*done.valid, *rule(current, conditions)]
+    return rule(window, conditions)
 
 
 def _names(entries: Sequence[Entry]) -> set[str | None]:

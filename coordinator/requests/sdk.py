@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from coordinator.core import spans
 from coordinator.core.records import Pause
-from coordinator.dialects.envelopes import changed
-from coordinator.grammars.responses.replay import PLACEHOLDER_ID, survivors
-from coordinator.items.bodies import item_of
-from coordinator.items.entry import RESPONSES, SHORTENED, Entry, Kind, Style
+from coordinator.dialects.protocol import Conditions
+from coordinator.dialects.responses.rules import PLACEHOLDER_ID, survivors
+from coordinator.dialects.rules import with_call_id
+from coordinator.items.entry import RESPONSES, SHORTENED, Entry, Kind
 from coordinator.items.pairing import pair_calls
-from coordinator.requests.cursor import Cursor, Draft, Way
+from coordinator.requests.compiling import sendable
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.request import Draft, WayIn
 
 INPUT = (Kind.USER, Kind.INSTRUCTION)
 
@@ -26,7 +28,7 @@ def as_sdk_items(entries: Sequence[Entry]) -> list[Entry]:
 
 def history(cursor: Cursor) -> list[Entry]:
     """What the Runner is handed at a read, or was handed before it paused."""
-    return with_spare_call_ids(cursor.valid(Draft(Way.SDK, cursor.held)), cursor.run.own)
+    return with_spare_call_ids(sendable(cursor, Draft(WayIn.SDK, cursor.held)), cursor.run.own)
 
 
 def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list[Entry]:
@@ -38,8 +40,7 @@ def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list
             call_id, id = link.partition(":")[2], entries[call].id
             if _COUNTED_ID.fullmatch(call_id) and not spans.holds(own, id):
                 for index in (call, output):
-                    item = item_of(entries[index]) | {"call_id": f"{call_id}_item{id}"}
-                    handed[index] = changed(entries[index], item)
+                    handed[index] = with_call_id(entries[index], link, f"{call_id}_item{id}")
     return handed
 
 
@@ -48,7 +49,7 @@ def cleaned_up(held: Sequence[Entry], missing: list[int]) -> set[int]:
     answered = {link for entry in held for link in entry.closes}
     if all(held[index].opens and answered.isdisjoint(held[index].opens) for index in missing):
         return set(missing)
-    dropped = set(range(len(held))) - survivors(held, Style(), (), lambda call: False, for_sdk=True)
+    dropped = set(range(len(held))) - survivors(held, Conditions(for_sdk=True))
     earlier: dict[tuple[Kind, str], int] = {}
     for index, entry in enumerate(held):
         name = next(iter(entry.opens or entry.closes), entry.name or PLACEHOLDER_ID)

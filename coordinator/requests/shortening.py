@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from coordinator.core import spans
 from coordinator.dialects.envelopes import entry_of
-from coordinator.grammars.clipping import preview, without_media
-from coordinator.grammars.payloads import ACKNOWLEDGEMENT
+from coordinator.dialects.writing import ACKNOWLEDGEMENT
 from coordinator.items.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
-from coordinator.items.pairing import seams
+from coordinator.items.pairing import last_question, seams
+from coordinator.requests.clipping import preview, without_media
 
 PREVIEW_TOKENS = 500
 NOTICE_TOKENS = 100
@@ -23,14 +23,14 @@ STEPS = 4
 class Shortened:
     """A request on its way to fitting."""
 
-    def __init__(self, entries: Sequence[Entry], has_request: bool) -> None:
+    def __init__(self, entries: Sequence[Entry], has_question: bool) -> None:
         self._entries = list(entries)
         self.tokens = tokens_of(entries)
         self.omitted: set[int] = set()
-        users = [i for i, e in enumerate(entries) if e.kind is Kind.USER and e.id >= 0]
+        users = [at] if (at := last_question(entries)) is not None else []
         self._live = users[-1] if users else len(entries)
         self._kept = {i for i, e in enumerate(entries) if e.kind in PINNED}
-        self._kept.update(users[-1:] * has_request)
+        self._kept.update(users[-1:] * has_question)
         bounds = [0, *seams(entries), len(entries)]
         self._latest = range(max(bounds[-2], self._live + 1 if users else 0), len(entries))
         # Whole turns before the live one, and whole rounds within it.

@@ -1,14 +1,22 @@
 """How large a request is, and how large it may be."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from coordinator.core import spans
 from coordinator.core.messages import Reading
+from coordinator.items.bodies import BYTES_PER_TOKEN
 from coordinator.items.entry import tokens_of
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 
 SMALLEST_CEILING = 64
 SUSPECT_TOKENS, LARGE_TOKENS = 2_000, 16_000
+
+
+def estimate_of(values: Iterable[object]) -> int:
+    """The tokens of instructions and tool declarations, in whatever types they come."""
+    return sum([len(str(value)) for value in values if value]) // BYTES_PER_TOKEN
 
 
 class Gauge(msgspec.Struct, frozen=True, gc=False):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from coordinator.core import spans
 from coordinator.core.messages import Reading
-from coordinator.grammars.payloads import fingerprint
+from coordinator.dialects.envelopes import fingerprint
 from coordinator.items.entry import NO_ID, PINNED, Entry, Kind
 
 

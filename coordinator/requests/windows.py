@@ -1,47 +1,36 @@
-"""A valid window in any grammar: one to send, or one to keep as a checkpoint."""
+"""A valid window on any API: one to send, or one to keep as a checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from coordinator.grammars import anthropic, chat
-from coordinator.grammars.payloads import fingerprint
-from coordinator.grammars.responses import replay as responses
-from coordinator.grammars.responses.pinned import distinct, merged_configuration
-from coordinator.items.entry import (
-    ANTHROPIC,
-    ANY_API,
-    CHAT,
-    NO_ID,
-    PINNED,
-    RESPONSES,
-    Entry,
-    Kind,
-    Style,
-)
+from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.protocol import Conditions, Rule, dialect_for
+from coordinator.dialects.responses.pinned import distinct, merged_configuration
+from coordinator.dialects.responses.rules import without_id
+from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
 from coordinator.items.pairing import leaders
+from coordinator.requests.portable import for_api
 
-PLAIN = Style()
+
+def apply(rules: Iterable[Rule], window: list[Entry], conditions: Conditions) -> list[Entry]:
+    for rule in rules:
+        window = rule(window, conditions)
+    return window
 
 
-def replay(
-    entries: Sequence[Entry],
-    apis: int = ANY_API,
-    style: Style = PLAIN,
-    *,
-    without: Container[int] = (),
-    keep_open: Callable[[Entry], bool] = lambda call: False,
-    for_sdk: bool = False,
+def valid(
+    entries: Sequence[Entry], conditions: Conditions, without: Container[int] = ()
 ) -> list[Entry]:
-    """The entries as they can be sent, less those at the indexes in `without`.
-
-    `keep_open` says which unanswered calls stay.
-    """
-    if apis & RESPONSES:
-        window = responses.replay(entries, style, without, keep_open, for_sdk)
-        return responses.with_ours_typed(window) if apis == RESPONSES else window
-    return (chat.replay if apis & CHAT else anthropic.replay)(entries, without, keep_open)
+    """The entries as they can be sent, less those at the indexes in `without`."""
+    dialect = dialect_for(conditions.apis)
+    window = [
+        replace(entry, traits=entry.traits | LEFT_OUT) if index in without else entry
+        for index, entry in enumerate(entries)
+    ]
+    conditions = replace(conditions, has_gap=any(entry.traits & LEFT_OUT for entry in window))
+    return apply((*dialect.turn_rules, *dialect.window_rules), for_api(window, dialect), conditions)
 
 
 def assemble(
@@ -66,8 +55,8 @@ def assemble(
         distinct(kept, Kind.TOOLS),
         merged_configuration(kept),
     ]
-    instructions, tools, configuration = (replay(entries, apis) for entries in pinned)
-    others = replay(prefix, apis, without=left_out, keep_open=lambda call: True)
+    instructions, tools, configuration = (valid(entries, Conditions(apis)) for entries in pinned)
+    others = valid(prefix, Conditions(apis, keep_open=lambda call: True), left_out)
     if apis & RESPONSES:  # what was carried before stands after what was retained since
         others.sort(key=lambda entry: entry.id)
     # Anthropic takes no system message first, unless that is where the caller had it.
@@ -81,11 +70,11 @@ def _adopt(
 ) -> list[Entry]:
     """Make a compactor's reply valid to send, less its copies of what we carry ourselves."""
     pinned = {fingerprint(entry) for entry in kept if entry.kind in PINNED}
-    window = replay(summary, apis)
+    window = valid(summary, Conditions(apis))
     led = leaders(window)
     # A retained message may have had reasoning that was not retained, so its id must go.
     adopted = [
-        responses.scrub(entry, rename=True)
+        without_id(entry)
         if entry.name and entry.kind in (Kind.ASSISTANT, Kind.CALL) and index not in led
         else entry
         for index, entry in enumerate(window)

@@ -5,19 +5,17 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
+from coordinator.dialects.envelopes import fingerprint
 from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
-from coordinator.grammars.payloads import fingerprint
 from coordinator.items.entry import MODEL_MADE, Entry
 from coordinator.requests import sdk
 from coordinator.runtime.environment import encode
 from coordinator.runtime.reading import read_everything, read_originals
-from coordinator.sending.cycle import Cycle
+from coordinator.sending.run import ActiveRun
 
 
 class SavedRun(NamedTuple):
@@ -37,39 +35,39 @@ async def resume(
     session_id: str,
     entries: Sequence[Entry],
     load_saved: Callable[[], SavedRun] | None,
-) -> Cycle:
+) -> ActiveRun:
     """`entries` are what the run goes on with."""
-    cycle = await Cycle.start(engine, session_id, m.Resume(entries))
-    reading = cycle.cursor.reading
+    run = await ActiveRun.start(engine, session_id, m.Resume(entries))
+    reading = run.cursor.reading
     if load_saved is None:
-        return cycle
+        return run
     # An output whose call is stored shows that this is the run's session. But the Runner may have
     # held the call back, and the session may have been deleted and made again meanwhile.
-    if not (sdk.has_orphans(entries) or await _belongs(cycle, load_saved())):
+    if not (sdk.has_orphans(entries) or await _belongs(run, load_saved())):
         raise SessionCleared("the run that this resumes is no longer in the session")
-    if reading.doubtful and await _is_intact(cycle, load_saved(), entries):
-        cycle.cursor = replace(cycle.cursor, reading=replace(reading, doubtful=False))
-    return cycle
+    if reading.doubtful and await _is_intact(run, load_saved(), entries):
+        run.vouch()
+    return run
 
 
-async def _belongs(cycle: Cycle, saved: SavedRun) -> bool:
+async def _belongs(run: ActiveRun, saved: SavedRun) -> bool:
     """Whether the session holds the run's question, or something that the run has made."""
-    engine, reading = cycle.engine, cycle.cursor.reading
+    engine, reading = run.engine, run.cursor.reading
     wanted = await _fingerprints(engine, [*saved.input[-1:], *saved.made])
     cannot_tell = reading.head.log.dropped or (saved.handed_off and reading.head.runs.pauses)
     if cannot_tell or not wanted or _holds_any(reading.entries, wanted, reading.on_record):
         return True
-    _, originals = await read_originals(engine.store, cycle.session_id, lambda head: head.log.ids)
+    _, originals = await read_originals(engine.store, run.session_id, lambda head: head.log.ids)
     search = partial(_holds_any, originals, wanted, reading.on_record)
     return await engine.runtime.compute(originals, search)
 
 
-async def _is_intact(cycle: Cycle, saved: SavedRun, entries: Sequence[Entry]) -> bool:
+async def _is_intact(run: ActiveRun, saved: SavedRun, entries: Sequence[Entry]) -> bool:
     """Whether the session still has all that the run holds."""
-    engine = cycle.engine
+    engine = run.engine
     held = await _fingerprints(engine, [*saved.input, *saved.made])
     held -= await _fingerprints(engine, saved.unsettled)
-    rows = (await read_everything(engine.store, cycle.session_id)).rows.values()
+    rows = (await read_everything(engine.store, run.session_id)).rows.values()
     known = [*entries, *(row for row in rows if isinstance(row, Entry))]
     return await engine.runtime.compute(known, lambda: held.issubset(map(fingerprint, known)))
 

@@ -19,7 +19,7 @@ from coordinator import (
     SummaryCompactor,
     Usage,
 )
-from coordinator.compactors.anthropic import ON_DEMAND_BETA
+from coordinator.dialects.anthropic.rules import ON_DEMAND_BETA
 from coordinator.testing import Fault, check_chat, check_messages, check_window, folded_texts
 from tests.support import assistant, call, chat, output, user
 from tests.support.canned import (

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from coordinator import InvalidInput, KeyReused, Limits, Reason, SessionCleared
+from coordinator import KeyReused, Limits, Reason, SessionCleared
 from coordinator.core import messages as m
-from coordinator.items.entry import ANTHROPIC, CHAT, RESPONSES
+from coordinator.items.entry import ANTHROPIC, ANY_API, CHAT, RESPONSES
 from coordinator.outcomes import Status
 from coordinator.usage import NO_USAGE, Usage
 from tests.support.core import FORCE, Core, entries, names
@@ -60,19 +60,19 @@ def test_a_key_makes_an_append_happen_once_until_it_is_forgotten():
     assert core.window == ""
 
 
-def test_a_session_keeps_to_one_api_until_it_is_empty():
+def test_a_session_is_in_the_api_of_its_newest_items():
     core = Core("u1")
-    chat = replace(entries("u2")[0], apis=CHAT | ANTHROPIC)
-    core.send(m.Append([chat]))
-    with pytest.raises(InvalidInput, match=r"holds chat or anthropic items, .* for responses$"):
-        core.add("c3")
-    with pytest.raises(InvalidInput):
-        core.turn("a3", apis=RESPONSES)
+    core.send(m.Append([replace(entries("u2")[0], apis=CHAT | ANTHROPIC)]))
     core.send(m.Erase(1))
     assert core.head.log.apis == CHAT | ANTHROPIC
-    core.send(m.Pop())
     core.add("c3")
     assert core.head.log.apis == RESPONSES
+    core.add("u4")
+    assert core.head.log.apis == RESPONSES
+    core.turn("a5", apis=CHAT)
+    assert core.head.log.apis == CHAT
+    core.send(m.Truncate(2))
+    assert core.head.log.apis == ANY_API
 
 
 def test_a_write_across_a_clear_says_why_it_is_refused():

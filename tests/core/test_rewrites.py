@@ -8,7 +8,7 @@ from coordinator.core import messages as m
 from coordinator.core import rewrite, spans
 from coordinator.core.context import Due
 from coordinator.core.records import Followed, Marks
-from coordinator.items.entry import ANY_API, CHAT, RESPONSES
+from coordinator.items.entry import ANY_API, CHAT
 from coordinator.usage import Usage
 from tests.support.core import Core, entries, names
 
@@ -155,10 +155,6 @@ def test_following_appends_and_edits():
     assert follow(core, 0, "u1 a2", CHAT) == "u1 a2"
     assert core.head.marks.horizon == 3
     assert core.send(m.Follow(known, 0, entries("u9"), b"", ANY_API)) is None
-    with pytest.raises(InvalidInput, match="two APIs"):
-        follow(core, 1, "c3")
-    with pytest.raises(InvalidInput, match="two APIs"):
-        follow(core, 1, "a3", RESPONSES)
     assert core.window == "u1 a2"
     assert follow(core, 0, "u1 c2 o2") == "u1 c2 o2"
     assert core.head.followed == Followed(b"u1 c2 o2", edited=1)

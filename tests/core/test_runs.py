@@ -8,11 +8,13 @@ from coordinator.core import messages as m
 from coordinator.core.context import Due
 from coordinator.core.records import Ceiling, Pause, ResponseRef, Size
 from coordinator.core.spans import LOWEST
+from coordinator.dialects.protocol import ModelReply
 from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
 from coordinator.items.entry import HOSTED, Style
 from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING
 from coordinator.requests.coverage import all_shown
-from coordinator.requests.cursor import Cursor, Reply, Request
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.request import Request
 from coordinator.usage import NO_USAGE
 from tests.support.core import FORCE, Core, Run, entries, names
 
@@ -269,8 +271,8 @@ def test_a_resumed_run_leaves_no_response_id_once_something_was_deleted(deleted)
         core.send(m.Pop())
     cursor = cursor.taking_up(core.send(m.Begin()))
     request = Request(cursor.newer.entries, cursor.revision, 0, 0)
-    reply = Reply(entries("a7"), id="resp")
-    core.send(cursor.answered(request, all_shown(request.entries), (), reply))
+    reply = ModelReply(entries=entries("a7"), id="resp")
+    core.send(cursor.storing(request, all_shown(request.entries), (), reply))
     assert [response.id for response in core.head.runs.responses] == ["resp"] * (not deleted)
 
 

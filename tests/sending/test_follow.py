@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionMessage
 
 from coordinator import InvalidInput, InvalidItem, Limits, SummaryCompactor
 from coordinator.blocking import BlockingCoordinator
-from coordinator.sending import mirror
+from coordinator.sending import following
 from coordinator.testing import check_chat, check_window, folded_texts, texts
 from tests.support import assistant, call, chat, gather, output, user
 from tests.support.databases import python
@@ -31,13 +31,13 @@ async def settled(host, history, name="s"):
 
 @pytest.fixture
 def full_reads(monkeypatch):
-    reads, read = [], mirror.read_originals
+    reads, read = [], following.read_originals
 
     async def counted(*arguments):
         reads.append(arguments)
         return await read(*arguments)
 
-    monkeypatch.setattr(mirror, "read_originals", counted)
+    monkeypatch.setattr(following, "read_originals", counted)
     return reads
 
 
@@ -206,7 +206,6 @@ async def test_following_and_appending_do_not_mix(open_host, client):
         ([user("q0"), "text"], InvalidItem, "item 1"),
         ([user("q0"), {"role": "user", "content": object()}], InvalidItem, "item 1"),
         ([user("new"), {"role": "user", "content": float("nan")}], InvalidItem, "item 1"),
-        ([call("c"), {"role": "tool", "tool_call_id": "c"}], InvalidInput, "two APIs"),
     ],
 )
 async def test_a_bad_history_changes_nothing(open_host, history, error, words):

@@ -1,6 +1,7 @@
 """A limit belongs to one account's model, and is kept only once an answer has proved it."""
 
 import json
+import re
 from contextlib import asynccontextmanager, suppress
 
 import httpx2
@@ -245,7 +246,7 @@ async def test_a_tools_refused_upload_gives_way_to_a_notice(open_host, service, 
             await turn.respond(client, model="m")
             await turn.add_items([output("c", [{"type": "input_text", "text": "here"}, part])])
             await turn.respond(client, model="m")
-        assert "here\n[input_" in texts(sent(service))[-1]
+        assert re.match(r"here\n\[(image|file) omitted", texts(sent(service))[-1])
 
 
 async def test_a_file_that_fits_with_less_history_is_sent_whole(open_host, service, refusing):

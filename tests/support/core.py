@@ -17,6 +17,7 @@ from coordinator.core.records import Checkpoint
 from coordinator.core.state import Missing
 from coordinator.core.step import step
 from coordinator.dialects.envelopes import entry_of
+from coordinator.dialects.protocol import Conditions
 from coordinator.errors import CoordinatorError
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import RESPONSES, SHORTENED, UNSAVED
@@ -137,7 +138,10 @@ class Core:
         head, rows = assignment.head, self.rows
         forms = {id: rows[form.key] for id, form in assignment.forms.items() if form.key in rows}
         selector = Selector(
-            RESPONSES, head.runs.style, head.marks.withheld, assignment.plan.held_back, forms
+            Conditions(RESPONSES, head.runs.style),
+            head.marks.withheld,
+            assignment.plan.held_back,
+            forms,
         )
         return selector.unfiltered([*assignment.base, *assignment.entries])
 

@@ -17,7 +17,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from coordinator.clients.overflow import overflow_of
-from coordinator.compactors.anthropic import ON_DEMAND_BETA, THRESHOLD_BETA
+from coordinator.dialects.anthropic.rules import ON_DEMAND_BETA, THRESHOLD_BETA
 from coordinator.testing import (
     Fault,
     Rejection,

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import attrs
 
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
 from coordinator.items.bodies import item_of
+from coordinator.requests.request import Target
 from coordinator.sending.managed import ManagedRun
 from coordinator.sending.resuming import SavedRun
 from coordinator.testing.simulation.checker import TooLong
@@ -79,8 +81,8 @@ class _Runner:
         with run.visit.call("write", names=names, view=run.view, **details) as call:
             await self._managed.add_items(items(names))
             # After a clear it drops the write and says nothing, which the checker must know.
-            assert self._managed._cycle is not None
-            held = self._managed._cycle.cursor.held
+            assert self._managed.active is not None
+            held = self._managed.active.cursor.held
             if not held or names_of([item_of(held[-1])]) != names[-1:]:
                 raise SessionCleared
         run.wrote(call)
@@ -94,7 +96,7 @@ class _Runner:
         self._exchange["paused_run"] = run.view.began if run.resumed else None
         with run.visit.call("request", **self._exchange) as operation:
             run.asking(operation)
-            call = await managed.prepare(filtered.sent, MODEL, 0, self._engine)
+            call = await managed.open_call(filtered.sent, Target(MODEL), self._engine)
             while True:
                 run.prepared(request := call.input())
                 try:
@@ -102,13 +104,11 @@ class _Runner:
                     break
                 except TooLong as refusal:
                     operation.refusals += 1
-                    if not await managed.refused(call, refusal, self._engine):
+                    if not await call.refused(refusal):
                         run.gave_up()
                         raise
             tokens = response["usage"]["total_tokens"]
-            await managed.answered(
-                call, response["output"], tokens, response["id"], True, self._engine
-            )
+            await call.keep(ModelReply(response["output"], tokens, response["id"]))
         await self._live_on()
         return reply
 

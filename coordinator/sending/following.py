@@ -8,29 +8,31 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import anyio.lowlevel
-import attrs
 from msgspec.structs import replace
 
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
 from coordinator.dialects.encoding import check_call, check_list, encode_object
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError
-from coordinator.items.bodies import Item, item_of, items_of
-from coordinator.items.entry import ANY_API, Entry
+from coordinator.items.bodies import Item, item_of
+from coordinator.items.entry import Entry
 from coordinator.limits import Limits
 from coordinator.requests.coverage import all_shown
-from coordinator.requests.cursor import Cursor, Draft, Reply, Request, Way
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.request import Draft, Target, WayIn
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS, encode
 from coordinator.runtime.reading import read_originals
-from coordinator.sending.cycle import Cycle
+from coordinator.sending.call import ModelCall
+from coordinator.sending.run import ActiveRun
 
 RECENT_ITEMS = 64
 """An edit among the last so many is found without reading the transcript."""
 
 
-class Slot(NamedTuple):
+class Place(NamedTuple):
     """One item of the window."""
 
     position: int | None
@@ -39,37 +41,13 @@ class Slot(NamedTuple):
     """None if the history's own item is to be sent as it is."""
 
 
-class _OwnCycle(Cycle):
-    """Another call may follow another history meanwhile, and its summaries are not ours."""
-
-    async def _look(self) -> None:
-        before = self.cursor
-        await super()._look()
-        ours, now = before.reading.head.log, self.cursor.head
-        if now.log.rewritten != ours.rewritten or now.checkpoints.cut > ours.next_id:
-            self.cursor = replace(self.cursor, newer=before.newer)
-
-
-@attrs.define
-class Mirror:
+class FollowedCall(ModelCall):
     """One model call of a caller who owns the history."""
 
-    _cycle: Cycle
-    _draft: Draft
-    _request: Request
-
     @classmethod
-    async def open(
-        cls,
-        engine: Engine,
-        session_id: str,
-        history: Iterable[object],
-        *,
-        apis: int = ANY_API,
-        model: str | None = None,
-        fixed: int = 0,
+    async def following(
+        cls, engine: Engine, session_id: str, history: Iterable[object], target: Target
     ) -> Self:
-        """`fixed` is an estimate of the tokens in the instructions and tools."""
         check_list(history)
         setup = await engine.tenants.setup(session_id, engine.hooks)
         head = engine.registry.last_head(session_id)
@@ -77,48 +55,37 @@ class Mirror:
         while reading is None:
             head = head or await engine.registry.ask(session_id, m.GetHead())
             read = await _read(history if read is None else read.items, head, engine.limits)
-            message = await _compared(engine, session_id, head, read, apis)
+            message = await _compared(engine, session_id, head, read, target.apis)
             head, reading = None, await engine.registry.ask(session_id, message, setup)
-        cycle = _OwnCycle(engine, session_id, setup, Cursor.at(reading))
-        cycle.aim(model or reading.head.size.model, fixed, apis)
-        draft = Draft(Way.FOLLOW, reading.entries, m.Verdict())
-        return cls(cycle, draft, await cycle.prepare(draft))
+        run = ActiveRun(engine, session_id, setup, Cursor.at(reading))
+        run.aim(replace(target, model=target.model or reading.head.size.model))
+        return await cls.open(run, Draft(WayIn.FOLLOW, reading.entries, m.Verdict()))
 
     @property
     def digest(self) -> str:
         """Of the history. The session has it for as long as no other is followed."""
-        return digest_of(self._cycle.cursor.reading.head)
+        return digest_of(self.run.cursor.reading.head)
 
-    def items(self) -> list[Item]:
-        return items_of(self._request.entries)
-
-    def slots(self) -> list[Slot]:
-        log = self._cycle.cursor.reading.head.log
-        first = min((entry.id for entry in self._request.entries if entry.id > 0), default=0)
+    def places(self) -> list[Place]:
+        log = self.run.cursor.reading.head.log
+        first = min((entry.id for entry in self.request.entries if entry.id > 0), default=0)
         ids = spans.members(spans.within(log.ids, first))
-        places = {id: position for position, id in enumerate(ids, log.position(first))}
+        positions = {id: position for position, id in enumerate(ids, log.position(first))}
         return [
-            Slot(places.get(e.id), None if e.id in places and e.key == e.id else item_of(e))
-            for e in self._request.entries
+            Place(positions.get(e.id), None if e.id in positions and e.key == e.id else item_of(e))
+            for e in self.request.entries
         ]
 
-    async def refused(self, error: BaseException) -> bool:
-        """Whether there is now a smaller window to try."""
-        retry = await self._cycle.refused(self._draft, self._request, error)
-        self._request = retry or self._request
-        return retry is not None
-
-    async def answered(self, input_tokens: int = 0) -> None:
-        """The model took the window. `input_tokens` is its own count, if it made one pass."""
-        cycle, request, reply = self._cycle, self._request, Reply((), input_tokens)
-        cycle.answered(request, reply)
-        cursor = cycle.cursor
+    async def keep(self, reply: ModelReply) -> None:
+        """The reply is stored with the next history, so only its usage matters here."""
+        await super().keep(reply)
+        run, request, cursor = self.run, self.request, self.run.cursor
         # Usage is worth a commit only near the trigger, or once there is a limit to remember.
-        near = cursor.policy.past_tokens(2 * max(input_tokens, request.needed_tokens))
-        if near or cursor.ceiling or request.forced != cursor.head.size.shortened:
-            message = cursor.answered(request, all_shown(()), (), reply)
+        near = cursor.policy().past_tokens(2 * max(reply.tokens, request.needed_tokens))
+        if near or cursor.ceiling or request.shortened != cursor.head.size.shortened:
+            message = cursor.storing(request, all_shown(()), (), self.reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
-                await cycle.engine.registry.tell(cycle.session_id, message, cycle.setup)
+                await run.engine.registry.tell(run.session_id, message, run.setup)
 
 
 def digest_of(head: Head) -> str:

@@ -8,7 +8,6 @@ import pytest
 from coordinator import (
     AnthropicCompactor,
     CompactionError,
-    InvalidInput,
     InvalidItem,
     SummaryCompactor,
 )
@@ -23,7 +22,7 @@ from coordinator.testing import (
     reasoning,
     texts,
 )
-from tests.support import assistant, call, chat, kinds, user
+from tests.support import assistant, chat, kinds, user
 
 pytestmark = pytest.mark.anyio
 
@@ -244,17 +243,6 @@ async def test_a_streamed_reply_is_recorded_without_the_helpers_fields(
         await turn.record(reply.to_dict() | {"usage": None}, sent=sent)
         stored = await host.session("s").transcript()
     assert stored[:3] == sent and "parsed" not in str(stored)
-
-
-async def test_mixing_grammars_is_refused_and_stores_nothing(open_host, client, api):
-    async with open_host() as host:
-        session = host.session("s")
-        await session.add_items(stored := [user("q"), calls(api, "a"), *results(api, "a")])
-        with pytest.raises(InvalidInput, match=f"holds {api} items.*for responses"):
-            await session.add_items([user("more"), call("c")])
-        with pytest.raises(InvalidInput, match="cannot mix"):
-            await session.respond(client, "q", model="m")
-        assert await session.transcript() == stored
 
 
 async def test_a_compactor_for_another_api_says_so_before_any_call(open_host, service, target, api):

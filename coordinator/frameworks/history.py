@@ -9,15 +9,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import ClassVar, Generic, TypeVar
 from zlib import crc32
 
-from coordinator.apis.replies import RAN_OUT
+from msgspec.structs import replace
+
 from coordinator.blocking import BlockingCoordinator
+from coordinator.dialects.anthropic.replies import RAN_OUT
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
-from coordinator.errors import ContextOverflow, InvalidInput
+from coordinator.errors import InvalidInput
 from coordinator.frameworks.items import as_text, estimate, has_provider_parts
 from coordinator.host import Coordinator
 from coordinator.items.bodies import Item, encode_json
 from coordinator.items.entry import CHAT
-from coordinator.sending.mirror import Mirror
+from coordinator.requests.request import Target
+from coordinator.sending.following import FollowedCall
 
 Message = TypeVar("Message")
 
@@ -72,21 +76,19 @@ class Converter(ABC, Generic[Message]):
         return as_text(next(filter(None, map(self.item, history)), None))
 
 
-class ModelCall(Generic[Message]):
-    """The async methods run on the host's loop."""
+class FrameworkHistory(Generic[Message]):
+    """The messages of one model call."""
 
-    _mirror: Mirror
-    _ran_out = False
+    call: FollowedCall
 
     def __init__(
         self,
         converter: Converter[Message],
         session_id: str,
         history: Iterable[Message],
-        model: str | None,
-        fixed: int,
+        target: Target,
     ) -> None:
-        self.model = model
+        self.model = target.model
         self._checksum = 0
         """Of the latest window. Zero if that was the whole history."""
         self._converter, self._session_id = converter, session_id
@@ -100,51 +102,28 @@ class ModelCall(Generic[Message]):
             else:
                 self._messages.append(message)
                 self._items.append(item)
-        self._fixed = fixed + estimate(map(converter.wording, self._lasting(self._asides)))
+        asides = estimate(map(converter.wording, self._lasting(self._asides)))
+        self._target = replace(target, apis=CHAT, fixed=target.fixed + asides)
 
     async def open(self, engine: Engine) -> None:
-        self._mirror = await Mirror.open(
-            engine,
-            self._session_id,
-            self._items,
-            apis=CHAT,
-            model=self.model,
-            fixed=self._fixed,
+        self.call = await FollowedCall.following(
+            engine, self._session_id, self._items, self._target
         )
 
-    @property
-    def digest(self) -> str:
-        return self._mirror.digest
-
-    async def refused(self, error: Exception, engine: Engine) -> bool:
-        """Whether there is now a smaller window to try."""
-        return await self._mirror.refused(error)
-
-    async def ran_out(self, reply: Message, engine: Engine) -> bool:
-        """The reply filled the context. It is tried once more, as each try is paid for, and not at
-        all if a hosted tool ran in it, which would act twice."""
-        again, self._ran_out = self._ran_out, True
-        if again or self._used_hosted_tool(reply):
-            return False
-        return await self._mirror.refused(ContextOverflow(RAN_OUT))
-
-    async def answered(self, reply: Message, input_tokens: int, engine: Engine) -> None:
-        # Usage is summed over the passes that a hosted tool took, so it is no request's size.
-        await self._mirror.answered(0 if self._used_hosted_tool(reply) else input_tokens)
-
-    def _used_hosted_tool(self, reply: Message) -> bool:
+    def read(self, reply: Message, input_tokens: int, stop_reason: object) -> ModelReply:
         item = self._converter.item(reply)
-        return item is not None and has_provider_parts(item)
+        hosted = item is not None and has_provider_parts(item)
+        return ModelReply(tokens=input_tokens, ran_out=stop_reason == RAN_OUT, hosted=hosted)
 
     def window(self) -> list[Message]:
-        converter, end, slots = self._converter, len(self._items), self._mirror.slots()
-        asides = self._placed_asides({0, end, *[slot.position or 0 for slot in slots]})
+        converter, end, places = self._converter, len(self._items), self.call.places()
+        asides = self._placed_asides({0, end, *[place.position or 0 for place in places]})
         window = asides.pop(0, []).copy()
         checksum = expected = stale = 0
-        for slot in slots:
-            position, item = slot
+        for place in places:
+            position, item = place
             if item is not None or position != expected:
-                checksum = crc32(encode_json(slot), checksum)
+                checksum = crc32(encode_json(place), checksum)
             if position is None:
                 assert item is not None
                 window.append(converter.new(item))

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from coordinator.clients.overflow import Overflow
 from coordinator.core import spans
 from coordinator.core.messages import Reading
 from coordinator.core.spans import HIGHEST, LOWEST, Spans
-from coordinator.grammars.clipping import IMAGE_PARTS, media_in
 from coordinator.items.entry import MODEL_MADE, Entry, Kind, size_of, tokens_of
+from coordinator.items.pairing import last_question
 from coordinator.policy import REQUEST_SHARE
+from coordinator.requests.clipping import media_in
 from coordinator.requests.sizing import SMALLEST_CEILING, Gauge, Trial
 
 FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
@@ -23,16 +25,14 @@ USUAL_ERROR = 2
 """Our estimate of text is seldom too low by more than this factor."""
 
 
-class Refusal(NamedTuple):
+class TooLarge(NamedTuple):
     entries: Sequence[Entry]
     estimate: int
     """Ours, with the instructions and tools."""
     gauge: Gauge
     first_own: int
     """The id from which entries are the turn's own."""
-    limit: int | None
-    requested: int | None
-    """These two are the counts that the service stated."""
+    stated: Overflow
 
     def old_uploads(self) -> Spans:
         """The ids of the uploads that may be the cause, other than the turn's input."""
@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
 
     def trial(self, again: bool) -> tuple[Trial, Gauge]:
         """`again` means that what the last refusal stated did not help, so it is not trusted."""
-        own, limit, requested = self._input(), self.limit, self.requested
+        own, limit, requested = self._input(), self.stated.limit, self.stated.requested
         has_upload = not {entry.id for entry in own}.isdisjoint(e.id for e in self._uploads())
         history = tokens_of(self.entries) - tokens_of(own)
         if limit and requested and requested > limit and not again:
@@ -56,12 +56,17 @@ class Refusal(NamedTuple):
         return Trial(tokens, stated, lasts, folds), self.gauge
 
     def _input(self) -> list[Entry]:
-        asked = [entry for entry in self.entries if entry.kind is Kind.USER and entry.id >= 0]
-        return [*(entry for entry in asked[:-1] if entry.id >= self.first_own), *asked[-1:]]
+        last = last_question(self.entries)
+        return [
+            entry
+            for index, entry in enumerate(self.entries)
+            if index == last or (entry.kind is Kind.USER and entry.id >= self.first_own)
+        ]
 
     def _uploads(self) -> list[Entry]:
         expected = USUAL_ERROR * self.gauge.tokens(self.estimate)
-        return [] if self.requested and self.requested <= expected else uploads(self.entries)
+        requested = self.stated.requested
+        return [] if requested and requested <= expected else uploads(self.entries)
 
 
 def suspected_uploads(reading: Reading) -> tuple[Spans, bool]:
@@ -92,5 +97,5 @@ def uploads(entries: Sequence[Entry], among: Spans = (LOWEST, HIGHEST)) -> list[
         for entry in unproved
         if spans.holds(among, entry.id)
         and (media := media_in(entry))
-        and (len(entry.body) > half or media - IMAGE_PARTS)
+        and (len(entry.body) > half or media - {"image"})
     ]

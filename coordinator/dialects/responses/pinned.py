@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from coordinator.dialects.envelopes import entry_of
-from coordinator.grammars.payloads import fingerprint
+from coordinator.dialects.envelopes import entry_of, fingerprint
 from coordinator.items.bodies import Item, item_of
 from coordinator.items.entry import Entry, Kind
 

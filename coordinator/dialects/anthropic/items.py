@@ -1,0 +1,128 @@
+"""Anthropic's messages as parts, and parts as its messages."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from coordinator.dialects import reading, writing
+from coordinator.dialects.parts import (
+    Binary,
+    Binding,
+    Bound,
+    Content,
+    Media,
+    Part,
+    ToolCall,
+    ToolResult,
+)
+from coordinator.dialects.protocol import BlockReader
+from coordinator.items.bodies import Item
+from coordinator.items.entry import ANTHROPIC, THINKS, Kind
+
+_BOUND = ("thinking", "redacted_thinking", "compaction")
+_MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf")
+
+
+def _media(kind: Any, block: Item) -> Media:
+    source = block.get("source")
+    media_type = source.get("media_type") if isinstance(source, dict) else None
+    return Media(kind, media_type, block.get("title"), block=block, parts=reading.inside(block))
+
+
+_BLOCKS: dict[str, BlockReader] = {
+    "text": reading.text_block,
+    "thinking": partial(reading.bound_block, Binding.THINKING),
+    "redacted_thinking": partial(reading.bound_block, Binding.THINKING),
+    "compaction": partial(reading.bound_block, Binding.SUMMARY),
+    "search_result": reading.other,
+    "image": partial(_media, "image"),
+    "document": partial(_media, "file"),
+}
+
+
+def block_reader(block_type: str) -> BlockReader | None:
+    if block_type.endswith("tool_use"):
+        return _call
+    return _result if block_type.endswith("tool_result") else _BLOCKS.get(block_type)
+
+
+def _call(block: Item) -> ToolCall:
+    inner = reading.strings_in(block, "input") if "input" in block else []
+    inner += reading.other_fields(block, ("input", "name"))
+    link, hosted = _link(block, "id")
+    name, arguments = str(block.get("name")), block.get("input", {})
+    return ToolCall(link, name, arguments, hosted, block=block, slot=(block, "id"), parts=inner)
+
+
+def _result(block: Item) -> ToolResult:
+    inner = reading.read_blocks(block, "content")[0] + reading.other_fields(block, ("content",))
+    link, hosted = _link(block, "tool_use_id")
+    failed, slot = bool(block.get("is_error")), (block, "tool_use_id")
+    return ToolResult(link, failed, hosted, block=block, slot=slot, parts=inner)
+
+
+def _link(block: Item, field: str) -> tuple[str, bool]:
+    hosted = block["type"] not in ("tool_use", "tool_result")
+    return f"{'server_' * hosted}tool_use:{block.get(field)}", hosted
+
+
+def read(item: Item) -> Content | None:
+    """A message with a compaction or with thinking. Other servers' thinking is not signed."""
+    blocks = item.get("content")
+    if type(blocks) is not list or not any(
+        type(b) is dict and b.get("type") in _BOUND for b in blocks
+    ):
+        return None
+    content = reading.read_message(item)
+    for part in content.parts:
+        if type(part) is Bound and part.block is not None:
+            if part.kind is Binding.SUMMARY and len(blocks) == 1:
+                content.kind = Kind.COMPACTION
+            elif part.kind is Binding.THINKING and any(type(p) is Binary for p in part.parts):
+                content.apis, content.traits = ANTHROPIC, THINKS
+    return content
+
+
+def text_block(role: str, text: str) -> Item:
+    return {"type": "text", "text": text}
+
+
+def write(role: str, parts: Sequence[Part]) -> list[Item]:
+    results = [
+        {
+            "type": "tool_result",
+            "tool_use_id": writing.portable_id(part),
+            "content": writing.simplest(_blocks(part.parts)),
+            **({"is_error": True} if part.failed and part.parts else {}),
+        }
+        for part in parts
+        if isinstance(part, ToolResult)
+    ]
+    calls = [
+        {
+            "type": "tool_use",
+            "id": writing.portable_id(part),
+            "name": writing.portable_name(part),
+            "input": writing.arguments_object(part.arguments),
+        }
+        for part in parts
+        if isinstance(part, ToolCall)
+    ]
+    content = writing.simplest([*results, *_blocks(parts), *calls])
+    return [{"role": role, "content": content}] if content else []
+
+
+def _blocks(parts: Sequence[Part]) -> list[Item]:
+    return writing.write_blocks(parts, partial(text_block, ""), _media_block)
+
+
+def _media_block(media: Media, url: str) -> Item | None:
+    media_type, data = writing.split_data_url(url) or (None, None)
+    if media.kind == "audio" or (data is not None and media_type not in _MEDIA_TYPES):
+        return None
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    is_image = media.kind == "image" or str(media_type).startswith("image/")
+    return {
+        "type": "image" if is_image else "document",
+        "source": source if data else {"type": "url", "url": url},
+    }

@@ -1,0 +1,116 @@
+"""Chat messages as parts, and parts as Chat messages."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from coordinator.dialects import reading, writing
+from coordinator.dialects.parts import (
+    Binding,
+    Content,
+    Media,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from coordinator.dialects.protocol import BlockReader
+from coordinator.items.bodies import Item, encode_json
+from coordinator.items.entry import CHAT
+
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
+
+
+def _media(kind: Any, block: Item) -> Media:
+    source = block.get(block["type"])
+    source = source if isinstance(source, dict) else {}
+    media_type = f"audio/{source.get('format')}" if kind == "audio" else "application/pdf"
+    return Media(kind, media_type, source.get("filename"), block=block, parts=reading.inside(block))
+
+
+BLOCKS: dict[str, BlockReader] = {
+    "text": reading.text_block,
+    "thinking": partial(reading.bound_block, Binding.THINKING),
+    "image_url": partial(_media, "image"),
+    "file": partial(_media, "file"),
+    "input_audio": partial(_media, "audio"),
+}
+
+
+def read(item: Item) -> Content | None:
+    calls = item.get("tool_calls")
+    if item.get("role") == "tool":
+        content = reading.read_message(item)
+        link, failed = _link(item.get("tool_call_id")), "status" in item
+        slot = (item, "tool_call_id")
+        content.parts = [ToolResult(link, failed, block=item, slot=slot, parts=content.parts)]
+    elif calls and type(calls) is list and all(type(call) is dict for call in calls):
+        content = reading.read_message(item, ("tool_calls",))
+        content.parts += map(_call, calls)
+    else:
+        return None
+    content.apis = CHAT
+    return content
+
+
+def _call(call: Item) -> ToolCall:
+    kind, field = ("custom", "input") if "custom" in call else ("function", "arguments")
+    tool = call[kind] if isinstance(call.get(kind), dict) else {}
+    arguments = tool.get(field) or ""
+    inner = reading.strings_in(tool, field, any_names=True) if field in tool else []
+    if field in tool and type(tool[field]) is str:
+        inner = [Text(arguments, is_json=kind == "function", slot=(tool, field))]
+    inner += reading.other_fields(call, (kind,))
+    link, name = _link(call.get("id")), str(tool.get("name") or "")
+    return ToolCall(link, name, arguments, block=call, slot=(call, "id"), parts=inner)
+
+
+def _link(call_id: object) -> str:
+    return f"tool_call:{call_id or ''}"
+
+
+def mend(content: Content) -> None:
+    if content.item.get("tool_calls") == []:
+        del content.item["tool_calls"]
+
+
+def text_block(role: str, text: str) -> Item:
+    return {"type": "text", "text": text}
+
+
+def write(role: str, parts: Sequence[Part]) -> list[Item]:
+    """A tool's message cannot hold media, so those follow it in a user's message."""
+    messages: list[Item] = []
+    attached: list[Part] = []
+    for result in (part for part in parts if isinstance(part, ToolResult)):
+        call_id = writing.portable_id(result)
+        said = _content([part for part in result.parts if isinstance(part, Text)])
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": said})
+        if media := [part for part in result.parts if isinstance(part, Media)]:
+            attached += [Text(f"[Data that the tool call {call_id} returned:]"), *media]
+    content = _content([*attached, *parts])
+    if calls := [_written_call(part) for part in parts if isinstance(part, ToolCall)]:
+        return [*messages, {"role": role, "content": content or None, "tool_calls": calls}]
+    return [*messages, *[{"role": role, "content": content}] * bool(content)]
+
+
+def _written_call(call: ToolCall) -> Item:
+    arguments = encode_json(writing.arguments_object(call.arguments)).decode()
+    function = {"name": writing.portable_name(call), "arguments": arguments}
+    return {"id": writing.portable_id(call), "type": "function", "function": function}
+
+
+def _content(parts: Sequence[Part]) -> str | list[Item]:
+    return writing.simplest(writing.write_blocks(parts, partial(text_block, ""), _media_block))
+
+
+def _media_block(media: Media, url: str) -> Item | None:
+    if media.kind == "image":
+        return {"type": "image_url", "image_url": {"url": url}}
+    media_type, data = writing.split_data_url(url) or (None, None)
+    if media_type in _AUDIO_FORMATS:
+        audio = {"data": data, "format": _AUDIO_FORMATS[media_type]}
+        return {"type": "input_audio", "input_audio": audio}
+    if media.kind == "file" and data:
+        return {"type": "file", "file": {"file_data": url, "filename": media.name or "file.pdf"}}
+    return None

@@ -1,0 +1,44 @@
+"""Read a chat completion."""
+
+from coordinator.dialects.protocol import ModelReply, count_at, without_nulls
+from coordinator.items.bodies import Item
+from coordinator.usage import Usage
+
+
+def is_reply(reply: Item) -> bool:
+    match reply:
+        case {"choices": [{"message": dict()}, *_]}:
+            return True
+    return False
+
+
+def read(reply: Item) -> ModelReply:
+    choice = reply["choices"][0]
+    said: Item = {"role": "assistant", "content": None} | without_nulls(choice["message"])
+    if calls := said.pop("tool_calls", None):
+        said["tool_calls"] = [
+            call | {"function": without_nulls(call["function"])} if "function" in call else call
+            for call in calls
+        ]
+    is_empty = not (said["content"] or said.keys() & {"tool_calls", "refusal", "audio"})
+    return ModelReply(
+        [] if is_empty else [said],
+        count_at(reply, "usage", "total_tokens"),
+        model=reply.get("model"),
+        stop_reason="refusal" if said.get("refusal") else choice.get("finish_reason"),
+        thought=bool(
+            said.get("reasoning_content")
+            or said.get("reasoning")
+            or count_at(reply, "usage", "completion_tokens_details", "reasoning_tokens")
+            or usage(reply).output_tokens > count_at(reply, "usage", "completion_tokens")
+        ),
+    )
+
+
+def usage(reply: Item) -> Usage:
+    """Gemini bills its thinking, but counts it only in the total."""
+    read, written, total = (
+        count_at(reply, "usage", f"{name}_tokens") for name in ("prompt", "completion", "total")
+    )
+    cached = count_at(reply, "usage", "prompt_tokens_details", "cached_tokens")
+    return Usage(read, max(written, total - read) if read else written, cached_tokens=cached)

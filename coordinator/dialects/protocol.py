@@ -1,0 +1,131 @@
+"""What a dialect must say about its API, and the list of the dialects."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from coordinator.dialects.parts import Content, Part
+from coordinator.items.bodies import Item
+from coordinator.items.entry import ANY_API, Entry, Style
+from coordinator.usage import Usage
+
+BlockReader = Callable[[Item], Part]
+
+
+class Conditions(msgspec.Struct, frozen=True, gc=False):
+    """All that a rule may depend on besides the window."""
+
+    apis: int = ANY_API
+    """Several, while the session holds only plain messages and no request names one."""
+    style: Style = Style()
+    keep_open: Callable[[Entry], bool] = lambda call: False
+    """Whether a call's output may still come. Otherwise its absence is mended."""
+    for_sdk: bool = False
+    """The Agents SDK will clean each item for its own model, so only the structure is mended."""
+    has_gap: bool = False
+    """Some entries are marked as left out."""
+    is_latest: bool = True
+    """No later turn follows these entries."""
+
+
+Rule = Callable[[list[Entry], Conditions], list[Entry]]
+"""A pass that makes a window valid in one respect. Entries that need no change pass through."""
+
+
+class ModelReply(msgspec.Struct, frozen=True, gc=False):
+    """A model's response, on any API."""
+
+    items: Sequence[Any] = ()
+    """A server-side compaction is among them, after all that it stands for."""
+    tokens: int = 0
+    """Of the request and the response together."""
+    id: str | None = None
+    """If the service has stored it."""
+    style: Style | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    thought: bool = False
+    """The service says that part of its tokens went on thinking."""
+    ran_out: bool = False
+    """It stopped because the context was full."""
+    hosted: bool = False
+    """A hosted tool ran in it, and would act twice if the request were sent again."""
+    dropped_reasoning: Counter[str] = msgspec.field(default_factory=Counter)
+    """By the reason that the service gives."""
+    entries: Sequence[Entry] = ()
+    """Its items, once they are encoded."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Dialect:
+    name: str
+    bit: int
+    """Stands for it in `Entry.apis`."""
+
+    # Items
+    read_item: Callable[[Item], Content | None] = lambda item: None
+    """For the shapes that only this API has. A message of a role and content is read for it."""
+    block_reader: Callable[[str], BlockReader | None] = lambda type: None
+    """For a type of block in a message's content."""
+    text_block: Callable[[str, str], Item]
+    """From a role and a text."""
+    write: Callable[[str, Sequence[Part]], list[Item]]
+    """From a role and its texts, media, calls and results."""
+
+    # Validity
+    turn_rules: tuple[Rule, ...]
+    """Turns that share no id do not affect each other here, so old results can be used again."""
+    window_rules: tuple[Rule, ...] = ()
+
+    # Requests
+    serves: Callable[[object], bool]
+    """Whether a client speaks it."""
+    resource: Callable[[Any, Item, Sequence[Entry]], tuple[Any, Item]]
+    """From a client, options and a window, to the object whose `create` sends it, and options."""
+    window_field: str
+    fixed_fields: tuple[str, ...] = ("tools",)
+    """The options that take room in the context."""
+    splices: bool = False
+    """Its client can be handed JSON that we already hold."""
+
+    # Replies
+    is_reply: Callable[[Item], bool]
+    read_reply: Callable[[Item], ModelReply]
+    read_usage: Callable[[Item], Usage]
+
+
+DIALECTS: list[Dialect] = []
+"""Where several would do, the first is taken."""
+
+
+def register(*dialects: Dialect) -> None:
+    DIALECTS.extend(dialects)
+
+
+def dialect_for(apis: int) -> Dialect:
+    return next(dialect for dialect in DIALECTS if dialect.bit & apis)
+
+
+def api_names(apis: int) -> str:
+    return " or ".join(dialect.name for dialect in DIALECTS if dialect.bit & apis)
+
+
+def count_at(value: object, *path: str) -> int:
+    """A count in a reply, or 0: compatible servers leave out or null any part of their usage."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, int) else 0
+
+
+def is_client_of(package: str, client: object) -> bool:
+    """Told by name, since the clients are slow to import."""
+    return any(kind.__module__.startswith(f"{package}.") for kind in type(client).__mro__)
+
+
+def without_nulls(fields: Item) -> Item:
+    """Nor what the clients' streaming helpers add, which no service takes back."""
+    added = ("parsed", "parsed_output", "parsed_arguments")
+    return {key: value for key, value in fields.items() if value is not None and key not in added}

@@ -1,0 +1,71 @@
+"""What the dialects share in writing parts as items."""
+
+import re
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from coordinator.dialects.parts import Linked, Media, Part, Text, ToolCall
+from coordinator.items.bodies import Item
+
+ACKNOWLEDGEMENT = "Understood."
+"""The assistant's answer to a summary or a notice of ours, which keeps the roles alternating."""
+
+_TAKEN_EVERYWHERE = re.compile(r"[A-Za-z0-9_-]{1,36}")
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def portable_id(part: Linked) -> str:
+    """A call and its result get the same one, though they are written apart."""
+    if _TAKEN_EVERYWHERE.fullmatch(part.id):
+        return part.id
+    return f"call_{blake2b(part.id.encode(), digest_size=12).hexdigest()}"
+
+
+def portable_name(call: ToolCall) -> str:
+    return _NOT_IN_A_NAME.sub("_", call.name)[:64] or "tool"
+
+
+def arguments_object(arguments: Any) -> Item:
+    """An object, whatever the model wrote."""
+    if isinstance(arguments, str):
+        try:
+            return msgspec.json.decode(arguments or "{}", type=Item)
+        except (msgspec.DecodeError, RecursionError):
+            pass
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def media_notice(media: Media, why: str) -> str:
+    return f"[{media.kind} omitted, {why}]"
+
+
+def write_blocks(
+    parts: Sequence[Part],
+    text_block: Callable[[str], Item],
+    media_block: Callable[[Media, str], Item | None],
+) -> list[Item]:
+    """The texts and media. `media_block` is given the URL, and gives None if it has no form."""
+    blocks = []
+    for part in parts:
+        if isinstance(part, Text):
+            blocks.append(text_block(part.text))
+        elif isinstance(part, Media):
+            block = (url := part.url) and media_block(part, url)
+            blocks.append(block or text_block(media_notice(part, "as it cannot be sent here")))
+    return blocks
+
+
+def simplest(blocks: list[Item]) -> str | list[Item]:
+    """One string, if they are all text."""
+    if all("text" in block for block in blocks):
+        return "\n\n".join(block["text"] for block in blocks)
+    return blocks
+
+
+def split_data_url(url: str) -> tuple[str, str] | None:
+    """Its media type and its base64. None for a link."""
+    head, found, data = url.partition(";base64,")
+    return (head.removeprefix("data:"), data) if found and url.startswith("data:") else None

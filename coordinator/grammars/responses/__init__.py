@@ -1,1 +1,0 @@
-"""The Responses API, whose items are messages, reasoning, calls and outputs."""

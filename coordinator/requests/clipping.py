@@ -1,0 +1,138 @@
+"""Shorter copies of an item: the start and the end of each text, and a notice."""
+
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from coordinator.dialects.envelopes import changed
+from coordinator.dialects.parts import (
+    Binary,
+    Binding,
+    Bound,
+    Content,
+    Media,
+    Other,
+    Part,
+    Text,
+    ToolCall,
+    every,
+)
+from coordinator.dialects.protocol import dialect_for
+from coordinator.dialects.reading import content_of, read
+from coordinator.dialects.writing import media_notice
+from coordinator.items.bodies import BYTES_PER_TOKEN, encode_json
+from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind
+
+SHORTEST = 200
+"""Characters of one text."""
+
+_SHORTEST_LIST = 8
+
+
+def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
+    """For a compactor: cut the largest entries down, so that all come to about `tokens`."""
+    share = room = tokens * BYTES_PER_TOKEN
+    for smaller, size in enumerate(sorted(len(entry.body) for entry in entries)):
+        share = room // (len(entries) - smaller)
+        if size > share:
+            break
+        room -= size
+    # The service retains user messages, so a large one would take room from every later piece.
+    return [
+        clip(entry, share // 4 if entry.kind is Kind.USER else share, "too large to compact")
+        if len(entry.body) > share
+        else entry
+        for entry in entries
+    ]
+
+
+def preview(entry: Entry, tokens: int) -> Entry:
+    """For a model. The entry itself if that is no larger."""
+    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN)
+    return shorter if shorter.tokens < entry.tokens else entry
+
+
+def without_media(entry: Entry) -> Entry:
+    """For a model: all of its text, and a notice in place of each picture or file."""
+    return _for_model(entry, sys.maxsize)
+
+
+def media_in(entry: Entry) -> set[str]:
+    """The kinds of media that a notice could stand for."""
+    return {media.kind for media in every(Media, content_of(entry).parts) if media.block}
+
+
+def _for_model(entry: Entry, size: int) -> Entry:
+    where = f"; the whole is history item {entry.id}" if 0 < entry.id < UNSAVED else ""
+    shorter = clip(entry, size, f"to save room{where}")
+    shorter.traits |= SHORTENED
+    return shorter
+
+
+def clip(entry: Entry, size: int, why: str) -> Entry:
+    longest = size
+    while True:
+        content = content_of(entry)
+        _join_blocks(content, why)
+        _clip(read(content.item).parts, max(longest, SHORTEST), why)
+        clipped = changed(entry, content.item)
+        if len(clipped.body) <= size or longest <= SHORTEST:
+            return clipped
+        longest = min(longest * 3 // 4, longest * size // len(clipped.body))
+
+
+def _join_blocks(content: Content, why: str) -> None:
+    """Each run of text and media becomes one text, since many small blocks cannot be clipped."""
+    text_block, spare = dialect_for(content.apis).text_block, list[Part]()
+    for siblings in (content.parts, *(part.parts for part in content.parts)):
+        for is_plain, run in groupby(
+            siblings, lambda p: bool(p.block) and type(p) in (Text, Media)
+        ):
+            first, *rest = members = list(run)
+            if is_plain and first.block is not None:
+                texts = [
+                    media_notice(part, why) if isinstance(part, Media) else part.text
+                    for part in members
+                    if isinstance(part, Text | Media)
+                ]
+                first.block.clear()
+                first.block.update(text_block(content.label, "\n".join(texts)))
+                spare += rest
+    content.remove(spare)
+
+
+def _clip(parts: Sequence[Part], longest: int, why: str) -> None:
+    for part in parts:
+        if isinstance(part, Text) and len(part.text) > longest:
+            half = longest // 2
+            notice = f"[truncated: {len(part.text) - 2 * half:,} characters omitted, {why}]"
+            text = f"{part.text[:half]}\n{notice}\n{part.text[-half:]}"
+            part.put(encode_json({"truncated": text}).decode() if part.is_json else text)
+        elif isinstance(part, Binary) and part.optional and len(part.data) > longest:
+            part.put(None)  # part of it would be no use
+        if not _is_signed(part):
+            _clip(part.parts, longest, why)
+    most = max(_SHORTEST_LIST, longest // 100)
+    for part in parts:
+        if isinstance(part, Other | ToolCall):
+            _cut_lists(part.arguments if isinstance(part, ToolCall) else part.block, most)
+        elif isinstance(part, Bound) and part.slot and not _is_signed(part):
+            _cut_lists(part.slot[0][part.slot[1]], most)
+
+
+def _is_signed(part: Part) -> bool:
+    """It must go back unchanged."""
+    return (
+        isinstance(part, Bound)
+        and part.kind in (Binding.THINKING, Binding.SUMMARY)
+        and (part.block is not None or any(every(Binary, part.parts)))
+    )
+
+
+def _cut_lists(value: Any, most: int) -> None:
+    if isinstance(value, list):
+        del value[most:]
+    if isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            _cut_lists(member, most)

@@ -1,0 +1,73 @@
+"""What goes into compiling a request, and what comes out."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+import msgspec
+
+from coordinator.core.messages import Verdict
+from coordinator.core.spans import Spans
+from coordinator.items.entry import ANY_API, Entry
+from coordinator.requests.sizing import Gauge, Trial
+
+
+class Target(msgspec.Struct, frozen=True, gc=False):
+    """What a request is for, and what it holds besides the window."""
+
+    model: str = ""
+    """With its account: see `accounts.model_key`."""
+    apis: int = ANY_API
+    fixed: int = 0
+    """Our estimate for the instructions and tools."""
+
+
+class WayIn(Enum):
+    TURN = auto()
+    SDK = auto()
+    FOLLOW = auto()
+
+
+class Guess(msgspec.Struct, frozen=True, gc=False):
+    """What a refusal suggests. It binds only the request in hand, until that is answered."""
+
+    trial: Trial | None = None
+    gauge: Gauge | None = None
+    uploads: Spans = ()
+    """The entries that go without their pictures and files."""
+
+
+NO_GUESS = Guess()
+
+
+class Draft(msgspec.Struct, frozen=True, gc=False):
+    """What a request is made from: what the run has, or what its filter made of that."""
+
+    way_in: WayIn
+    entries: Sequence[Entry]
+    verdict: Verdict | None = None
+    """What the model is shown of the run's entries. None if a filter may still follow us."""
+    has_question: bool = True
+    """False if it is only the history, to which the caller will add the user's message."""
+    guess: Guess = NO_GUESS
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    entries: list[Entry]
+    """Valid to send."""
+    revision: int
+    """Of the window that it was made from."""
+    estimate: int
+    """With the instructions and tools."""
+    needed_tokens: int
+    """Its size before any history was left out. Only compaction can make this smaller."""
+    guess: Guess = NO_GUESS
+    previewed: int = 0
+    omitted: int = 0
+    unshortened: int = 0
+    """The estimate before it was shortened."""
+    shortened: bool = False
+    """In order to fit, and not only because the policy asks for previews."""
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.previewed or self.omitted)

@@ -1,0 +1,115 @@
+"""One call to a model, through however many tries it takes. Every way in makes its calls here.
+
+open       the run's entries -> a request that fits
+send       by the way in's adapter: see `adapters.py`
+refused    guess at the cause, and compile another request
+accept     the reply proves the guess, which the run then learns
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+import attrs
+from msgspec.structs import replace
+
+from coordinator.clients.errors import is_unreadable
+from coordinator.clients.overflow import Overflow, may_be_busy, overflow_of
+from coordinator.core import messages as m
+from coordinator.core import spans
+from coordinator.dialects.protocol import ModelReply
+from coordinator.errors import CompactionError
+from coordinator.requests.request import Draft, Guess, Request
+from coordinator.requests.too_large import TooLarge
+from coordinator.runtime.environment import encode
+from coordinator.sending.run import ActiveRun
+
+MOST_TRIES = 12
+"""For all reasons together. Halving a million tokens down to a small context takes nine."""
+MOST_PAID_TRIES = 2
+
+
+@attrs.define
+class ModelCall:
+    run: ActiveRun
+    draft: Draft
+    request: Request
+    """The one to send next, and in the end the one that was answered."""
+    reply: ModelReply = attrs.Factory(ModelReply)
+    _tries: int = 1
+    _paid_tries: int = 0
+
+    @classmethod
+    async def open(cls, run: ActiveRun, draft: Draft) -> Self:
+        return cls(run, draft, await run.prepare(draft))
+
+    async def refused(self, error: BaseException) -> bool:
+        """Whether there is now another request to try."""
+        if is_unreadable(error):
+            return self._go_on_with(await self._rebuilt())
+        overflow = overflow_of(error)
+        return overflow is not None and await self._shrink(overflow, may_be_busy(error))
+
+    async def accept(self, reply: ModelReply) -> bool:
+        """False if the reply filled the context, and there is now a smaller request to try."""
+        self._paid_tries += 1
+        may_repeat = not reply.hosted and self._paid_tries < MOST_PAID_TRIES
+        if reply.ran_out and may_repeat and await self._shrink(Overflow(), busy=False):
+            return False
+        await self.keep(reply)
+        return True
+
+    async def keep(self, reply: ModelReply) -> None:
+        """This is the reply to the request in hand, and the call is over."""
+        self.reply = replace(reply, entries=await encode(reply.items, self.run.engine.limits))
+        self.run.learn(self.request, self.reply)
+
+    def _go_on_with(self, request: Request | None) -> bool:
+        self._tries += 1
+        if request is None or self._tries > MOST_TRIES:
+            return False
+        self.request, self.draft = request, replace(self.draft, guess=request.guess)
+        return True
+
+    async def _rebuilt(self) -> Request | None:
+        run = self.run
+        if not run.cursor.reading.policy.auto_rebuild or self._tries > 1:
+            return None
+        with suppress(CompactionError):  # the service's own refusal says more to the caller
+            await run.report(self.request, self.draft.verdict)
+            await run.engine.jobs.perform(run.session_id, m.REBUILD)
+        await run.read_again()
+        rebuilt = await run.prepare(self.draft)
+        return rebuilt if rebuilt.revision != self.request.revision else None
+
+    async def _shrink(self, overflow: Overflow, busy: bool) -> bool:
+        run, refused, earlier = self.run, self.request, self.draft.guess
+        await run.refresh()
+        guess = await self.guess_from(overflow, busy, blames_uploads=run.cursor.policy().shorten)
+        draft = replace(self.draft, guess=guess)
+        if guess.uploads != earlier.uploads:
+            return self._go_on_with(await run.prepare(draft))
+        if earlier.trial and (await run.compile(draft)).estimate >= refused.estimate:
+            return False  # the turn's own input is too long by itself
+        retry = await run.prepare(draft)
+        return self._go_on_with(retry if retry.estimate < refused.estimate else None)
+
+    async def guess_from(self, overflow: Overflow, busy: bool, blames_uploads: bool) -> Guess:
+        """What to try after the request in hand was too large."""
+        cursor, request, guess = self.run.cursor, self.request, self.request.guess
+        compute = partial(self.run.engine.runtime.compute, request.entries)
+        refusal = TooLarge(
+            request.entries,
+            request.estimate,
+            guess.gauge or cursor.gauge,
+            cursor.run.read,
+            overflow,
+        )
+        known = spans.union(cursor.refused_uploads, guess.uploads)
+        if blames_uploads and (new := spans.minus(await compute(refusal.old_uploads), known)):
+            return replace(guess, uploads=spans.union(guess.uploads, new))
+        again = guess.trial is not None and self._tries > 1
+        trial, gauge = await compute(partial(refusal.trial, again))
+        if busy and cursor.ceiling is not None:
+            trial = replace(trial, lasts=False)
+        return replace(guess, trial=trial, gauge=gauge)

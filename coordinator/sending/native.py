@@ -1,0 +1,80 @@
+"""The adapter for the caller's own `openai` or `anthropic` client."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Literal, Self
+
+import attrs
+
+from coordinator.clients.accounts import model_key
+from coordinator.clients.errors import check_client
+from coordinator.clients.splicing import Encoded, shortcut
+from coordinator.clients.wrappers import is_direct
+from coordinator.dialects.encoding import plain
+from coordinator.dialects.protocol import DIALECTS, Dialect, ModelReply
+from coordinator.errors import InvalidInput
+from coordinator.items.bodies import Item, items_of
+from coordinator.requests.request import Request, Target
+from coordinator.requests.sizing import estimate_of
+from coordinator.runtime.environment import Runtime
+from coordinator.sending.adapters import Adapter
+
+Api = Literal["responses", "chat", "anthropic"]
+
+_OURS = ("input", "messages", "stream", "background", "previous_response_id", "conversation")
+
+
+@attrs.frozen
+class ClientAdapter(Adapter):
+    client: Any
+    dialect: Dialect
+    model: str
+    options: Item
+    runtime: Runtime
+
+    @classmethod
+    def of(
+        cls, client: object, api: Api | None, model: str, options: Item, runtime: Runtime
+    ) -> Self:
+        check_client(client, options, _OURS)
+        spoken = {dialect.name: dialect for dialect in DIALECTS if dialect.serves(client)}
+        if api is not None and api not in spoken:
+            raise InvalidInput(f"api must be {' or '.join(spoken)} for this client, not {api!r}")
+        return cls(
+            client, spoken[api] if api else next(iter(spoken.values())), model, options, runtime
+        )
+
+    @property
+    def target(self) -> Target:
+        fixed = estimate_of(map(self.options.get, self.dialect.fixed_fields))
+        return Target(model_key(self.client, self.model, self.options), self.dialect.bit, fixed)
+
+    async def send(self, request: Request) -> Any:
+        create = await self.runtime.compute(request.entries, partial(self._bound, request))
+        return await create()
+
+    def _bound(self, request: Request) -> Callable[[], Awaitable[Any]]:
+        """The client's method with its arguments. Making those may parse every item."""
+        client, dialect, window = self.client, self.dialect, request.entries
+        resource, options = dialect.resource(client, self.options, window)
+        direct = is_direct(client, resource)
+        items = Encoded(window) if direct and dialect.splices else items_of(window)
+        arguments = options | {"model": self.model, dialect.window_field: items}
+        if direct:
+            resource, arguments = shortcut(client, resource, arguments)
+        return partial(resource.create, **arguments)
+
+    def read(self, response: Any) -> ModelReply:
+        return read_reply(response, self.dialect)[1]
+
+
+def read_reply(response: object, *expected: Dialect) -> tuple[Dialect, ModelReply]:
+    """Its shape says which API it came from."""
+    reply = plain(response)
+    for dialect in (*expected, *DIALECTS) if isinstance(reply, dict) else ():
+        if dialect.is_reply(reply):
+            return dialect, dialect.read_reply(reply)
+    raise InvalidInput(
+        "record takes a response, a chat completion or an Anthropic message; "
+        "for a stream, the final one"
+    )

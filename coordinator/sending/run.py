@@ -1,0 +1,194 @@
+"""A run's side of its session. It owns the run's cursor, and does all the asking and waiting."""
+
+import logging
+from functools import partial
+from typing import Self, TypeVar
+
+import anyio
+import attrs
+from msgspec.structs import replace
+
+from coordinator.compaction.jobs import FIRST_POLL
+from coordinator.core import messages as m
+from coordinator.dialects.protocol import ModelReply
+from coordinator.engine import Engine
+from coordinator.errors import CoordinatorError
+from coordinator.events import RequestShortened, TurnWaited
+from coordinator.items.entry import Entry, narrowed
+from coordinator.requests.compiling import compile_request
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.deletions import refuse_deleted
+from coordinator.requests.request import Draft, Request, Target
+from coordinator.runtime.backoff import doubling
+
+T = TypeVar("T")
+
+logger = logging.getLogger("coordinator")
+
+
+@attrs.define
+class ActiveRun:
+    engine: Engine
+    session_id: str
+    setup: m.Setup
+    _cursor: Cursor
+    _limit: int | None = None
+    _is_first_request: bool = True
+    _gave_up_at: int | None = None
+    """The revision at which a wait timed out. The run does not wait for that window again."""
+    _outdated: bool = False
+    """Its own server-side compaction or a rebuild has replaced its window."""
+
+    @classmethod
+    async def start(cls, engine: Engine, session_id: str, message: m.Begin | m.Resume) -> Self:
+        setup = await engine.tenants.setup(session_id, engine.hooks)
+        reading = await engine.registry.ask(session_id, message, setup)
+        limit = message.limit if isinstance(message, m.Begin) else None
+        run = cls(engine, session_id, setup, Cursor.at(reading), limit)
+        run.aim(run.cursor.target)
+        return run
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._cursor
+
+    def aim(self, target: Target) -> None:
+        """Say what the next request is for."""
+        cursor, model, now = self._cursor, target.model, self.engine.runtime.now()
+        known = [cursor.head.size.ceilings.get(model), self.engine.known_limits.stated_by(model)]
+        if model == cursor.target.model:
+            known.insert(0, cursor.ceiling)
+        ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
+        target = replace(target, apis=narrowed(cursor.target.apis, target.apis))
+        self._cursor = replace(cursor, target=target, ceiling=ceiling)
+
+    def hand_out(self, entries: list[Entry], request: Request | None = None) -> None:
+        """A framework keeps its own copy of the history, and this is what it was given.
+
+        If that is a whole request, it is all that the run has, as under a read limit.
+        """
+        run = self._cursor.run
+        if request is not None:
+            whole = (self._cursor.newer or self._cursor.reading).run.whole
+            run = replace(run, revision=request.revision, whole=whole and not request.is_partial)
+        self._cursor = replace(self._cursor, run=run, held=entries)
+
+    def vouch(self) -> None:
+        """All that this resumed run holds was found in the session."""
+        self._cursor = replace(self._cursor, reading=replace(self._cursor.reading, doubtful=False))
+
+    async def refresh(self) -> None:
+        """Learn of any deletion, on any worker, since the run last heard from its session."""
+        self._cursor = replace(self._cursor, head=await self.ask(m.GetHead()))
+
+    async def prepare(self, draft: Draft) -> Request:
+        """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
+        first, self._is_first_request = self._is_first_request, False
+        request = await self.catch_up(draft) or await self.compile(draft)
+        if self._needs_room(request, first):
+            request = await self._make_room(draft, request, first)
+        refuse_deleted(self._cursor, draft)
+        return request
+
+    async def compile(self, draft: Draft) -> Request:
+        compile = partial(compile_request, self._cursor, draft)
+        return await self.engine.runtime.compute(draft.entries, compile)
+
+    async def catch_up(self, draft: Draft) -> Request | None:
+        """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
+        it. So a run keeps its window until that is about to overflow, or holds a deleted item.
+
+        Returns the request, if it took one to tell that the window can stay.
+        """
+        cursor = self._cursor
+        if not (self._outdated or cursor.holds_deleted):
+            if cursor.revision == cursor.head.log.revision:
+                return None
+            if not self._needs_room(request := await self.compile(draft), first=True):
+                return request
+        await self.read_again()
+        return None
+
+    async def read_again(self) -> None:
+        try:
+            self._cursor = self._cursor.taking_up(await self.ask(m.Begin(self._limit)))
+            self._outdated = False
+        except CoordinatorError:
+            if self._cursor.holds_deleted:  # otherwise the run can go on with what it has
+                raise
+
+    def _needs_room(self, request: Request, first: bool) -> bool:
+        policy, trial = self._cursor.policy(request.guess), request.guess.trial
+        if trial is not None and not trial.folds:
+            return False
+        tokens = request.needed_tokens
+        return tokens > policy.request_tokens or (first and policy.past_wait(tokens))
+
+    async def _make_room(self, draft: Draft, request: Request, first: bool) -> Request:
+        engine, polls = self.engine, doubling(FIRST_POLL)
+        asked_at, began = None, None
+        with anyio.CancelScope() as patience:
+            while self._needs_room(request, first) and not self._cursor.was_cleared:
+                if asked_at != (asked_at := self._cursor.revision):
+                    urgent = self._needs_room(request, first=False)
+                    await self.report(request, draft.verdict if urgent else None, urgent)
+                elif self._gave_up_at == asked_at or not self._is_compacting():
+                    break
+                else:
+                    if began is None:
+                        began = anyio.current_time()
+                        patience.deadline = began + engine.limits.wait_seconds
+                    if not await engine.jobs.hurry(self.session_id):
+                        await anyio.sleep(next(polls))  # another worker has it
+                await self.read_again()
+                if self._cursor.revision != request.revision:
+                    request = await self.compile(draft)
+        if began is not None:
+            waited = anyio.current_time() - began
+            engine.listener.emit(TurnWaited(self.session_id, waited, patience.cancelled_caught))
+        if patience.cancelled_caught:
+            await self.read_again()
+            self._gave_up_at = self._cursor.revision
+            return await self.compile(draft)
+        return request
+
+    def _is_compacting(self) -> bool:
+        lease = self._cursor.head.compaction.lease_left(self.engine.runtime.now())
+        return lease > 0 or self.session_id in self.engine.jobs
+
+    async def report(
+        self, request: Request, verdict: m.Verdict | None, urgent: bool = False
+    ) -> None:
+        """Tell the session now what would otherwise wait for the run's next write."""
+        cursor, trial = self._cursor, request.guess.trial
+        limit = trial.tokens if trial and trial.folds else None
+        await self.ask(m.Judged(cursor.run, verdict, cursor.measure(request), urgent, limit))
+
+    def learn(self, request: Request, reply: ModelReply) -> None:
+        """The model took the request, so whatever was guessed for it is now known."""
+        engine, trial = self.engine, request.guess.trial
+        until = engine.runtime.now() + engine.limits.relearn_seconds
+        self._cursor = cursor = self._cursor.learning(request, reply, until)
+        engine.known_limits.forget_postponed(self.session_id)
+        # A guess may be due to what one session holds, so only a stated limit serves others.
+        if trial and trial.stated and cursor.ceiling:
+            engine.known_limits.share(cursor.target.model, cursor.ceiling)
+        if request.shortened:
+            counts = (request.previewed, request.omitted, request.unshortened, request.estimate)
+            engine.listener.emit(RequestShortened(self.session_id, *counts))
+            if not cursor.head.size.shortened:
+                logger.warning(
+                    "a request of session %r did not fit, and compaction could not help in time; "
+                    "%d items were previewed and %d left out, and the transcript keeps them whole",
+                    *(self.session_id, request.previewed, request.omitted),
+                )
+
+    async def write(self, message: m.Opened | m.Added | m.Answered) -> m.Recorded:
+        recorded = await self.ask(message)
+        summary = message.summary if isinstance(message, m.Answered) else None
+        self._cursor = self._cursor.after(recorded, summary)
+        self._outdated = self._outdated or recorded.checkpointed
+        return recorded
+
+    async def ask(self, message: m.Message[T]) -> T:
+        return await self.engine.registry.ask(self.session_id, message, self.setup)
