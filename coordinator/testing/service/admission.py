@@ -7,13 +7,15 @@ import attrs
 import msgspec
 
 from . import chat_rules, messages_rules
+from .gateway import check_gateway
 from .ids import Ids, Recent
 from .items import text_of
 from .pairing import OUTPUT_OF_CALL, check_unique_calls
+from .quirks import Quirks, check_quirks, too_long
 from .rules import check_compactable, check_items, check_order
 from .summaries import check_encrypted_content, since_last_summary
 from .tokens import text_tokens, window_tokens
-from .wire import Api, Endpoint, Json, Quirks, Rejection
+from .wire import Api, Endpoint, Json, Rejection
 
 _PARAMETER_TYPES: dict[str, Any] = {
     "model": str,
@@ -28,12 +30,6 @@ _PARAMETER_TYPES: dict[str, Any] = {
     "stream_options": Json,
 }
 _ANTHROPIC_TYPES = _PARAMETER_TYPES | {"context_management": Json, "compaction": Json}
-_TOO_LONG = {
-    "responses": "The input of {tokens} tokens exceeds the context window of {limit}.",
-    "chat": "This model's maximum context length is {limit} tokens. However, your messages "
-    "resulted in {tokens} tokens.",
-    "anthropic": "prompt is too long: {tokens} tokens > {limit} maximum",
-}
 
 
 @attrs.frozen
@@ -94,6 +90,8 @@ def admit(
     if api == "chat":
         window = body["messages"]
         chat_rules.check_conversation(window, quirks)
+        if quirks.claude_gateway:
+            check_gateway(body, account)
     elif api == "anthropic":
         messages_rules.check_request(body, betas, account)
         window = since_last_summary(body["messages"])
@@ -111,12 +109,14 @@ def admit(
         for item in window:
             if item.get("type") in ("compaction", "reasoning"):
                 check_encrypted_content(item, account)
+    check_quirks(api, window, quirks)
 
     instructions = {"role": "system", "content": body.get("instructions") or body.get("system")}
-    tokens = window_tokens(window) + text_tokens(text_of(instructions))
+    tokens = round(
+        (window_tokens(window) + text_tokens(text_of(instructions))) * quirks.token_scale
+    )
     if context_tokens is not None and tokens > context_tokens:
-        message = _TOO_LONG[api].format(tokens=tokens, limit=context_tokens)
-        raise Rejection(400, "context_length_exceeded", message)
+        raise too_long(api, tokens, context_tokens, quirks)
     return Request(raw, body, account, previous, window, tokens, context_tokens, inline_records)
 
 

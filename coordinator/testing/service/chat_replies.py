@@ -6,6 +6,7 @@ import msgspec
 
 from .admission import Request
 from .faults import Fault
+from .gateway import thinking_block
 from .ids import Ids
 from .items import THOUGHT, kind_of, text_of
 from .replies import CREATED_AT, billed_tokens
@@ -13,7 +14,9 @@ from .streaming import deltas
 from .wire import Json
 
 
-def completion(request: Request, output: list[Json], ids: Ids, fault: Fault | None) -> Json:
+def completion(
+    request: Request, output: list[Json], ids: Ids, fault: Fault | None, gateway: bool
+) -> Json:
     message: Json = {"role": "assistant", "content": None, "refusal": None}
     for item in output:
         kind = kind_of(item)
@@ -21,6 +24,9 @@ def completion(request: Request, output: list[Json], ids: Ids, fault: Fault | No
             message["content"] = (message["content"] or "") + text_of(item)
         elif kind == "reasoning":
             message["reasoning_content"] = THOUGHT
+            if gateway:
+                block = thinking_block(request.body, ids.unique(), request.account)
+                message["thinking_blocks"] = [block]
         elif kind == "function_call":
             function = {"name": item["name"], "arguments": item["arguments"]}
             call_id = item["call_id"] if "call_id" in item else ids.new("call")
@@ -69,6 +75,8 @@ def event_stream(reply: Json, body: Json) -> bytes:
 
 def _deltas(message: Json) -> Iterator[Json]:
     yield {"role": "assistant", "content": None if message["content"] is None else ""}
+    if "thinking_blocks" in message:
+        yield {"thinking_blocks": message["thinking_blocks"]}
     for field in ("reasoning_content", "content"):
         for text in deltas(message.get(field) or ""):
             yield {field: text}

@@ -6,7 +6,8 @@ import msgspec
 
 from .items import INSTRUCTION_ROLES, ItemLike, as_dicts, parts_of, text_of
 from .pairing import check_unique_calls
-from .wire import Json, Quirks, Rejection
+from .quirks import Quirks, check_quirks
+from .wire import Json, Rejection
 
 _ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool", "function")
 _PARTS = ("text", "refusal", "image_url", "input_audio", "file", "thinking")
@@ -14,15 +15,17 @@ _PARTS = ("text", "refusal", "image_url", "input_audio", "file", "thinking")
 
 def check_chat(messages: Iterable[ItemLike], *, alternating_roles: bool = False) -> None:
     """Raise `Rejection` if Chat Completions would refuse these messages on their structure."""
-    check_conversation(as_dicts(messages), Quirks(alternating_roles=alternating_roles))
+    window, quirks = as_dicts(messages), Quirks(alternating_roles=alternating_roles)
+    check_conversation(window, quirks)
+    check_quirks("chat", window, quirks)
 
 
 def check_conversation(messages: list[Json], quirks: Quirks) -> None:
     for index, message in enumerate(messages):
         _check_message(message, index)
     _check_pairs(messages)
-    if quirks.alternating_roles:
-        _check_alternation(messages)
+    if quirks.max_call_id_length is not None:
+        _check_id_lengths(messages, quirks.max_call_id_length)
     if quirks.unique_call_ids:
         check_unique_calls(call["id"] for m in messages for call in m.get("tool_calls") or ())
     if quirks.needs_reasoning_content:
@@ -66,6 +69,8 @@ def _check_message(message: Json, index: int) -> None:
     if isinstance(content, list):
         if sum(part.get("type") in _PARTS for part in parts_of(message)) < len(content):
             raise _invalid(index, "content", f"each part's type must be one of {_PARTS}")
+        if role != "user" and any(part["type"] == "image_url" for part in content):
+            raise _invalid(index, "content", "image URLs are only allowed for the role 'user'")
     elif not isinstance(content, str) and not (
         content is None
         and any(map(message.get, ("tool_calls", "function_call", "refusal", "audio")))
@@ -97,14 +102,13 @@ def _check_pairs(messages: list[Json]) -> None:
             waiting = [call["id"] for call in message.get("tool_calls") or ()]
 
 
-def _check_alternation(messages: list[Json]) -> None:
-    """As Mistral's template does: one system message may lead, and tool rounds do not count."""
-    roles = [m["role"] for m in messages if m["role"] != "tool" and not m.get("tool_calls")]
-    if roles and roles[0] in INSTRUCTION_ROLES:
-        del roles[0]
-    if any(role != ("user", "assistant")[at % 2] for at, role in enumerate(roles)):
-        said = "Conversation roles must alternate user/assistant/user/assistant."
-        raise Rejection(400, "roles_must_alternate", said)
+def _check_id_lengths(messages: list[Json], most: int) -> None:
+    for index, message in enumerate(messages):
+        for at, call in enumerate(message.get("tool_calls") or ()):
+            if len(call["id"]) > most:
+                param = f"messages[{index}].tool_calls[{at}].id"
+                said = f"Invalid '{param}': string too long. Expected a maximum length of {most}."
+                raise Rejection(400, "string_above_max_length", said, param=param)
 
 
 def _check_reasoning(messages: list[Json]) -> None:

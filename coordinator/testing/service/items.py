@@ -1,6 +1,6 @@
 """Building items and reading their text."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import msgspec
@@ -69,6 +69,15 @@ def parts_of(item: Json) -> list[Json]:
     if isinstance(value, list):
         return [part for part in value if isinstance(part, dict)]
     return [value] if isinstance(value, dict) else []
+
+
+def all_parts(items: Iterable[Json]) -> Iterator[Json]:
+    """In order, with those inside tool results and documents."""
+    for item in items:
+        for part in parts_of(item):
+            yield part
+            source = part.get("source")
+            yield from all_parts([source if isinstance(source, dict) else part])
 
 
 def blocks_of(message: Json) -> list[Json]:

@@ -150,6 +150,11 @@ def _events(reply: Json) -> Iterator[Event]:
 def _in_steps(block: Json) -> tuple[Json, list[Json]]:
     """The fields that a block starts without, and the deltas that fill them in."""
     match block:
+        case {"type": "text", "text": text, "citations": [*cited]}:
+            return {"text": "", "citations": []}, [
+                *({"type": "citations_delta", "citation": citation} for citation in cited),
+                *({"type": "text_delta", "text": part} for part in deltas(text)),
+            ]
         case {"type": "text", "text": text}:
             return {"text": ""}, [{"type": "text_delta", "text": part} for part in deltas(text)]
         case {"type": "thinking", "thinking": text, "signature": signature}:

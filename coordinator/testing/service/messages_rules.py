@@ -1,9 +1,10 @@
 """What makes an Anthropic Messages request acceptable."""
 
+import re
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
-from .items import ItemLike, as_dicts, blocks_of, parts_of
+from .items import ItemLike, all_parts, as_dicts, blocks_of, parts_of
 from .signatures import THINKING_BLOCKS, check_signatures, read_prefix
 from .wire import Json, Rejection
 
@@ -22,6 +23,8 @@ _REQUIRED = {
 }
 _ONLY_FOR = {"tool_result": "user", **dict.fromkeys(("tool_use", *THINKING_BLOCKS), "assistant")}
 _OTHER_APIS_PARTS = ("input_text", "output_text", "input_image", "image_url")
+_CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
+_CITED_BY = {"document": "document_index", "search_result": "search_result_index"}
 
 
 def check_messages(messages: Iterable[ItemLike]) -> None:
@@ -36,10 +39,12 @@ def check_messages(messages: Iterable[ItemLike]) -> None:
         (role, [block for message in run for block in blocks_of(message)])
         for role, run in groupby(window, key=lambda message: message["role"])
     ]
+    _check_system_messages(window)
+    _check_citations(window)
     _check_client_tools(turns)
     _check_server_tools(turns)
     _check_compaction_blocks(_blocks(window))
-    _check_cache_markers(_blocks(window))
+    check_cache_markers({"messages": window})
 
 
 def check_request(body: Json, betas: Collection[str], account: str) -> None:
@@ -47,9 +52,27 @@ def check_request(body: Json, betas: Collection[str], account: str) -> None:
     if not isinstance(body.get("max_tokens"), int):
         raise Rejection(400, "missing_required_parameter", "max_tokens: Field required")
     check_messages(messages)
-    system = parts_of({"content": body.get("system")})
-    _check_cache_markers([body, *system, *(body.get("tools") or ()), *_blocks(messages)])
+    check_cache_markers(body)
     _check_compaction_request(body, betas)
+    check_thinking(body, account)
+
+
+def check_cache_markers(body: Json) -> None:
+    """They are read in this order: tools, system, messages, and then the request's own."""
+    blocks = all_parts([{"content": body.get("system")}, *body["messages"]])
+    holders = [*(body.get("tools") or ()), *blocks, body]
+    markers = [holder["cache_control"] for holder in holders if holder.get("cache_control")]
+    if (found := len(markers)) > MAX_CACHE_MARKERS:
+        said = f"A maximum of {MAX_CACHE_MARKERS} blocks may have cache_control. Found {found}."
+        raise Rejection(400, "too_many_cache_markers", said)
+    lasting = [isinstance(marker, dict) and marker.get("ttl") == "1h" for marker in markers]
+    if lasting != sorted(lasting, reverse=True):
+        said = "A ttl='1h' cache_control block must not come after a ttl='5m' one."
+        raise Rejection(400, "cache_ttl_order", said)
+
+
+def check_thinking(body: Json, account: str) -> None:
+    messages = body["messages"]
     check_signatures(messages, account)
     match body.get("thinking"):
         case {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}:
@@ -90,6 +113,53 @@ def _check_message(message: Json, index: int, last: bool) -> None:
                 raise _invalid(index, f"a `{kind}` block needs a non-empty `{field}`")
         if kind == "tool_use" and not isinstance(block.get("input"), dict):
             raise _invalid(index, "a `tool_use` block's input must be an object")
+        if kind == "tool_use" and not _CALL_ID.fullmatch(block["id"]):
+            raise _invalid(index, f"tool_use.id: String should match '^{_CALL_ID.pattern}$'")
+        if kind == "tool_result" and block.get("is_error") and not block.get("content"):
+            raise _invalid(index, "a `tool_result` cannot be empty if `is_error` is true")
+    blocks = blocks_of(message) if content else []
+    for part in all_parts([{"content": blocks}]):
+        if part.get("type") == "text" and not str(part.get("text") or "").strip():
+            raise _invalid(index, "text content blocks must contain non-whitespace text")
+    if blocks and blocks[-1]["type"] == "thinking":
+        raise _invalid(index, "the final block in an assistant message cannot be `thinking`")
+
+
+def _check_system_messages(window: list[Json]) -> None:
+    """Several in a row count as one. One that only sets `output_config` may stand anywhere."""
+    placed = [
+        (index, message)
+        for index, message in enumerate(window)
+        if message["content"] or not message.get("output_config")
+    ]
+    for at, (index, message) in enumerate(placed):
+        if message["role"] != "system":
+            continue
+        if not message["content"]:
+            raise _invalid(index, "content must not be empty")
+        before = placed[at - 1][1]
+        if before["role"] == "assistant" and not _ends_in_server_result(before):
+            raise _invalid(index, "role 'system' must follow a 'user' message")
+        if any(after["role"] == "user" for _, after in placed[at + 1 : at + 2]):
+            raise _invalid(
+                index, "role 'system' must precede an 'assistant' message or end the array"
+            )
+
+
+def _ends_in_server_result(message: Json) -> bool:
+    return any(block["type"].endswith("_tool_result") for block in blocks_of(message)[-1:])
+
+
+def _check_citations(window: list[Json]) -> None:
+    """A citation counts the request's documents, or its search results, from the first."""
+    parts = list(all_parts(window))
+    for kind, field in _CITED_BY.items():
+        count = sum(part.get("type") == kind for part in parts)
+        for part in parts:
+            for citation in part.get("citations") or () if part.get("type") == "text" else ():
+                if citation.get(field, -1) >= count:
+                    said = f"citations: Invalid {field} {citation[field]}: there are {count}."
+                    raise Rejection(400, "invalid_citation", said)
 
 
 def _check_client_tools(turns: list[tuple[str, list[Json]]]) -> None:
@@ -158,14 +228,6 @@ def _check_compaction_request(body: Json, betas: Collection[str]) -> None:
     for used, beta in ((signed, ON_DEMAND_BETA), (by_threshold, THRESHOLD_BETA)):
         if used and beta not in betas:
             raise Rejection(400, "missing_beta", f"This needs `anthropic-beta: {beta}`.")
-
-
-def _check_cache_markers(holders: list[Json]) -> None:
-    nested = [part for holder in holders for part in parts_of(holder)]
-    found = sum(bool(holder.get("cache_control")) for holder in (*holders, *nested))
-    if found > MAX_CACHE_MARKERS:
-        said = f"A maximum of {MAX_CACHE_MARKERS} blocks may have cache_control. Found {found}."
-        raise Rejection(400, "too_many_cache_markers", said)
 
 
 def _invalid(index: int, why: str) -> Rejection:

@@ -1,12 +1,13 @@
 """Which API a request speaks, what it is for, and how its reply travels."""
 
+import re
 from collections.abc import Collection
 
 import msgspec
 
 from . import chat_replies, messages_replies, streaming
 from .chat_rules import asks_for_summary
-from .wire import Api, Endpoint, Json, Reply
+from .wire import Api, Endpoint, Json, Rejection, Reply
 
 _PATHS: dict[str, Api] = {
     "/responses": "responses",
@@ -17,6 +18,8 @@ _PATHS: dict[str, Api] = {
     "/v1/messages": "anthropic",
 }
 _ROUTES = {root + path: api for path, api in _PATHS.items() for root in ("/v1", "/openai/v1")}
+_OPENING_EVENTS = {"responses": 2, "chat": 0, "anthropic": 0}
+_TEXT_DELTA = re.compile(rb'text[._]delta|"delta":\{"content"')
 
 
 def route(path: str) -> Api | None:
@@ -41,3 +44,18 @@ def encode(api: Api, reply: Json, body: Json) -> Reply:
     else:
         events = streaming.event_stream(reply)
     return Reply(200, events, "text/event-stream")
+
+
+def failed_stream(api: Api, begun: Reply, rejection: Rejection) -> Reply:
+    """The stream's opening, or all up to its first text, and then the error as an event."""
+    events = begun.body.split(b"\n\n")
+    if rejection.after_output:
+        shown = 1 + next(at for at, event in enumerate(events) if _TEXT_DELTA.search(event))
+    else:
+        shown = _OPENING_EVENTS[api]
+    error = msgspec.json.decode(rejection.reply(api).body)
+    if api == "chat":
+        last = b"data: %b" % msgspec.json.encode(error)
+    else:
+        last = b"event: error\ndata: %b" % msgspec.json.encode({"type": "error", **error})
+    return Reply(200, b"\n\n".join([*events[:shown], last, b""]), "text/event-stream")

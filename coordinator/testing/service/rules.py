@@ -9,7 +9,7 @@ from .pairing import CALL_OF_OUTPUT, check_pairs, names_call_in_id
 from .wire import Json, Rejection
 
 MAX_ITEMS = 131_072
-MAX_CHARACTERS = {"output": 10_485_760, "arguments": 1_048_576}
+MAX_CHARACTERS = {"output": 10_485_760, "arguments": 1_048_576, "call_id": 64}
 
 _ROLES = ("user", "assistant", "system", "developer")
 _STRING_FIELDS = frozenset(
@@ -94,10 +94,9 @@ def check_compactable(window: list[Json], tools: list[Json]) -> None:
 
 def _check_fields(item: Json, index: int) -> None:
     for field, value in item.items():
-        if field in _STRING_FIELDS:
-            if value is not None and not isinstance(value, str):
-                raise Rejection(400, "invalid_type", f"'input[{index}].{field}' must be a string.")
-        elif field in MAX_CHARACTERS:
+        if field in _STRING_FIELDS and not isinstance(value, str | None):
+            raise Rejection(400, "invalid_type", f"'input[{index}].{field}' must be a string.")
+        if field in MAX_CHARACTERS:
             if isinstance(value, str) and len(value) > MAX_CHARACTERS[field]:
                 raise _too_long(index, field)
         elif field in _OUTPUT_ONLY_FIELDS or field.startswith("_agents_"):

@@ -7,10 +7,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, get_args
 
 import anyio
+import attrs
 import msgspec
 from openai import AsyncOpenAI
 
-from . import chat_replies, in_process, items, messages_replies, replies, server
+from . import chat_replies, in_process, items, messages_replies, models, replies, server
 from .admission import Request, StoredResponse, admit, parse
 from .faults import (
     IMPOSSIBLE,
@@ -24,9 +25,11 @@ from .faults import (
 )
 from .ids import Ids, Recent
 from .items import ItemLike
-from .routes import encode, endpoint_of, route
+from .quirks import Quirks
+from .routes import encode, endpoint_of, failed_stream, route
+from .sharing import SharedContext
 from .summaries import chat_summary
-from .wire import Api, Endpoint, Json, Quirks, Rejection, Reply
+from .wire import Api, Endpoint, Json, Rejection, Reply
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -43,8 +46,9 @@ class SimulatedService:
 
     An endpoint is named for what a request is for, on any API: "create" for a reply in a
     conversation, "compact" for the provider's own compaction, and "chat" for a summary that is
-    asked of a chat model. The `compact_` options govern the last two. Every option but `seed`
-    and `history` is also an attribute that a test may change.
+    asked of a chat model. The `compact_` options govern the last two. A look-up of a model's
+    context goes to "models", and is in none of the counts. Every option but `seed` and `history`
+    is also an attribute that a test may change.
 
     Args:
         seed: Decides ids, latencies and random faults. Different seeds never share an id.
@@ -58,11 +62,24 @@ class SimulatedService:
         reasoning: Whether default replies start with a reasoning item.
         model: Given a create request's body, returns the output items. Scripts come first.
         account: Encrypted content is valid only under the account that it was made for.
-        alternating_roles: Whether Chat Completions demands that user and assistant alternate.
+        alternating_roles: Whether OpenAI's APIs demand that user and assistant alternate.
         unique_call_ids: Whether a call id that two turns share is refused.
         needs_reasoning_content: Whether the current turn's Chat calls must carry that field.
         complete_items: Whether a Responses item needs every field that the client's types
             require. Its id is needed either way.
+        max_call_id_length: Of a Chat call's id. OpenAI allows 40 or 64, by model.
+        max_images: In one request. Zero is a text-only model.
+        llama_cpp: Whether refusals have llama.cpp's form, which is a 500 for a template's or a
+            parser's error, and whether the arguments of old calls must be JSON.
+        claude_gateway: Whether Chat Completions leads to Claude, as through LiteLLM. Reasoning
+            comes as signed `thinking_blocks`, and cache markers are counted.
+        overflow_in_reply: Whether an overflow is an error inside a 200, with no code or counts.
+        token_scale: Multiplies the input's tokens, as for text that is denser than English.
+        shared_context: Whether the requests in flight share `context_tokens`. One that overfills
+            it ends them all, held or not, and a stream among them has shown some text by then.
+        reports_limit: Whose routes state the context of the model "m", and that of "s" for
+            summaries. Without it they answer 404.
+        refuse: Given the body of a request that broke no other rule, may return a `Rejection`.
         summary_models: Chat and Messages requests to these models always get a summary. Others
             do if they hold just a system prompt and a record of JSON items, one a line.
         inline_records: Whether even a large summary holds its whole record, so that
@@ -93,6 +110,15 @@ class SimulatedService:
         unique_call_ids: bool = False,
         needs_reasoning_content: bool = False,
         complete_items: bool = False,
+        max_call_id_length: int | None = None,
+        max_images: int | None = None,
+        llama_cpp: bool = False,
+        claude_gateway: bool = False,
+        overflow_in_reply: bool = False,
+        token_scale: float = 1,
+        shared_context: bool = False,
+        reports_limit: models.Reporter | None = None,
+        refuse: Callable[[Json], Rejection | None] | None = None,
         summary_models: Collection[str] = (),
         inline_records: bool = False,
         history: int = 10_000,
@@ -114,6 +140,15 @@ class SimulatedService:
         self.unique_call_ids = unique_call_ids
         self.needs_reasoning_content = needs_reasoning_content
         self.complete_items = complete_items
+        self.max_call_id_length = max_call_id_length
+        self.max_images = max_images
+        self.llama_cpp = llama_cpp
+        self.claude_gateway = claude_gateway
+        self.overflow_in_reply = overflow_in_reply
+        self.token_scale = token_scale
+        self.shared_context = shared_context
+        self.reports_limit = reports_limit
+        self.refuse = refuse
         self.summary_models = summary_models
         self.inline_records = inline_records
 
@@ -126,6 +161,7 @@ class SimulatedService:
         self._ids = Ids(seed, history)
         self._stored: Recent[StoredResponse] = Recent(history)
         self._scripts: deque[list[Json]] = deque()
+        self._shared = SharedContext()
         self._lanes = {endpoint: Lane(deque(maxlen=history)) for endpoint in get_args(Endpoint)}
 
     def client(self, **openai_options: Any) -> AsyncOpenAI:
@@ -176,6 +212,8 @@ class SimulatedService:
     async def _handle(
         self, method: str, path: str, headers: Mapping[str, str], raw: bytes
     ) -> Reply | None:
+        if models.is_lookup(method, path):
+            return await self._look_up(path)
         api = route(path)
         if api is None or method != "POST":
             unknown = Rejection(404, "unknown_url", f"No route for {method} {path}.")
@@ -193,17 +231,32 @@ class SimulatedService:
         try:
             # Judged on arrival, so that neither a fault nor a cancellation can hide a broken rule.
             request = self._admit(api, endpoint, headers, raw, body)
-            return await self._answer(api, endpoint, lane, request)
+            if isinstance(request, Reply):
+                await self._wait(endpoint, lane)
+                return request
+            capacity = self.context_tokens if self.shared_context else None
+            with self._shared.occupy(request.tokens, capacity):
+                return await self._answer(api, endpoint, lane, request)
+            full = Rejection(
+                500, "context_full", "Context size has been exceeded.", after_output=True
+            )
+            return self._refuse(api, full, body)
         finally:
             lane.in_flight -= 1
 
-    async def _answer(
-        self, api: Api, endpoint: Endpoint, lane: Lane, request: Request | Reply
-    ) -> Reply | None:
-        if isinstance(request, Reply):
-            await self._wait(endpoint, lane)
-            return request
+    async def _look_up(self, path: str) -> Reply | None:
+        lane = self._lanes["models"]
+        lane.log.append(msgspec.json.encode({"path": path}))
+        if lane.gates:
+            await lane.gates.popleft()._pass_through()
+        if (planned := lane.take_fault()) and planned.fault not in SPOILS_REPLY:
+            return await failed_reply("responses", planned.fault, planned.retry_after)
+        limits = {"s": self._limit("chat"), "m": self._limit("create")}
+        return models.describe(path, self.reports_limit, limits)
 
+    async def _answer(
+        self, api: Api, endpoint: Endpoint, lane: Lane, request: Request
+    ) -> Reply | None:
         planned = lane.take_fault() or self._random_fault(endpoint)
         script = self._take_script(endpoint, planned)
         if await self._wait(endpoint, lane):
@@ -226,13 +279,10 @@ class SimulatedService:
     def _admit(
         self, api: Api, endpoint: Endpoint, headers: Mapping[str, str], raw: bytes, body: Json
     ) -> Request | Reply:
-        limit = self.context_tokens
-        if endpoint != "create" and self.compact_context_tokens is not None:
-            limit = self.compact_context_tokens
         try:
             if self.max_body_bytes is not None and len(raw) > self.max_body_bytes:
                 raise Rejection(413, "request_too_large", f"The body has {len(raw)} bytes.")
-            return admit(
+            request = admit(
                 api,
                 endpoint,
                 raw,
@@ -240,23 +290,31 @@ class SimulatedService:
                 account=self.account,
                 ids=self._ids,
                 stored=self._stored,
-                context_tokens=limit,
+                context_tokens=self._limit(endpoint),
                 betas=headers.get("anthropic-beta", "").replace(",", " ").split(),
-                quirks=Quirks(
-                    self.alternating_roles,
-                    self.unique_call_ids,
-                    self.needs_reasoning_content,
-                    self.complete_items,
-                ),
+                quirks=Quirks(*(getattr(self, field.name) for field in attrs.fields(Quirks))),
                 inline_records=self.inline_records,
             )
         except Rejection as rejection:
-            return self._refuse(api, rejection)
+            return self._refuse(api, rejection, body)
+        chosen = self.refuse(body) if self.refuse else None
+        return request if chosen is None else self._refuse(api, chosen, body)
 
-    def _refuse(self, api: Api, rejection: Rejection) -> Reply:
+    def _limit(self, endpoint: Endpoint) -> int | None:
+        if endpoint == "create" or self.compact_context_tokens is None:
+            return self.context_tokens
+        return self.compact_context_tokens
+
+    def _refuse(self, api: Api, rejection: Rejection, body: Json | None = None) -> Reply:
         # The traceback would keep the whole request alive.
         self.rejections.append(rejection.with_traceback(None))
         del self.rejections[:-_MAX_REJECTIONS]
+        if body and body.get("stream") and (rejection.status == 200 or rejection.after_output):
+            unread = Request(
+                b"", {**body, "store": False}, self.account, None, [{}], 0, None, False
+            )
+            begun = self._reply(api, "create", unread, [items.message("To begin with")], None)
+            return failed_stream(api, encode(api, begun, body), rejection)
         return rejection.reply(api)
 
     async def _wait(self, endpoint: Endpoint, lane: Lane) -> bool:
@@ -309,7 +367,7 @@ class SimulatedService:
             return replies.compacted_response(request, self.retain, self._ids, fault)
         output = self._output(endpoint, request, fault) if script is None else script
         if api == "chat":
-            return chat_replies.completion(request, output, self._ids, fault)
+            return chat_replies.completion(request, output, self._ids, fault, self.claude_gateway)
         if api == "anthropic":
             return messages_replies.message(request, output, self._ids, fault)
         reply = replies.response(request, output, self._ids, fault)

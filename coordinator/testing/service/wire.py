@@ -8,18 +8,9 @@ import msgspec
 
 Json = dict[str, Any]
 Api = Literal["responses", "chat", "anthropic"]
-Endpoint = Literal["create", "compact", "chat"]
-"""What a request is for, on any API: a reply, the provider's own compaction, or a summary."""
-
-
-@attrs.frozen
-class Quirks:
-    """Rules that only some servers have, or only some tests want."""
-
-    alternating_roles: bool = False
-    unique_call_ids: bool = False
-    needs_reasoning_content: bool = False
-    complete_items: bool = False
+Endpoint = Literal["create", "compact", "chat", "models"]
+"""What a request is for, on any API: a reply, the provider's own compaction, a summary, or
+facts about a model."""
 
 
 @attrs.frozen
@@ -40,11 +31,23 @@ class Reply:
 Handler = Callable[[str, str, Mapping[str, str], bytes], Awaitable[Reply | None]]
 
 
-_ANTHROPIC_ERRORS = {404: "not_found_error", 429: "rate_limit_error", 500: "api_error"}
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+}
 
 
 def error_reply(
-    api: Api, status: int, code: str, message: str, retry_after: float | None = None
+    api: Api,
+    status: int,
+    code: str,
+    message: str,
+    retry_after: float | None = None,
+    param: str | None = None,
 ) -> Reply:
     body: Json
     if api == "anthropic":
@@ -52,24 +55,38 @@ def error_reply(
         body = {"type": "error", "error": {"type": kind, "message": message}}
     else:
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
     return Reply(status, msgspec.json.encode(body), retry_after=retry_after)
 
 
 class Rejection(Exception):
-    """A request broke one of the service's rules."""
+    """A request broke one of the service's rules.
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    With the status 200, the error is all that the reply or its stream holds. With `after_output`,
+    a stream shows some text first.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        after_output: bool = False,
+    ) -> None:
         super().__init__(status, code, message)
         self.status = status
         self.code = code
         self.message = message
+        self.param = param
+        self.after_output = after_output
 
     def __str__(self) -> str:
         return f"{self.status} {self.code}: {self.message}"
 
     def reply(self, api: Api) -> Reply:
-        if self.status == 413:
+        if self.code == "request_too_large":
             # A proxy in front of the real service refuses these, and it does not speak JSON.
             return Reply(413, b"<html><h1>413 Request Entity Too Large</h1></html>", "text/html")
-        return error_reply(api, self.status, self.code, self.message)
+        return error_reply(api, self.status, self.code, self.message, param=self.param)
