@@ -12,7 +12,7 @@ import pytest
 
 from coordinator import Coordinator, Policy, Summary
 from tests.support import assistant, user
-from tests.support.conversations import APIS, RECORDED, TRAITS, recorded, words, writer
+from tests.support.conversations import APIS, RECORDED, recorded, words, writer
 from tests.support.stub import Stub
 from tests.support.validity import FIELD, blocks, problems, unmarked
 
@@ -22,16 +22,6 @@ SEEDS = range(int(os.environ.get("COORDINATOR_SEEDS", 5)))
 """Few, to be quick. After a change to how requests are made, run with 50 or more."""
 SMALL = 5_000
 """A context that most drawn conversations outgrow, and that any turn's own input fits."""
-
-NOT_YET = {
-    "responses": {"input of several messages", "cut arguments"},
-    "chat": {"input of several messages", "cut arguments", "cache markers"},
-    "anthropic": {
-        *("input of several messages", "blank text", "cache markers in results"),
-        *("citations", "system messages"),
-    },
-}
-"""The library does not yet keep these properties for conversations with these traits."""
 
 each_api = pytest.mark.parametrize("api", APIS)
 
@@ -71,11 +61,11 @@ def naming(case):
         raise
 
 
-def drawn(api, seeds=SEEDS, without=()):
+def drawn(api, seeds=SEEDS):
     """A stub for each seed. They share a client, which is slow to make."""
     stub = Stub(api, None)
     for seed in seeds:
-        stub.writer, stub.requests = writer(api, seed, TRAITS - {*NOT_YET[api], *without}), []
+        stub.writer, stub.requests = writer(api, seed), []
         yield str(seed), stub
 
 
@@ -244,9 +234,8 @@ def redacting(items, secrets):
 @pytest.mark.parametrize("conceal", [hiding, redacting])
 async def test_what_a_filter_kept_from_the_model_reaches_no_compactor(api, conceal):
     compactor = Listing()
-    not_yet = ["repeated items", *["reasoning"] * (api == "anthropic" and conceal is redacting)]
     async with open_host(compactor) as host:
-        for name, stub in drawn(api, without=not_yet):
+        for name, stub in drawn(api):
             session, write, secrets = host.session(name), stub.writer, set()
             compactor.given.clear()
             for number in range(3):
@@ -262,6 +251,42 @@ async def test_what_a_filter_kept_from_the_model_reaches_no_compactor(api, conce
                 assert not words(compactor.given) & secrets
                 await stub.respond(session, write.question())
                 assert problems(api, stub.body) == []
+
+
+STORED_TWICE = {"type": "message", "id": "msg_1", **assistant("w1x")}
+THOUGHT = {"type": "thinking", "thinking": "w1x", "signature": "opaque"}
+
+
+@pytest.mark.parametrize(
+    ("api", "said", "conceal"),
+    [
+        ("responses", [STORED_TWICE, STORED_TWICE], hiding),
+        ("responses", [STORED_TWICE, STORED_TWICE], redacting),
+        ("anthropic", [assistant([THOUGHT, {"type": "text", "text": "a"}])], redacting),
+    ],
+    ids=["a hidden twin", "a redacted twin", "redacted thinking"],
+)
+async def test_rare_things_that_a_filter_kept_back_reach_no_compactor(api, said, conceal):
+    compactor, stub = Listing(), Stub(api, writer(api, 0, ()))
+    async with open_host(compactor) as host:
+        session = host.session("s")
+        await session.add_items([user("q"), *said])
+        async with session.turn("And now?") as turn:
+            sent = conceal(turn.input, {"w1x"})
+            await turn.record(stub.send(sent), sent=sent)
+        await session.compact()
+    assert "w0x" in words(compactor.given)
+    assert "w1x" not in words(compactor.given)
+
+
+async def test_a_late_result_goes_ahead_of_text_that_came_with_an_earlier_one():
+    stub = Stub("anthropic", writer("anthropic", 0, ()))
+    first, second = ({"type": "tool_result", "tool_use_id": id, "content": "ok"} for id in "ab")
+    results = [user([first, {"type": "text", "text": "Hurry."}]), user([second])]
+    async with open_host() as host:
+        await host.session("s").add_items([user("q"), *stub.writer.reply("ab"), *results])
+        await stub.respond(host.session("s"), "And now?")
+    assert problems("anthropic", stub.body) == []
 
 
 @each_api
@@ -335,8 +360,6 @@ async def test_recorded_conversations(recordings, file, api):
                 if len(stub.requests[-1]) > 16 * SMALL:
                     await small.session(name).add_items(items)
                     await ask(small.session(name))
-                if api == "anthropic" and any(item["role"] == "system" for item in items):
-                    continue  # see NOT_YET
                 await session.erase(pick(await session.originals()).id)
                 if pick([True, False]):
                     await session.compact()
