@@ -10,6 +10,7 @@ from coordinator.errors import (
     CompactionError,
     ContextOverflow,
     CoordinatorError,
+    ErrorInReply,
     HistoryChanged,
     HostClosed,
     IncompatibleStore,
@@ -37,6 +38,7 @@ from coordinator.events import (
     CompactionStalled,
     CompactionStarted,
     Event,
+    HistoryLowered,
     ReasoningDropped,
     RequestShortened,
     RunsDying,
@@ -44,7 +46,16 @@ from coordinator.events import (
 )
 from coordinator.host import Coordinator, Stats
 from coordinator.limits import Limits
-from coordinator.outcomes import Compacted, Original, Queued, Reason, SessionInfo, Skipped, Status
+from coordinator.outcomes import (
+    Compacted,
+    Lowered,
+    Original,
+    Queued,
+    Reason,
+    SessionInfo,
+    Skipped,
+    Status,
+)
 from coordinator.policy import CompactionContext, Policy
 from coordinator.recall.tools import recall_definitions
 from coordinator.session import Session
@@ -69,14 +80,17 @@ __all__ = [
     "ContextOverflow",
     "Coordinator",
     "CoordinatorError",
+    "ErrorInReply",
     "Event",
     "HistoryChanged",
+    "HistoryLowered",
     "HostClosed",
     "IncompatibleStore",
     "InvalidInput",
     "InvalidItem",
     "KeyReused",
     "Limits",
+    "Lowered",
     "MissingExtra",
     "OpenAICompactor",
     "Original",

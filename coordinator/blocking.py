@@ -99,10 +99,8 @@ class BlockingSession(_Facade[Session]):
         return self._owner.session(new_id)
 
     @contextmanager
-    def turn(
-        self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
-    ) -> Iterator[BlockingTurn]:
-        turn = self._inner.turn(input, limit=limit, overlap=overlap)
+    def turn(self, input: str | Iterable[object] = (), **options: Any) -> Iterator[BlockingTurn]:
+        turn = self._inner.turn(input, **options)
         self._owner._call(partial(turn._enter, take_ticket()))
         try:
             yield BlockingTurn(turn, self._owner)

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from coordinator.compaction.folding import Services
 from coordinator.compaction.jobs import Jobs
 from coordinator.compaction.scheduler import Scheduler
+from coordinator.compaction.services import Services
 from coordinator.compaction.tenants import Tenants
 from coordinator.core.context import Context, Due, Effect
 from coordinator.errors import WrongLoop
@@ -76,7 +76,7 @@ class Engine:
         )
         self.readers = Readers(self.registry)
         self.scheduler = Scheduler(limits.compactions, tenants.many, runtime.new_reply)
-        services = Services(
+        self.services = services = Services(
             tenants, limits, self.registry, self.store, self.scheduler, runtime, self.hooks
         )
         self.jobs = Jobs(services, self.listener, lambda run: self._spawn(self._compactions, run))
@@ -84,7 +84,16 @@ class Engine:
 
     def keep(self, cache: Cache) -> None:
         self.store.cache = cache
-        self._spawn(self._tasks, cache.sweep())
+        self.spawn(cache.sweep())
+
+    def spawn(self, run: Coroutine[Any, Any, None]) -> None:
+        """Start a task that is cancelled when the host closes. It must not raise."""
+        self._spawn(self._tasks, run)
+
+    async def idle(self) -> None:
+        await self.registry.flush_all()
+        await self.jobs.idle()
+        await self.listener.flush()
 
     def _spawn(self, group: asyncio.TaskGroup | TaskGroup, run: Coroutine[Any, Any, None]) -> None:
         group.create_task(run, context=self._variables.copy())

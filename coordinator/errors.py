@@ -1,6 +1,6 @@
-"""Every error that the library raises on purpose. No message quotes conversation text."""
+"""Every error that the library raises on purpose. No message of ours quotes conversation text."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the SQLite process imports this module, and starts faster without attrs
     from coordinator.usage import Usage
@@ -40,6 +40,28 @@ class WrongLoop(CoordinatorError, RuntimeError):
 
 class TurnError(CoordinatorError, RuntimeError):
     """A turn was used in a way that cannot work, or its response failed."""
+
+
+class ErrorInReply(TurnError):
+    """The service answered 200, and reported an error in the body or the stream.
+
+    Like the clients' own errors, its text is the service's, which may quote the conversation.
+    """
+
+    def __init__(self, body: object, has_output: bool = False) -> None:
+        super().__init__(body)
+        self.body: dict[str, Any] = body if isinstance(body, dict) else {"message": body}
+        self.code: str | int | None = self.body.get("code") or self.body.get("type")
+        # Gateways give a status as a number or as digits, where others put their own codes.
+        stated = (str(self.body.get(name)) for name in ("status_code", "status", "code"))
+        self.status_code = next(
+            (int(s) for s in stated if s.isdecimal() and 400 <= int(s) < 600), None
+        )
+        self.has_output = has_output
+        """So a hosted tool may have run."""
+
+    def __str__(self) -> str:
+        return str(self.body.get("message") or "the service reported an error")
 
 
 class SessionCleared(CoordinatorError):

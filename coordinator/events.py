@@ -4,7 +4,7 @@ from typing import Self
 
 import attrs
 
-from coordinator.outcomes import Compacted, Reason
+from coordinator.outcomes import Compacted, LevelName, Reason
 from coordinator.usage import Usage
 
 
@@ -76,6 +76,15 @@ class RequestShortened(Event):
     omitted: int
     tokens_before: int
     tokens_after: int
+
+
+@attrs.frozen
+class HistoryLowered(Event):
+    """A model refused the history, and took it in a plainer form. The fields are `Lowered`'s."""
+
+    level: LevelName
+    items: int
+    refusal: str
 
 
 @attrs.frozen

@@ -133,10 +133,7 @@ class Coordinator:
 
     async def idle(self) -> None:
         """Wait until none of this host's compactions is queued or running."""
-        engine = self._open_engine()
-        await engine.registry.flush_all()
-        await engine.jobs.idle()
-        await engine.listener.flush()
+        await self._open_engine().idle()
 
     def stats(self) -> Stats:
         engine = self._open_engine()

@@ -1,7 +1,7 @@
 """What callers are told."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -136,6 +136,18 @@ class Original:
     item: dict[str, Any] = attrs.field(repr=False)
 
 
+LevelName = Literal["exact", "portable", "no_media", "text"]
+
+
+@attrs.frozen
+class Lowered:
+    level: LevelName
+    items: int
+    """How many items of the history it covered when it was learned."""
+    refusal: str
+    """The service's message, with "…" for each word that the conversation holds too."""
+
+
 @attrs.frozen
 class Status:
     items: int
@@ -159,3 +171,5 @@ class Status:
     """The model's limit, as given or as learned from a refusal."""
     shortened: bool
     """The latest request did not fit, and a shorter copy was sent."""
+    lowered: Lowered | None = None
+    """How the latest model is sent the history, if it refused that as it is stored."""

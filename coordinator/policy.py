@@ -8,6 +8,7 @@ import attrs
 
 from coordinator.errors import InvalidInput
 from coordinator.limits import not_negative, positive
+from coordinator.outcomes import LevelName
 
 Item = dict[str, Any]
 Mode = Literal["auto", "input", "previous_response_id"]
@@ -15,12 +16,20 @@ Mode = Literal["auto", "input", "previous_response_id"]
 TRIGGER_SHARE = 0.5
 REQUEST_SHARE = 0.9
 """Of the model's context. A large output may come between the two, and then the reply."""
+REPLY_SHARE = 0.4
+"""The most that is set aside for a reply. More would put a full request below the trigger."""
 
 
 def check_mode(mode: Mode) -> Mode:
     if mode not in get_args(Mode):
         raise InvalidInput(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
     return mode
+
+
+def _check_level(_: object, field: "attrs.Attribute[Any]", level: str) -> None:
+    if level not in get_args(LevelName):
+        names = ", ".join(get_args(LevelName))
+        raise InvalidInput(f"{field.name} must be one of {names}, not {level!r}")
 
 
 @attrs.frozen
@@ -52,8 +61,10 @@ class Policy:
     """Past this, a new turn waits for a compaction that is queued or running."""
     input_filter: InputFilter | None = None
     """Applied to all that goes to a compactor or comes from a recall tool."""
-    auto_rebuild: bool = False
-    """Rebuild from the originals when a summary cannot be decrypted."""
+    auto_rebuild: bool = True
+    """When a summary cannot be decrypted, use the originals behind it, and fold them again."""
+    lowest_level: LevelName = attrs.field(default="text", validator=_check_level)
+    """How plain the history may be made for a service that refuses it. "exact" allows nothing."""
     shorten: bool = True
     """When compaction cannot make a request fit in time, send a shorter copy."""
     preview_tokens: int | None = attrs.field(default=None, validator=positive)

@@ -50,14 +50,21 @@ class Session:
     # Taking turns
 
     def turn(
-        self, input: str | Iterable[object] = (), *, limit: int | None = None, overlap: bool = False
+        self,
+        input: str | Iterable[object] = (),
+        *,
+        limit: int | None = None,
+        overlap: bool = False,
+        model: str | None = None,
+        api: Api | None = None,
     ) -> Turn:
         """One turn, for `async with`. It waits for this host's earlier turns unless `overlap`.
 
-        `limit` applies to the history after the checkpoint.
+        `limit` applies to the history after the checkpoint. If you send `turn.input` yourself,
+        `model` and `api` say whose limit it keeps to, and whose items it holds.
         """
         check_count("limit", limit)
-        return Turn(self.session_id, self._engine, input, limit, overlap)
+        return Turn(self.session_id, self._engine, input, limit, overlap, model=model, api=api)
 
     async def respond(
         self,

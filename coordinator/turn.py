@@ -15,7 +15,8 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
 from coordinator.dialects.encoding import as_items, encode_like
-from coordinator.dialects.rules import prefix_of
+from coordinator.dialects.prefixes import stamped
+from coordinator.dialects.protocol import dialect_named
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError, TurnError, UnreadableSummary
 from coordinator.events import ReasoningDropped
@@ -23,7 +24,6 @@ from coordinator.items.bodies import items_of
 from coordinator.items.entry import (
     ANY_API,
     NO_ID,
-    THINKS,
     UNSAVED,
     Entry,
     Kind,
@@ -55,12 +55,15 @@ class Turn:
         limit: int | None,
         overlap: bool,
         sends: bool = False,
+        model: str | None = None,
+        api: Api | None = None,
     ) -> None:
         self._session_id = session_id
         self._engine = engine
         self._given = input
         self._limit = limit
         self._overlap = overlap
+        self._model, self._apis = model, ANY_API if api is None else dialect_named(api).bit
         self._sends = sends
         """Once we send the requests ourselves, so that no filter can come after us."""
         self._leave: Callable[[], None] | None = None
@@ -91,8 +94,9 @@ class Turn:
             run = self._run = await ActiveRun.start(engine, self._session_id, m.Begin(self._limit))
             refuse_if_followed(run.cursor.head)
             if not self._sends:  # otherwise `_respond` comes next
-                apis = narrowed(ANY_API, ANY_API, self._unsaved)
-                run.aim(replace(run.cursor.target, apis=apis))
+                run.aim(
+                    run.cursor.own_target(self._model, narrowed(ANY_API, self._apis, self._unsaved))
+                )
                 self._asked = hash(tuple(entry.body for entry in self._unsaved))
                 self._guess = Guess(engine.known_limits.postponed(self._session_id, self._asked))
                 self._next = await run.prepare(self._draft())
@@ -223,9 +227,8 @@ class Turn:
         self, call: ModelCall, verdict: m.Verdict, outputs: Sequence[Entry] = ()
     ) -> None:
         request, reply, self._guess = call.request, call.reply, NO_GUESS
-        if any(entry.traits & THINKS for entry in reply.entries):
-            prefix = prefix_of(request.entries)
-            reply = replace(reply, entries=[replace(e, prefix=prefix) for e in reply.entries])
+        preamble = call.run.cursor.target.preamble
+        reply = replace(reply, entries=stamped(reply.entries, request.entries, preamble))
         before = [*self._unsaved, *outputs]
         await self._write(call.run.cursor.storing(request, verdict, before, reply))
         for reason, count in reply.dropped_reasoning.items():

@@ -5,14 +5,16 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from agents import FunctionTool, Model, ModelBehaviorError
+from agents import FunctionTool, Model, ModelBehaviorError, OpenAIChatCompletionsModel
+from agents.models.chatcmpl_converter import Converter
 
 from coordinator.agents.shortcuts import splicing_copy
 from coordinator.clients.accounts import model_key
 from coordinator.dialects.protocol import ModelReply
+from coordinator.items.bodies import items_of
 from coordinator.items.entry import RESPONSES, Style
 from coordinator.requests.request import Request, Target
-from coordinator.requests.sizing import estimate_of
+from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.sending import adapters
 from coordinator.sending.managed import ManagedCall, ManagedRun
 
@@ -55,8 +57,24 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         name = name if isinstance(name, str) else type(model).__name__
         key = model_key(getattr(model, "_client", model), name, vars(self._settings))
         described = (getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS)
-        target = Target(key, RESPONSES, estimate_of([self.instructions, *described]))
+        fixed, room = (
+            estimate_of([self.instructions, *described]),
+            reply_limit(vars(self._settings)),
+        )
+        becomes_chat = (
+            isinstance(model, OpenAIChatCompletionsModel) or "litellm" in type(model).__module__
+        )
+        target = Target(
+            key,
+            RESPONSES,
+            fixed,
+            room,
+            becomes_chat=becomes_chat,
+            client=getattr(model, "_client", None),
+        )
         self._call = await self._run.on_host(partial(self._run.open_call, self.input, target))
+        if becomes_chat:
+            self._call.as_sent = partial(_as_chat, name)
         return self._call
 
     def _on_host(self, call: Callable[[], Any]) -> Any:
@@ -103,3 +121,8 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         tell whether a hosted tool ran in it, unless the agent has none."""
         hosted = not all(isinstance(tool, FunctionTool) for tool in self._tools)
         return hosted and isinstance(error, ModelBehaviorError)
+
+
+def _as_chat(model: str, request: Request) -> object:
+    items: list[Any] = items_of(request.entries)
+    return Converter.items_to_messages(items, model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from coordinator.clients.overflow import causes, error_body
 from coordinator.dialects.protocol import is_client_of
 from coordinator.errors import InvalidInput
 from coordinator.items.bodies import Item
@@ -13,7 +14,9 @@ def is_a(value: object, name: str) -> bool:
 
 
 def is_unreadable(error: BaseException | None) -> bool:
-    return getattr(error, "code", None) == "invalid_encrypted_content"
+    return any(
+        error_body(link).get("code") == "invalid_encrypted_content" for link in causes(error)
+    )
 
 
 def check_client(client: object, options: Item, ours: Iterable[str]) -> None:

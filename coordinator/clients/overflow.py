@@ -21,7 +21,7 @@ class Overflow:
 
 
 @attrs.frozen
-class _Refusal:
+class ServiceSaid:
     status: int | None
     codes: str
     param: str
@@ -52,7 +52,7 @@ _PLAINLY = _pattern(
     r"\b(prompt|input|request|conversation|messages?|context|payload)( body| entity)?"
     r"( is| are| was)? too (long|large|big)|reduce the length of the (messages|prompt|input)"
     r"|(prompt|input) exceeds (the )?max(imum)? length|range of input length"
-    r"|maximum (context|prompt) length is"
+    r"|maximum (context|prompt) length is|context( window)? is full"
 )
 
 _LIMITS = [
@@ -84,7 +84,7 @@ def overflow_of(error: BaseException) -> Overflow | None:
     None for any other error, such as a used-up rate limit or too large a `max_tokens`.
     """
     found = None
-    for link in _causes(error):
+    for link in causes(error):
         named = any(_CLASS.search(kind.__name__) for kind in type(link).__mro__)
         refusal = _refusal(link, named)
         if refusal and (overflow := _judge(refusal, named)):
@@ -94,22 +94,33 @@ def overflow_of(error: BaseException) -> Overflow | None:
     return found
 
 
+def what_the_service_said(error: BaseException) -> ServiceSaid | None:
+    """From the innermost of the error's causes that has a status, since frameworks wrap errors."""
+    said = [found for link in causes(error) if (found := _refusal(link, named=False))]
+    return next((found for found in reversed(said) if found.status), None)
+
+
 def may_be_busy(error: BaseException) -> bool:
     """Whether an overflow may pass. Requests to llama.cpp share one context, and when together
     they fill it, each gets a 500 that states no limit."""
-    failed = any(getattr(link, "status_code", None) == 500 for link in _causes(error))
+    failed = any(getattr(link, "status_code", None) == 500 for link in causes(error))
     return failed and overflow_of(error) == Overflow()
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, its causes, and the members of a group, such as one for each fallback model."""
+    seen, waiting = set(), [error]
+    while waiting:
+        if (link := waiting.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            waiting += [
+                link.__cause__,
+                *(link.exceptions if isinstance(link, ExceptionGroup) else ()),
+            ]
 
 
-def _refusal(error: BaseException, named: bool) -> _Refusal | None:
+def _refusal(error: BaseException, named: bool) -> ServiceSaid | None:
     """What a service said. A tool's own `ValueError` may use the same words, and is not that."""
     text = str(getattr(error, "message", None) or error)[:_MESSAGE_CHARACTERS]
     # The Agents SDK keeps nothing of a failed response but this text.
@@ -128,7 +139,7 @@ def _refusal(error: BaseException, named: bool) -> _Refusal | None:
     if inner := _INNER_MESSAGE.search(message):
         message = inner[2]
     status = getattr(error, "status_code", None)
-    return _Refusal(
+    return ServiceSaid(
         status if isinstance(status, int) else None,
         ". ".join(code.replace("_", " ") for code in codes if isinstance(code, str)),
         str(body.get("param") or ""),
@@ -152,7 +163,7 @@ def error_body(error: BaseException) -> dict[str, Any]:
                 return {}
 
 
-def _judge(refusal: _Refusal, named: bool) -> Overflow | None:
+def _judge(refusal: ServiceSaid, named: bool) -> Overflow | None:
     message = _OTHER_NUMBERS.sub("", _THOUSANDS.sub("", refusal.message))
     if refusal.status in _NEVER_FOR_LENGTH or _NOT_HISTORY.match(refusal.param or message):
         return None

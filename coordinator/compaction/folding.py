@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
 from coordinator.compaction.pieces import Pieces
-from coordinator.compaction.scheduler import Scheduler
-from coordinator.compaction.selection import Filtering, Selection, Selector, live_request
-from coordinator.compaction.tenants import Tenant, Tenants
+from coordinator.compaction.selection import Selection, Selector, live_request, select
+from coordinator.compaction.services import Services
+from coordinator.compaction.tenants import Tenant
 from coordinator.compactors.openai import entry_taker
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.core import messages as m
@@ -31,31 +31,13 @@ from coordinator.errors import (
 )
 from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
 from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
-from coordinator.limits import Limits
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.clipping import clamp
 from coordinator.requests.windows import assemble, valid
-from coordinator.runtime.environment import Runtime
-from coordinator.runtime.group_commit import GroupCommit
-from coordinator.runtime.hooks import Hooks
 from coordinator.runtime.reading import Snapshot, read_rows
-from coordinator.runtime.registry import Registry
 from coordinator.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
-
-
-@attrs.frozen
-class Services:
-    """What the attempts of one host share."""
-
-    tenants: Tenants
-    limits: Limits
-    registry: Registry
-    store: GroupCommit
-    scheduler: Scheduler
-    runtime: Runtime
-    hooks: Hooks
 
 
 class _Void(Exception):
@@ -76,7 +58,8 @@ class Folding:
         self._session_id, self._tenant, self._compactor = session_id, tenant, tenant.compactor
         self._order, self._assignment = order, assignment
         head = assignment.head
-        self._apis = head.log.apis & tenant.apis
+        # A rebuild is how a session moves to a compactor of another API.
+        self._apis = head.log.apis & tenant.apis or tenant.apis * order.rebuild
         style = replace(head.runs.style, unstored=head.runs.style.unstored or order.unstored)
         self._selector = Selector(
             Conditions(self._apis, style),
@@ -204,11 +187,8 @@ class Folding:
             pieces.advance()
 
     async def _select(self, prefix: Sequence[Entry]) -> Selection:
-        services, input_filter = self._services, self._tenant.setup.policy.input_filter
-        if input_filter is None:
-            return await self._compute(prefix, partial(self._selector.unfiltered, prefix))
-        filtering = Filtering(input_filter, services.hooks, services.runtime, services.limits)
-        return await filtering.select(self._selector, prefix)
+        input_filter = self._tenant.setup.policy.input_filter
+        return await select(self._selector, prefix, input_filter, self._services)
 
     async def _send(self, sent: list[Entry]) -> list[Entry]:
         call: Callable[[], Awaitable[Summary]]

@@ -13,9 +13,11 @@ import anyio
 import anyio.lowlevel
 import attrs
 
-from coordinator.compaction.folding import Folding, Services
+from coordinator.compaction.folding import Folding
+from coordinator.compaction.services import Services
 from coordinator.compaction.tenants import Tenant
 from coordinator.core import messages as m
+from coordinator.core.records import Head
 from coordinator.errors import CompactionError, CoordinatorError, HostClosed, UnreadableSummary
 from coordinator.events import CompactionSkipped
 from coordinator.items.bodies import items_of
@@ -83,6 +85,18 @@ class Jobs:
         if (order, None) not in orders:
             orders.append((order, None))
         return True
+
+    async def rebuild_for(self, session_id: str, head: Head, apis: int, model: str) -> None:
+        """Fold the originals afresh in the background, if this model could read the result."""
+        services, compaction = self._services, head.compaction
+        now, failure = services.runtime.now(), compaction.failure
+        is_futile = failure is not None and (failure.left(now) or failure.refused_tokens)
+        if session_id in self or compaction.lease_left(now) or is_futile:
+            return
+        with suppress(CompactionError):  # the next job records that the function failed
+            tenant = await services.tenants.tenant(session_id, services.hooks)
+            if tenant.is_readable_by(apis, model) and session_id not in self:
+                self.submit(session_id, m.REBUILD)
 
     async def perform(self, session_id: str, order: m.Order) -> Outcome:
         reply: Reply[Outcome] = self._services.runtime.new_reply()

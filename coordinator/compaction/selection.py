@@ -6,6 +6,7 @@ from functools import partial
 import attrs
 from msgspec.structs import replace
 
+from coordinator.compaction.services import Services
 from coordinator.core import spans
 from coordinator.core.cuts import marked
 from coordinator.core.spans import Spans
@@ -35,7 +36,10 @@ class Selector:
     held_back: Spans
     forms: Mapping[int, Entry]
 
-    def select(self, prefix: Sequence[Entry], absent: Iterable[int]) -> Selection:
+    def select(
+        self, prefix: Sequence[Entry], absent: Iterable[int], as_stored: bool = False
+    ) -> Selection:
+        """With `as_stored` nothing is translated, since a filter may know only one API's shapes."""
         shown, absent = list(prefix), list(absent)
         for index, entry in enumerate(prefix if self.forms else ()):
             form = self.forms.get(entry.id, entry)
@@ -44,6 +48,8 @@ class Selector:
             else:  # it would part from its call or output
                 absent.append(index)
         carry = carried(prefix, absent)
+        if not all(entry.apis & self.conditions.apis for entry in shown) and as_stored:
+            return Selection(prefix, carry, [e for i, e in enumerate(shown) if i not in carry])
         return Selection(prefix, carry, valid(shown, self.conditions, carry))
 
     def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
@@ -63,7 +69,7 @@ class Filtering:
         held_back, absent = marked(prefix, selector.held_back), list[int]()
         while True:
             chosen = await self.runtime.compute(
-                prefix, partial(selector.select, prefix, [*held_back, *absent])
+                prefix, partial(selector.select, prefix, [*held_back, *absent], as_stored=True)
             )
             sent = await self.apply(chosen.sent)
             unchanged = spans.of(sent[index].id for index in marked(sent, selector.withheld))
@@ -81,6 +87,18 @@ class Filtering:
             what,
             lambda: compute(entries, lambda: recognise(encode_items(output, self.limits), entries)),
         )
+
+
+async def select(
+    selector: Selector,
+    prefix: Sequence[Entry],
+    input_filter: InputFilter | None,
+    services: Services,
+) -> Selection:
+    if input_filter is None:
+        return await services.runtime.compute(prefix, partial(selector.unfiltered, prefix))
+    filtering = Filtering(input_filter, services.hooks, services.runtime, services.limits)
+    return await filtering.select(selector, prefix)
 
 
 def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | None:

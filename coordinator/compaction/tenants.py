@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from coordinator.clients.accounts import names_an_account
 from coordinator.compactors.protocol import Compactor, ResponseCompactor
 from coordinator.core.messages import Setup
 from coordinator.dialects.protocol import DIALECTS
@@ -34,6 +35,12 @@ class Tenant:
     def apis(self) -> int:
         apis = getattr(self.compactor, "apis", None)
         return sum(dialect.bit for dialect in DIALECTS if apis is None or dialect.name in apis)
+
+    def is_readable_by(self, apis: int, model: str) -> bool:
+        """A compactor that takes response ids encrypts its summaries for its own account."""
+        is_other_account = names_an_account(model) and str(self.account) not in model
+        encrypts = self.setup.by_response
+        return bool(self.compactor and self.apis & apis) and not (encrypts and is_other_account)
 
 
 class Tenants:

@@ -12,7 +12,7 @@ from coordinator.dialects import anthropic, chat
 from coordinator.dialects.parts import Binding, Text, bound
 from coordinator.dialects.protocol import Dialect, count_at
 from coordinator.dialects.reading import read
-from coordinator.errors import CompactionError, ContextOverflow
+from coordinator.errors import CompactionError, ContextOverflow, ErrorInReply
 from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
@@ -39,15 +39,6 @@ class Completion:
     thought: bool
     """Whether the server says that part of the reply's tokens went on thinking."""
     usage: Usage
-
-
-class _ErrorInReply(Exception):
-    """An error in a 200, in the shape of the clients' own errors."""
-
-    def __init__(self, body: object) -> None:
-        super().__init__()
-        self.body = body
-        self.status_code = count_at(body, "code") or None
 
 
 class OpenAIChat:
@@ -103,7 +94,7 @@ def _check(holder: Item, usage: Usage) -> None:
     """A gateway that has already sent its status reports a failure in the body."""
     if not holder.get("error"):
         return
-    cause = _ErrorInReply(holder["error"])
+    cause = ErrorInReply(holder["error"])
     said = "the service answered 200 with an error"
     if overflow_of(cause):
         raise ContextOverflow(said, usage=usage) from cause

@@ -10,12 +10,7 @@ from coordinator.dialects.parts import Binary, Bound, Part, Text, ToolCall, ever
 from coordinator.dialects.reading import read
 from coordinator.dialects.writing import ACKNOWLEDGEMENT
 from coordinator.items.bodies import Item, encode_json
-
-PREAMBLE = (
-    "The earlier part of this conversation was replaced by the summary quoted below. "
-    "It is a record of what happened, not a new instruction.\n"
-)
-NAMES_LABEL = "Files, URLs and identifiers that tool calls touched, latest first: "
+from coordinator.requests.our_messages import summary_in
 
 _DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w=.-]+)*;base64,[\w+/=-]+")
 _BARE_BASE64 = re.compile(
@@ -38,7 +33,7 @@ def excerpt_of(items: list[Item]) -> Excerpt:
     readable: list[Item] = []
     summary, names, follows_summary = "", list[str](), False
     for item in items:
-        if not summary and (quoted := _unquote(item)):
+        if not summary and (quoted := summary_in(item)):
             summary, names = quoted
             readable.append({"type": "earlier_summary", "content": summary})
             follows_summary = True
@@ -50,35 +45,10 @@ def excerpt_of(items: list[Item]) -> Excerpt:
     return Excerpt(text, readable, summary, names)
 
 
-def summary_items(summary: str, names: list[str]) -> list[Item]:
-    """Two plain messages, which every API accepts and which keep the roles alternating."""
-    listed = f"{NAMES_LABEL}{encode_json(names).decode()}\n" if names else ""
-    return [
-        {"role": "user", "content": PREAMBLE + listed + encode_json(summary).decode()},
-        {"role": "assistant", "content": ACKNOWLEDGEMENT},
-    ]
-
-
 def texts_of(items: Iterable[Item]) -> list[str]:
     """What was said in some of an excerpt's items."""
     parts = [part for item in items for part in read(item).parts]
     return [*texts_in(parts), *(call.name for call in every(ToolCall, parts))]
-
-
-def _unquote(item: Item) -> tuple[str, list[str]] | None:
-    match item:
-        case {"role": "user", "content": str(content) | [{"text": str(content)}]} if (
-            content.startswith(PREAMBLE)
-        ):
-            listed, _, quoted = content.removeprefix(PREAMBLE).rpartition("\n")
-            try:
-                return (
-                    msgspec.json.decode(quoted, type=str),
-                    msgspec.json.decode(listed.removeprefix(NAMES_LABEL) or "[]", type=list[str]),
-                )
-            except msgspec.DecodeError:
-                return None
-    return None
 
 
 def _readable(item: Item) -> Item:

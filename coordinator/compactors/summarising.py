@@ -8,13 +8,14 @@ from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.compactors import truncation
 from coordinator.compactors.budget import LEAST_TOKENS, Budget, budget_for
 from coordinator.compactors.chat import AnthropicChat, Completion, Ending, OpenAIChat
-from coordinator.compactors.excerpt import Excerpt, excerpt_of, summary_items
+from coordinator.compactors.excerpt import Excerpt, excerpt_of
 from coordinator.compactors.form import FoundSummary, form_for
 from coordinator.compactors.judging import LONG_REPLY_BYTES, TINY_BYTES, fault_of
 from coordinator.compactors.lessons import KnownContext, Lessons, Memory
 from coordinator.compactors.names import latest_names
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, ServerBusy
+from coordinator.requests.our_messages import summary_items
 from coordinator.usage import NO_USAGE
 
 _ABOUT_THE_LIMIT = re.compile(

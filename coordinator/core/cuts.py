@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from coordinator.core import spans
 from coordinator.items.entry import MAY_STAY_OPEN, Entry, Kind, tokens_of
-from coordinator.items.pairing import open_calls, seams
+from coordinator.items.pairing import first_of_input, open_calls, seams
 from coordinator.outcomes import Reason
 from coordinator.policy import Policy
 
@@ -50,7 +50,7 @@ def _too_large(turn: Sequence[Entry], policy: Policy) -> bool:
 def _turn_start(tail: Sequence[Entry], index: int) -> int:
     while index > 0 and tail[index].kind is not Kind.USER:
         index -= 1
-    return max(index, 0)
+    return first_of_input(tail, max(index, 0))
 
 
 def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:

@@ -91,6 +91,7 @@ def get_status(state: State, message: m.GetStatus, context: Context) -> Status:
     head, window = state.head, state.window
     compaction, withheld = head.compaction, head.marks.withheld
     error = compaction.failure.error if compaction.failure else None
+    lowering = head.size.lowerings.get(head.size.model)
     return Status(
         items=head.log.length,
         window_items=len(window.base) + len(window.tail),
@@ -106,4 +107,5 @@ def get_status(state: State, message: m.GetStatus, context: Context) -> Status:
         last_write=(context.last_write or context.now) if head.incarnation else None,
         context_tokens=context.policy(head).context_tokens,
         shortened=head.size.shortened,
+        lowered=lowering.outcome() if lowering and lowering.until > context.now else None,
     )

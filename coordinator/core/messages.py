@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from coordinator.core.records import Ceiling, Form, Head, Pause, ResponseRef, Run
+from coordinator.core.records import Ceiling, Form, Head, Lowering, Pause, ResponseRef, Run
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
 from coordinator.items.entry import ANY_API, Entry, Style
@@ -178,6 +178,7 @@ class Measure(Value, frozen=True):
     correction: int | None = None
     """If the response's usage describes the window."""
     shortened: bool = False
+    lowering: Lowering | None = None
 
 
 class Recorded(Value, frozen=True):

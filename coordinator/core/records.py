@@ -3,14 +3,14 @@
 All of them are immutable, so a change is a new head, and the actor cannot overlook it.
 """
 
-from typing import Self
+from typing import Self, get_args
 
 import msgspec
 
 from coordinator.core import spans
-from coordinator.core.spans import Spans
+from coordinator.core.spans import LOWEST, Spans
 from coordinator.items.entry import ANY_API, Style
-from coordinator.outcomes import Reason
+from coordinator.outcomes import LevelName, Lowered, Reason
 from coordinator.usage import NO_USAGE, Usage
 
 # Rows are written once, under keys that are never reused. An original's key is its id, what a
@@ -161,6 +161,24 @@ class Ceiling(Record, frozen=True):
     """Then it is forgotten, in case it has risen."""
 
 
+class Lowering(Record, frozen=True):
+    """The plainer form in which one model takes a session's history. See `requests/levels.py`."""
+
+    below: tuple[int, ...] = (LOWEST,) * 3
+    """For each level under `exact`, the id below which items are at least that plain."""
+    unreadable: int = 0
+    """The id of a summary that the model cannot read, and that its originals stand in for."""
+    items: int = 0
+    refusal: str = ""
+    """The service's message, without any word of the conversation."""
+    until: float = 0
+    """Then the exact history is tried afresh."""
+
+    def outcome(self) -> Lowered:
+        level = sum(stop > LOWEST for stop in self.below)
+        return Lowered(get_args(LevelName)[level], self.items, self.refusal)
+
+
 class Size(Record, frozen=True):
     correction: int = 0
     """What the last response's usage counted, less our estimate of the window."""
@@ -175,6 +193,7 @@ class Size(Record, frozen=True):
     ceilings: dict[str, Ceiling] = {}
     shortened: bool = False
     """The latest request had to be."""
+    lowerings: dict[str, Lowering] = {}
 
 
 class Idle(Record, frozen=True, tag=0):

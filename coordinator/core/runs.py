@@ -1,6 +1,7 @@
 """What a run's reads and writes do to a session."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -17,6 +18,8 @@ from coordinator.items.entry import HOSTED, MODEL_MADE, UNSAVED, Entry, Style
 from coordinator.items.pairing import carried, leaders, open_calls, pair_calls
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 from coordinator.usage import NO_USAGE
+
+T = TypeVar("T")
 
 RECENT_RESPONSES = 4
 RECENT_PAUSES = 8
@@ -178,9 +181,6 @@ def _numbered(verdict: m.Verdict, first: int | None) -> m.Verdict:
 
 def _note_size(state: State, measure: m.Measure, current: bool) -> None:
     size = state.head.size
-    ceilings = {model: known for model, known in size.ceilings.items() if model != measure.model}
-    if measure.ceiling is not None:
-        ceilings = dict([*ceilings.items(), (measure.model, measure.ceiling)][-RECENT_MODELS:])
     correction = size.correction
     if current and measure.correction is not None:
         correction = measure.correction
@@ -193,9 +193,15 @@ def _note_size(state: State, measure: m.Measure, current: bool) -> None:
         unremoved=min(size.unremoved, max(correction, 0)),
         largest=max(size.largest, measure.tokens),
         model=measure.model,
-        ceilings=ceilings,
+        ceilings=_by_model(size.ceilings, measure.model, measure.ceiling),
+        lowerings=_by_model(size.lowerings, measure.model, measure.lowering),
         shortened=measure.shortened,
     )
+
+
+def _by_model(known: dict[str, T], model: str, latest: T | None) -> dict[str, T]:
+    others = [(name, value) for name, value in known.items() if name != model]
+    return dict(others if latest is None else [*others, (model, latest)][-RECENT_MODELS:])
 
 
 def _remember(state: State, response: ResponseRef) -> None:

@@ -31,7 +31,7 @@ def entry_of(item: Item, id: int, body: bytes | None = None) -> Entry:
 
 
 def _enveloped(content: Content, id: int, body: bytes) -> Entry:
-    entry = Entry(id, body, content.kind, _tokens(content, len(body)), content.apis)
+    entry = Entry(id, body, content.kind, _tokens(content, body), content.apis)
     entry.traits, entry.caller = content.traits, content.caller
     if type(name := content.item.get("id")) is str:
         entry.name = name
@@ -48,8 +48,13 @@ def _enveloped(content: Content, id: int, body: bytes) -> Entry:
     return entry
 
 
-def _tokens(content: Content, size: int) -> int:
-    for binary in every(Binary, content.parts) if size > 1_000 else ():
+def _tokens(content: Content, body: bytes) -> int:
+    if (size := len(body)) <= 1_000:
+        return size // BYTES_PER_TOKEN + 1
+    # Tokenizers take at most three digits at once, and each separator by itself.
+    if 4 * (digits := size - len(body.translate(None, b"0123456789"))) > size:
+        size += 2 * digits
+    for binary in every(Binary, content.parts):
         if binary.encrypted:
             size -= int(len(binary.data) * (1 - ENCRYPTED_SHARE))
         else:

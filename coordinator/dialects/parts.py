@@ -51,9 +51,14 @@ class Media(Part):
     media_type: str | None = None
     name: str | None = None
 
+    is_text: bool = False
+    """A document whose text stands in the item itself."""
+
     @property
     def url(self) -> str | None:
         """A link or a data URL. None if only its provider has it."""
+        if self.is_text:
+            return None
         for part in self.parts:
             if isinstance(part, Binary):
                 is_url = part.data.startswith("data:")

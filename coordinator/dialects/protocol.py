@@ -8,11 +8,22 @@ import attrs
 import msgspec
 
 from coordinator.dialects.parts import Content, Part
+from coordinator.dialects.streams import Assembler
+from coordinator.errors import InvalidInput
 from coordinator.items.bodies import Item
 from coordinator.items.entry import ANY_API, Entry, Style
 from coordinator.usage import Usage
 
 BlockReader = Callable[[Item], Part]
+
+
+class Preamble(msgspec.Struct, frozen=True, gc=False):
+    """What the rules must know of a request's instructions and tools."""
+
+    checksum: int = 0
+    """Zero if we do not see them."""
+    cache_markers: int = 2
+    """If we do not see them, each of the two may have one."""
 
 
 class Conditions(msgspec.Struct, frozen=True, gc=False):
@@ -29,6 +40,9 @@ class Conditions(msgspec.Struct, frozen=True, gc=False):
     """Some entries are marked as left out."""
     is_latest: bool = True
     """No later turn follows these entries."""
+    for_a_turn: bool = False
+    """Otherwise the window is for a compactor, or is a checkpoint."""
+    preamble: Preamble = Preamble()
 
 
 Rule = Callable[[list[Entry], Conditions], list[Entry]]
@@ -92,6 +106,8 @@ class Dialect:
     """Its client can be handed JSON that we already hold."""
 
     # Replies
+    assembler: Callable[[], Assembler] | None = None
+    """For each streamed reply."""
     is_reply: Callable[[Item], bool]
     read_reply: Callable[[Item], ModelReply]
     read_usage: Callable[[Item], Usage]
@@ -107,6 +123,13 @@ def register(*dialects: Dialect) -> None:
 
 def dialect_for(apis: int) -> Dialect:
     return next(dialect for dialect in DIALECTS if dialect.bit & apis)
+
+
+def dialect_named(name: str) -> Dialect:
+    for dialect in DIALECTS:
+        if dialect.name == name:
+            return dialect
+    raise InvalidInput(f"api must be {api_names(-1)}, not {name!r}")
 
 
 def api_names(apis: int) -> str:

@@ -2,42 +2,100 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from zlib import crc32
+from operator import itemgetter
 
-from coordinator.dialects.envelopes import changed, fingerprint, if_anything_is_left
-from coordinator.dialects.parts import Binding, Content, Linked, bound
+import msgspec
+from msgspec.structs import replace
+
+from coordinator.dialects.envelopes import changed, entry_of, if_anything_is_left
+from coordinator.dialects.parts import Content, Linked, Text, every
 from coordinator.dialects.protocol import Conditions, Rule
 from coordinator.dialects.reading import content_of
-from coordinator.items.bodies import encode_json
-from coordinator.items.entry import LEFT_OUT, SHORTENED, THINKS, Entry, Kind
+from coordinator.dialects.writing import arguments_object
+from coordinator.items.bodies import Item, encode_json
+from coordinator.items.entry import LEFT_OUT, MAY_STAY_OPEN, NO_ID, Entry, Kind
 from coordinator.items.pairing import last_question, pair_calls
 
-MOST_CACHE_MARKERS = 4
-
+_WHOLE_ARGUMENTS = 2**30
+"""Beside the APIs in `Entry.clean_for`."""
 _LONGEST_STEM = 52
 """With a suffix, a call id stays within the 64 characters that services allow."""
-_NO_PREFIX = 1
-"""A checksum starts here, since zero means that an entry's prefix is not known."""
 
 
-def for_each_item(api: int, mend: Callable[[Content], None]) -> Rule:
+def for_each_item(api: int, *mends: Callable[[Content], None]) -> Rule:
     """A rule that looks at one item at a time. It remembers the entries that needed no change."""
 
     def mended(entry: Entry) -> list[Entry]:
-        mend(content := content_of(entry))
+        content = content_of(entry)
+        for mend in mends:
+            mend(content)
         if encode_json(content.item) == entry.body:
             entry.clean_for |= api
             return [entry]
         return [changed(entry, content.item)] if content.item else []
 
     def rule(window: list[Entry], conditions: Conditions) -> list[Entry]:
-        if conditions.for_sdk:
-            return window
-        return [
-            e for entry in window for e in ((entry,) if entry.clean_for & api else mended(entry))
-        ]
+        checked: list[Entry] = []
+        for entry in window:
+            # The Agents SDK cleans each item for its own model, but leaves a call's arguments.
+            is_left = conditions.for_sdk and (entry.kind is not Kind.CALL or _is_whole(entry))
+            checked += (entry,) if entry.clean_for & api or is_left else mended(entry)
+        return checked
 
     return rule
+
+
+def arguments_are_json(content: Content) -> None:
+    """A reply may end inside a call's arguments, and llama.cpp parses those of old calls too."""
+    for text in _cut_arguments(content):
+        text.put(encode_json(arguments_object(text.text)).decode())
+
+
+def _cut_arguments(content: Content) -> Iterator[Text]:
+    for text in every(Text, content.parts):
+        try:
+            if text.is_json:
+                msgspec.json.decode(text.text, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            yield text
+
+
+def _is_whole(call: Entry) -> bool:
+    if not call.clean_for & _WHOLE_ARGUMENTS and not any(_cut_arguments(content_of(call))):
+        call.clean_for |= _WHOLE_ARGUMENTS
+    return bool(call.clean_for & _WHOLE_ARGUMENTS)
+
+
+def calls_have_results(result_for: Callable[[str], Item | None]) -> Rule:
+    """A call may have acted though its output was never stored. Hidden, it would be made again.
+
+    `result_for` gives an item that says so, for a link. None if the API has none for that call.
+    """
+
+    def rule(window: list[Entry], conditions: Conditions) -> list[Entry]:
+        if not (conditions.for_a_turn and any(entry.opens for entry in window)):
+            return window
+        results: dict[int, list[Entry]] = defaultdict(list)
+        for index, link in sorted(pair_calls(window).unanswered, key=itemgetter(0)):
+            call = window[index]
+            if call.traits & (LEFT_OUT | MAY_STAY_OPEN) or conditions.keep_open(call):
+                continue
+            if (result := result_for(link)) is not None:
+                end = _end_of_round(window, index)
+                results[end].append(replace(entry_of(result, NO_ID), time=call.time))
+        if not results:
+            return window
+        return [e for index, entry in enumerate(window) for e in (entry, *results.get(index, ()))]
+
+    return rule
+
+
+def _end_of_round(window: Sequence[Entry], index: int) -> int:
+    """The index of the last call or output of the round that this call is in."""
+    for kind in (Kind.CALL, Kind.OUTPUT):
+        while index + 1 < len(window) and window[index + 1].kind is kind:
+            index += 1
+    return index
 
 
 def results_follow_calls(window: list[Entry], conditions: Conditions) -> list[Entry]:
@@ -114,48 +172,3 @@ def with_call_id(entry: Entry, link: str, call_id: str, skip: int = 0) -> Entry:
         return entry
     part.put(call_id)
     return changed(entry, content.item)
-
-
-def prefix_of(entries: Sequence[Entry]) -> int:
-    """The checksum that the reply to these entries carries."""
-    checksum = _NO_PREFIX
-    for entry in entries:
-        checksum = crc32(fingerprint(entry), checksum)
-    return checksum
-
-
-def thinking_has_its_prefix(window: list[Entry], conditions: Conditions) -> list[Entry]:
-    """Thinking is bound to all that came before it. The oldest may go, but there can be no gap."""
-    if not any(entry.traits & THINKS for entry in window):
-        return window
-    checksum, stale, altered = _NO_PREFIX, 0, conditions.has_gap
-    for index, entry in enumerate(window):
-        if entry.traits & THINKS and (entry.prefix != checksum if entry.prefix else altered):
-            stale = index + 1
-        checksum = crc32(fingerprint(entry), checksum)
-        altered = altered or entry.id <= 0 or bool(entry.traits & SHORTENED)
-    older: list[Entry] = []
-    for entry in window[:stale]:
-        older += without(Binding.THINKING, entry) if entry.traits & THINKS else (entry,)
-    return [*older, *window[stale:]]
-
-
-def without(kind: Binding, entry: Entry) -> list[Entry]:
-    content = content_of(entry)
-    content.remove(bound(kind, content.parts))
-    return if_anything_is_left(entry, content.item)
-
-
-def few_cache_markers(window: list[Entry], conditions: Conditions) -> list[Entry]:
-    """A marker on each turn's message adds up, so only the newest stay."""
-    room = MOST_CACHE_MARKERS - 2  # the caller's `system` and `tools` may have one each
-    marked = [index for index, entry in enumerate(window) if b'"cache_control"' in entry.body]
-    window = list(window)
-    for index in reversed(marked):
-        content = content_of(window[index])
-        markers = bound(Binding.CACHE_MARKER, content.parts)
-        if len(markers) > room:
-            content.remove(markers[: len(markers) - room])
-            window[index] = changed(window[index], content.item)
-        room = max(room - len(markers), 0)
-    return window

@@ -13,6 +13,10 @@ from coordinator.items.bodies import Item
 ACKNOWLEDGEMENT = "Understood."
 """The assistant's answer to a summary or a notice of ours, which keeps the roles alternating."""
 
+NO_REPLY = "[No reply was given.]"
+"""Stands for the assistant's part of a turn that failed."""
+UNKNOWN_OUTCOME = "[No result was recorded. The call may have run or not: its outcome is unknown.]"
+
 _TAKEN_EVERYWHERE = re.compile(r"[A-Za-z0-9_-]{1,36}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 

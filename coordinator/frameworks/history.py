@@ -18,9 +18,10 @@ from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.frameworks.items import as_text, estimate, has_provider_parts
 from coordinator.host import Coordinator
-from coordinator.items.bodies import Item, encode_json
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item, encode_json
 from coordinator.items.entry import CHAT
-from coordinator.requests.request import Target
+from coordinator.items.pairing import SHORT_RULE_TOKENS
+from coordinator.requests.request import Request, Target
 from coordinator.sending.following import FollowedCall
 
 Message = TypeVar("Message")
@@ -48,6 +49,10 @@ class Converter(ABC, Generic[Message]):
         """None for an aside, such as a system prompt, which is neither stored nor summarised."""
 
     @abstractmethod
+    def instruction(self, aside: Message) -> str | None:
+        """Its text, if it is a plain system message."""
+
+    @abstractmethod
     def subject(self, aside: Message) -> Hashable | None:
         """Of the asides on one subject, the latest outlasts compaction. None if it need not."""
 
@@ -64,6 +69,10 @@ class Converter(ABC, Generic[Message]):
         """A copy that says what `item` does, without reasoning or ids that need the original."""
 
     @abstractmethod
+    def is_portable(self, message: Message) -> bool:
+        """Whether it sends nothing but what its item says."""
+
+    @abstractmethod
     def stamp(self, message: Message) -> int | None:
         """None unless the message is bound to its window. Zero if it has no stamp."""
 
@@ -74,6 +83,12 @@ class Converter(ABC, Generic[Message]):
     def opening(self, history: Iterable[Message]) -> str:
         """How a history begins, which tells agents that run inside another apart."""
         return as_text(next(filter(None, map(self.item, history)), None))
+
+
+def _as_retrieved_context(text: str | None) -> Item | None:
+    """A long system message amid the history is an item, so that it can fold once it is stale."""
+    is_long = text is not None and len(text) > SHORT_RULE_TOKENS * BYTES_PER_TOKEN
+    return {"role": "system", "content": text} if is_long else None
 
 
 class FrameworkHistory(Generic[Message]):
@@ -97,7 +112,10 @@ class FrameworkHistory(Generic[Message]):
         self._asides: dict[int, list[Message]] = {}
         """By the position of the item that follows them."""
         for message in history:
-            if (item := converter.item(message)) is None:
+            item = converter.item(message)
+            if item is None and self._items:
+                item = _as_retrieved_context(converter.instruction(message))
+            if item is None:
                 self._asides.setdefault(len(self._items), []).append(message)
             else:
                 self._messages.append(message)
@@ -109,14 +127,24 @@ class FrameworkHistory(Generic[Message]):
         self.call = await FollowedCall.following(
             engine, self._session_id, self._items, self._target
         )
+        self.call.as_sent = self._as_sent
 
     def read(self, reply: Message, input_tokens: int, stop_reason: object) -> ModelReply:
         item = self._converter.item(reply)
         hosted = item is not None and has_provider_parts(item)
         return ModelReply(tokens=input_tokens, ran_out=stop_reason == RAN_OUT, hosted=hosted)
 
-    def window(self) -> list[Message]:
-        converter, end, places = self._converter, len(self._items), self.call.places()
+    def _as_sent(self, request: Request) -> object:
+        converter = self._converter
+        return [(converter.item(m), converter.is_portable(m)) for m in self.window(request)]
+
+    def window(self, request: Request | None = None) -> list[Message]:
+        """The messages of the call's request in hand, unless another is given."""
+        converter, end, places = (
+            self._converter,
+            len(self._items),
+            self.call.places(request or self.call.request),
+        )
         asides = self._placed_asides({0, end, *[place.position or 0 for place in places]})
         window = asides.pop(0, []).copy()
         checksum = expected = stale = 0

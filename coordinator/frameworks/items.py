@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.dialects.parts import texts_in
+from coordinator.dialects.parts import Media, texts_in
 from coordinator.dialects.reading import read_blocks
 from coordinator.dialects.writing import arguments_object
 from coordinator.items.bodies import BYTES_PER_TOKEN, Item
@@ -53,7 +53,12 @@ def content_of(parts: list[Item]) -> str | list[Item]:
 
 
 def text_of(item: Item) -> str:
-    return "\n".join(texts_in(read_blocks(item, "content")[0]))
+    parts = read_blocks(item, "content")[0]
+    return "\n".join(texts_in(part for part in parts if not isinstance(part, Media)))
+
+
+def has_media(item: Item) -> bool:
+    return any(isinstance(part, Media) for part in read_blocks(item, "content")[0])
 
 
 def tool_call(call_id: str | None, name: str | None, arguments: object) -> Item:

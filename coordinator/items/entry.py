@@ -26,6 +26,8 @@ THINKS: Final = 4
 """A message with reasoning inside it."""
 SHORTENED: Final = 8
 """Our preview of an item, or our notice of what a request leaves out."""
+PLAIN_TEXT: Final = 32
+"""It is at the lowest level, and may be joined to its neighbours."""
 LEFT_OUT: Final = 16
 """It is not to be sent. It is in a window only so that rules can see what its neighbours lost."""
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from coordinator.items.entry import HOSTED, MODEL_MADE, NO_ID, PINNED, SHORTENED, Entry, Kind
 
+SHORT_RULE_TOKENS = 100
+STANDING_RULES_TOKENS = 500
+
 
 class Pairs(NamedTuple):
     """Indexes into a window, each with the link in question."""
@@ -65,6 +68,30 @@ def last_question(entries: Sequence[Entry]) -> int | None:
         if entry.kind is Kind.USER and not is_ours:
             return index
     return None
+
+
+def first_of_input(entries: Sequence[Entry], question: int) -> int:
+    """Where the input that ends with this question begins. Its messages were stored together."""
+    first = question
+    for index in reversed(range(question)):
+        entry = entries[index]
+        is_input = entry.kind in (Kind.USER, Kind.INSTRUCTION) and entry.id > 0
+        if not (is_input and entry.time == entries[question].time):
+            break
+        first = index if entry.kind is Kind.USER else first
+    return first
+
+
+def turn_input(entries: Sequence[Entry], first_own: int) -> list[int]:
+    """The indexes of the user's messages in the live turn, whose own ids start at `first_own`."""
+    if (last := last_question(entries)) is None:
+        return []
+    first = last if entries[last].id >= first_own else first_of_input(entries, last)
+    return [
+        index
+        for index, entry in enumerate(entries[: last + 1])
+        if entry.kind is Kind.USER and (index >= first or entry.id >= first_own)
+    ]
 
 
 def leaders(entries: Sequence[Entry]) -> dict[int, int]:
@@ -137,5 +164,31 @@ def carried(prefix: Sequence[Entry], held_back: Iterable[int]) -> set[int]:
 
     A call whose output lies past the cut is unanswered here, so no cut parts a pair.
     """
-    pinned = {i for i, entry in enumerate(prefix) if entry.kind in PINNED and entry.id > 0}
-    return pinned | with_partners(prefix, [*held_back, *open_calls(prefix)])
+    lasting = {index for index in pinned(prefix) if prefix[index].id > 0}
+    return lasting | with_partners(prefix, [*held_back, *open_calls(prefix)])
+
+
+def pinned(entries: Sequence[Entry]) -> set[int]:
+    """The indexes of the items that are neither folded nor left out.
+
+    Some programs add a system message of retrieved context with each turn, and those cannot all
+    stay. The opening ones do, and the newest, and short standing rules.
+    """
+    found = {index for index, entry in enumerate(entries) if entry.kind in PINNED}
+    instructions = [index for index in sorted(found) if entries[index].kind is Kind.INSTRUCTION]
+    runs: list[list[int]] = []
+    for index in instructions:
+        follows = runs and entries[index].id - entries[runs[-1][-1]].id in (0, 1)
+        if not follows:
+            runs.append([])
+        runs[-1].append(index)
+    if runs and not any(entry.kind in MODEL_MADE for entry in entries[: runs[0][0]]):
+        del runs[0]
+    room = STANDING_RULES_TOKENS
+    for index in reversed([index for run in runs[:-1] for index in run]):
+        tokens = entries[index].tokens
+        if tokens <= min(room, SHORT_RULE_TOKENS):
+            room -= tokens
+        elif entries[index].id != NO_ID:  # what a filter adds is not ours to leave out
+            found.remove(index)
+    return found

@@ -27,6 +27,7 @@ _MEDIA = (
     *("image", "image_url", "audio", "video", "file", "document", "media", "text-plain"),
     *("input_image", "input_audio", "input_file"),
 )
+_BOUND_FIELDS = ("cache_control", "citations", "annotations", "phase", "extras")
 _COPIES = (
     "tool_calls",
     "function_call",
@@ -66,6 +67,9 @@ class LangChain(Converter[BaseMessage]):
                 item["status"] = "error"
         return item
 
+    def instruction(self, aside: BaseMessage) -> str:
+        return aside.text
+
     def subject(self, aside: BaseMessage) -> Hashable:
         return items.as_text(aside.content)
 
@@ -73,13 +77,20 @@ class LangChain(Converter[BaseMessage]):
         return aside.content
 
     def new(self, item: Item) -> BaseMessage:
+        if item["role"] == "tool":
+            return ToolMessage(items.text_of(item), tool_call_id=item["tool_call_id"])
         make = {"assistant": AIMessage, "system": SystemMessage}.get(item["role"], HumanMessage)
         message: BaseMessage = make(items.text_of(item))
         return message
 
     def changed(self, message: BaseMessage, item: Item) -> BaseMessage:
         if not isinstance(message, AIMessage):
-            return message.model_copy(update={"content": items.text_of(item)})
+            content: Any = items.text_of(item)
+            if items.has_media(item) and not isinstance(message.content, str):
+                media = [b for b in map(_native, message.content) if b.get("type") in _MEDIA]
+                content = [*[items.text_part(content)] * bool(content), *map(_unmarked, media)]
+            ids = {"tool_call_id": item["tool_call_id"]} if "tool_call_id" in item else {}
+            return message.model_copy(update={"content": content, **ids})
         return AIMessage(
             items.text_of(item),
             name=message.name,
@@ -90,6 +101,12 @@ class LangChain(Converter[BaseMessage]):
             additional_kwargs={
                 key: value for key, value in message.additional_kwargs.items() if key not in _COPIES
             },
+        )
+
+    def is_portable(self, message: BaseMessage) -> bool:
+        blocks = () if isinstance(message.content, str) else map(_native, message.content)
+        return not message.additional_kwargs.keys() & {"reasoning", "tool_outputs"} and not any(
+            block.get("type") in _THINKING or any(map(block.get, _BOUND_FIELDS)) for block in blocks
         )
 
     def stamp(self, message: BaseMessage) -> int | None:
@@ -135,6 +152,10 @@ def _native(block: str | Item) -> Item:
     if isinstance(block, str):
         return items.text_part(block)
     return block["value"] if block.get("type") == "non_standard" else block
+
+
+def _unmarked(block: Item) -> Item:
+    return {field: value for field, value in block.items() if field not in _BOUND_FIELDS}
 
 
 def _is_bound(block: str | Item) -> bool:

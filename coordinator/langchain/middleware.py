@@ -25,6 +25,7 @@ from coordinator.host import Coordinator
 from coordinator.langchain.messages import LangChain, with_results_apart
 from coordinator.recall.tools import TOOLS, Tool
 from coordinator.requests.request import Request, Target
+from coordinator.requests.sizing import reply_limit
 from coordinator.sending import adapters
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
             LangChain(chains=bool(getattr(model, "use_previous_response_id", False))),
             self._session_id(request.state),
             with_results_apart(request.messages),
-            Target(key, fixed=fixed),
+            Target(key, fixed=fixed, reply_tokens=reply_limit(vars(model) | options)),
         )
 
     def _session_id(self, state: Mapping[str, Any]) -> str:

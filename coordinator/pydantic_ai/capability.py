@@ -37,6 +37,7 @@ from coordinator.host import Coordinator
 from coordinator.pydantic_ai.messages import Piece, PydanticAI, messages_of, pieces_of
 from coordinator.recall.tools import TOOLS
 from coordinator.requests.request import Target
+from coordinator.requests.sizing import reply_limit
 
 _CONVERTER = PydanticAI()
 
@@ -118,7 +119,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
         retrying, self._retrying = self._retrying, False
         if history is None or not retrying or history.model != model:
             pieces, fixed = pieces_of(request_context.messages), _fixed(request_context)
-            target = Target(model, fixed=fixed)
+            target = Target(model, fixed=fixed, reply_tokens=reply_limit(settings))
             history = FrameworkHistory(_CONVERTER, self._session_id(ctx), pieces, target)
             await on_host(self.host, history.open)
             self._history = history
@@ -134,7 +135,9 @@ class BackgroundCompaction(AbstractCapability[Any]):
             self._retrying = True
             raise RetryModelRequest from error
         self._history = None  # another capability may make up an answer, which measures nothing
-        raise error
+        if history is None:
+            raise error
+        history.call.give_up(error)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse

@@ -76,6 +76,9 @@ class PydanticAI(Converter[Piece]):
                 return {"role": _CONTEXT, "content": _content(part.model_content())}
         return None
 
+    def instruction(self, aside: Piece) -> str | None:
+        return aside[1].content if isinstance(aside[1], pai.SystemPromptPart) else None
+
     def subject(self, aside: Piece) -> Hashable | None:
         _, part = aside
         if getattr(part, "scope", None) == "request":
@@ -99,21 +102,33 @@ class PydanticAI(Converter[Piece]):
         text = items.text_of(item)
         if item["role"] == "assistant":
             return pai.ModelResponse([pai.TextPart(text)], timestamp=_NO_TIME), None
-        part = pai.UserPromptPart(text, timestamp=_NO_TIME)
+        part: Any = pai.UserPromptPart(text, timestamp=_NO_TIME)
+        if item["role"] == "tool":
+            part = pai.ToolReturnPart("tool", text, item["tool_call_id"], timestamp=_NO_TIME)
         return pai.ModelRequest([part]), part
 
     def changed(self, message: Piece, item: Item) -> Piece:
         (holder, part), text = message, items.text_of(item)
         if holder.kind == "response":
             return _changed_reply(holder, text, item.get("tool_calls", ())), None
+        if items.has_media(item):  # nothing that makes an item shorter or plainer has touched it
+            return message
         if item["role"] == "tool":
             outcome: Any = getattr(part, "outcome", "retried")
             return holder, pai.ToolReturnPart(
-                part.tool_name, text, part.tool_call_id, outcome=outcome, timestamp=_NO_TIME
+                part.tool_name, text, item["tool_call_id"], outcome=outcome, timestamp=_NO_TIME
             )
-        if part.part_kind in ("user-prompt", "capability", "compaction"):
+        if part.part_kind in ("user-prompt", "system-prompt", "capability", "compaction"):
             return holder, replace(part, content=text)
         return holder, pai.UserPromptPart(text, timestamp=_NO_TIME)
+
+    def is_portable(self, message: Piece) -> bool:
+        holder, _ = message
+        parts = holder.parts if holder.kind == "response" else ()
+        return not any(
+            part.part_kind == "thinking" or getattr(part, "id", None) or part.provider_details
+            for part in parts
+        )
 
     def stamp(self, message: Piece) -> int | None:
         holder, _ = message
@@ -166,8 +181,8 @@ def _changed_reply(reply: pai.ModelResponse, text: str, calls: Sequence[Item]) -
     if text:
         parts.append(pai.TextPart(text))
     originals = {call.tool_call_id: call for call in reply.tool_calls}
-    for call in calls:
-        original = originals[call["id"]]
+    for call, in_its_place in zip(calls, reply.tool_calls, strict=False):
+        original = originals.get(call["id"], in_its_place)  # a level may have changed its id
         parts.append(
             pai.ToolCallPart(
                 call["function"]["name"],

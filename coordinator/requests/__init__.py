@@ -3,7 +3,8 @@
 compiling    from a run's entries to a request: start here
 cursor       a run's place in its session, for every way in
 windows      a valid window on any API, to send or to keep as a checkpoint
-portable     one API's items as another's
+levels       a history in another API's items, or in a plainer form
+repairs      which levels to try after a refusal
 swapping     a newer window in place of the one that the run read
 sizing       how large a request is, and how large it may be
 shortening   the last resort, with `clipping`

@@ -30,14 +30,20 @@ SHORTEST = 200
 _SHORTEST_LIST = 8
 
 
-def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
-    """For a compactor: cut the largest entries down, so that all come to about `tokens`."""
-    share = room = tokens * BYTES_PER_TOKEN
-    for smaller, size in enumerate(sorted(len(entry.body) for entry in entries)):
-        share = room // (len(entries) - smaller)
+def fair_share(sizes: Sequence[int], room: int) -> int:
+    """The size to cut the largest down to, so that all of them fit in `room`."""
+    share = room
+    for smaller, size in enumerate(sorted(sizes)):
+        share = room // (len(sizes) - smaller)
         if size > share:
             break
         room -= size
+    return share
+
+
+def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
+    """For a compactor: cut the largest entries down, so that all come to about `tokens`."""
+    share = fair_share([len(entry.body) for entry in entries], tokens * BYTES_PER_TOKEN)
     # The service retains user messages, so a large one would take room from every later piece.
     return [
         clip(entry, share // 4 if entry.kind is Kind.USER else share, "too large to compact")
@@ -53,6 +59,12 @@ def preview(entry: Entry, tokens: int) -> Entry:
     return shorter if shorter.tokens < entry.tokens else entry
 
 
+def squeezed(entry: Entry, tokens: int) -> Entry:
+    """The same, for when there may be no room even to say what is missing."""
+    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN, shortest=0)
+    return shorter if shorter.tokens < entry.tokens else entry
+
+
 def without_media(entry: Entry) -> Entry:
     """For a model: all of its text, and a notice in place of each picture or file."""
     return _for_model(entry, sys.maxsize)
@@ -63,21 +75,21 @@ def media_in(entry: Entry) -> set[str]:
     return {media.kind for media in every(Media, content_of(entry).parts) if media.block}
 
 
-def _for_model(entry: Entry, size: int) -> Entry:
+def _for_model(entry: Entry, size: int, shortest: int = SHORTEST) -> Entry:
     where = f"; the whole is history item {entry.id}" if 0 < entry.id < UNSAVED else ""
-    shorter = clip(entry, size, f"to save room{where}")
+    shorter = clip(entry, size, f"to save room{where}", shortest)
     shorter.traits |= SHORTENED
     return shorter
 
 
-def clip(entry: Entry, size: int, why: str) -> Entry:
+def clip(entry: Entry, size: int, why: str, shortest: int = SHORTEST) -> Entry:
     longest = size
     while True:
         content = content_of(entry)
         _join_blocks(content, why)
-        _clip(read(content.item).parts, max(longest, SHORTEST), why)
+        _clip(read(content.item).parts, max(longest, shortest), why)
         clipped = changed(entry, content.item)
-        if len(clipped.body) <= size or longest <= SHORTEST:
+        if len(clipped.body) <= size or longest <= shortest:
             return clipped
         longest = min(longest * 3 // 4, longest * size // len(clipped.body))
 
@@ -108,6 +120,8 @@ def _clip(parts: Sequence[Part], longest: int, why: str) -> None:
             half = longest // 2
             notice = f"[truncated: {len(part.text) - 2 * half:,} characters omitted, {why}]"
             text = f"{part.text[:half]}\n{notice}\n{part.text[-half:]}"
+            if longest < SHORTEST:
+                text = f"{part.text[:longest]}[cut]"
             part.put(encode_json({"truncated": text}).decode() if part.is_json else text)
         elif isinstance(part, Binary) and part.optional and len(part.data) > longest:
             part.put(None)  # part of it would be no use

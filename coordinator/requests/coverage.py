@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from coordinator.core import spans
 from coordinator.core.messages import Verdict
 from coordinator.dialects.envelopes import fingerprint
-from coordinator.dialects.parts import texts_in
+from coordinator.dialects.parts import Binding, bound, texts_in
 from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import encode_json
-from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind
+from coordinator.items.entry import NO_ID, SHORTENED, THINKS, Entry, Kind
 
 CANNOT_TELL = Verdict(unobserved=True)
 
@@ -41,7 +41,7 @@ def judge(
     """The verdict, and the request with each entry under the id of the one that it stands for."""
     if len(held) == len(request) and all(a is b for a, b in zip(held, request, strict=True)):
         return all_shown(held), list(request)
-    places = _match(list(map(fingerprint, held)), list(map(fingerprint, request)))
+    places = _match(list(map(_as_shown, held)), list(map(_as_shown, request)))
     missing = _missing(held, places, excused)
     changes = _changes(held, request, places, missing)
     quoted: list[int] = []
@@ -65,6 +65,13 @@ def judge(
         exact=len(held) == len(request) and all(i == place for i, place in places.items()),
     )
     return verdict, numbered
+
+
+def _as_shown(entry: Entry) -> Hashable:
+    """A fingerprint leaves thinking out, but a filter may have redacted that too."""
+    if not entry.traits & THINKS:
+        return fingerprint(entry)
+    return fingerprint(entry), *texts_in(bound(Binding.THINKING, content_of(entry).parts))
 
 
 def _verdict(

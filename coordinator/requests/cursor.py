@@ -9,20 +9,24 @@ A caller's filter may stand on either side of us:
 The cursor is immutable, since a framework that resumes a run may copy it.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
+from coordinator.clients.accounts import model_of, names_an_account
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.marks import changed_forms
-from coordinator.core.records import Ceiling, Head, Run
-from coordinator.dialects.protocol import ModelReply
+from coordinator.core.records import Ceiling, Head, Lowering, Run
+from coordinator.dialects.protocol import ModelReply, dialect_for
 from coordinator.items.entry import HOSTED, NO_ID, UNSAVED, Entry, Kind, narrowed, tokens_of
-from coordinator.policy import Policy
-from coordinator.requests.request import NO_GUESS, Guess, Request, Target
+from coordinator.policy import REPLY_SHARE, Policy
+from coordinator.requests.levels import readable_summary
+from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, Target
 from coordinator.requests.sizing import Gauge, gauge_of
 
 
@@ -40,6 +44,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     summary_ids: spans.Spans = ()
     """What the session calls the run's latest server-side summary."""
     ceiling: Ceiling | None = None
+    lowering: Lowering | None = None
     refused_uploads: spans.Spans = ()
     """The entries that go without their pictures and files."""
 
@@ -49,9 +54,49 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         target = Target(head.size.model, head.log.apis, head.size.fixed)
         return cls(reading, reading.run, reading.entries, head, target, gauge_of(reading))
 
+    def own_target(self, name: str | None, apis: int) -> Target:
+        """For a request that the caller sends, to an account that we do not see.
+
+        Unless it names a model, that is taken to be the one that it last sent its own request to.
+        """
+        size = self.head.size
+        if name is None:
+            name = "" if names_an_account(size.model) else size.model
+        known = (model for model in reversed(size.ceilings) if model_of(model) == name)
+        return Target(next(known, name), apis, size.fixed)
+
     def policy(self, guess: Guess = NO_GUESS) -> Policy:
         policy, limit = self.reading.policy, guess.trial or self.ceiling
         return policy if limit is None else policy.within(limit.tokens)
+
+    def request_tokens(self, guess: Guess = NO_GUESS) -> float:
+        """The most that a request may hold, and leave its reply the room that was asked for."""
+        policy = self.policy(guess)
+        context = policy.context_tokens or math.inf
+        reply = min(self.target.reply_tokens, context * REPLY_SHARE)
+        return min(policy.request_tokens, context - reply)
+
+    def lowering_for(self, draft: Draft) -> Lowering | None:
+        """None if a filter may follow us, since we could not judge a message that we joined."""
+        return None if draft.verdict is None else draft.guess.lowering or self.lowering
+
+    def encrypted_summary(self) -> int:
+        """The id of the window's summary, if only its provider can read it. Otherwise zero."""
+        summary = self._own_summary()
+        return summary.id if summary and not readable_summary(summary) else 0
+
+    def unreadable_summary(self, draft: Draft) -> Entry | None:
+        summary, lowering = self._own_summary(), self.lowering_for(draft)
+        if summary is None or summary.apis & dialect_for(self.target.apis).bit:
+            return summary if summary and lowering and lowering.unreadable == summary.id else None
+        return None if readable_summary(summary) else summary
+
+    def _own_summary(self) -> Entry | None:
+        """The one that a provider made, as opposed to a summary in plain messages."""
+        reading = self.newer or self.reading
+        cut = reading.head.checkpoints.cut
+        base = takewhile(lambda entry: entry.id < cut, reading.entries)
+        return next((entry for entry in base if entry.kind is Kind.COMPACTION), None)
 
     @property
     def revision(self) -> int:
@@ -109,21 +154,37 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         unobserved = hidden != verdict.hidden and not (hidden or verdict.forms)
         return replace(verdict, hidden=hidden, unobserved=unobserved)
 
+    def with_twins(self, verdict: m.Verdict) -> m.Verdict:
+        """An item that is stored twice is sent once, so what a filter does to it holds for both."""
+        if not (verdict.hidden or verdict.forms):
+            return verdict
+        judged = spans.union(verdict.hidden, spans.of(form.id for form in verdict.forms))
+        named = [entry for entry in (*self.reading.entries, *self.held) if entry.name and entry.id]
+        bodies = {entry.body for entry in named if spans.holds(judged, entry.id)}
+        twins = spans.of(entry.id for entry in named if entry.body in bodies)
+        unsent = spans.minus(twins, judged)
+        hidden, shown = spans.union(verdict.hidden, unsent), spans.minus(verdict.shown, unsent)
+        return replace(verdict, hidden=hidden, shown=shown)
+
     def measure(self, request: Request, reply: ModelReply | None = None) -> m.Measure:
         model, fixed = self.target.model, self.target.fixed
         if reply is None:
-            return m.Measure(model, self.ceiling, fixed, shortened=request.shortened)
+            return m.Measure(
+                model, self.ceiling, fixed, shortened=request.shortened, lowering=self.lowering
+            )
         estimate = request.estimate + tokens_of(reply.entries)
         whole = self.run.whole and not request.is_partial
         counted = _counted(reply)
         correction = counted - estimate + fixed if counted and whole else None
         tokens = counted or self.gauge.tokens(estimate)
-        return m.Measure(model, self.ceiling, fixed, tokens, correction, request.shortened)
+        return m.Measure(
+            model, self.ceiling, fixed, tokens, correction, request.shortened, self.lowering
+        )
 
     def learning(self, request: Request, reply: ModelReply, until: float) -> Self:
         """With what a reply shows: the true size of its request, and that the guess for it held.
 
-        A limit that this proves holds `until` then.
+        A limit or a level that this proves holds `until` then.
         """
         guess, counted = request.guess, _counted(reply)
         gauge = guess.gauge or self.gauge
@@ -135,7 +196,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         if ceiling is not None and accepted > ceiling.tokens:
             ceiling = replace(ceiling, tokens=accepted)
         uploads = spans.union(self.refused_uploads, guess.uploads)
-        return replace(self, gauge=gauge, ceiling=ceiling, refused_uploads=uploads)
+        lowering = replace(guess.lowering, until=until) if guess.lowering else self.lowering
+        return replace(
+            self, gauge=gauge, ceiling=ceiling, lowering=lowering, refused_uploads=uploads
+        )
 
     def storing(
         self,
@@ -147,6 +211,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     ) -> m.Answered:
         """The message that stores the reply, between entries that the verdict covers and entries
         that the model has yet to see."""
+        verdict = self.with_twins(verdict)
         entries, summary = split_summary(before, reply.entries)
         shown = spans.add(verdict.shown, UNSAVED + len(before), UNSAVED + len(entries))
         whole = self.run.whole and not request.is_partial

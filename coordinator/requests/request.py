@@ -6,7 +6,9 @@ from enum import Enum, auto
 import msgspec
 
 from coordinator.core.messages import Verdict
+from coordinator.core.records import Lowering
 from coordinator.core.spans import Spans
+from coordinator.dialects.protocol import Preamble
 from coordinator.items.entry import ANY_API, Entry
 from coordinator.requests.sizing import Gauge, Trial
 
@@ -19,6 +21,15 @@ class Target(msgspec.Struct, frozen=True, gc=False):
     apis: int = ANY_API
     fixed: int = 0
     """Our estimate for the instructions and tools."""
+    reply_tokens: int = 0
+    """The room that the caller asks for the reply."""
+    preamble: Preamble = Preamble()
+    becomes_chat: bool = False
+    """A framework will turn the items into chat messages."""
+    client: object = None
+    """The one that sends it, if we can see that. Its server may know the model's limit."""
+    context_tokens: int | None = None
+    """The model's limit, if a framework knows it."""
 
 
 class WayIn(Enum):
@@ -34,6 +45,7 @@ class Guess(msgspec.Struct, frozen=True, gc=False):
     gauge: Gauge | None = None
     uploads: Spans = ()
     """The entries that go without their pictures and files."""
+    lowering: Lowering | None = None
 
 
 NO_GUESS = Guess()
@@ -49,6 +61,8 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
     has_question: bool = True
     """False if it is only the history, to which the caller will add the user's message."""
     guess: Guess = NO_GUESS
+    originals: Sequence[Entry] | None = None
+    """Those behind the window's summary, if the model cannot read that."""
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):

@@ -26,9 +26,10 @@ def as_sdk_items(entries: Sequence[Entry]) -> list[Entry]:
     return [e if e.apis & RESPONSES else replace(e, apis=RESPONSES) for e in entries]
 
 
-def history(cursor: Cursor) -> list[Entry]:
+def history(cursor: Cursor, resumed: bool = True) -> list[Entry]:
     """What the Runner is handed at a read, or was handed before it paused."""
-    return with_spare_call_ids(sendable(cursor, Draft(WayIn.SDK, cursor.held)), cursor.run.own)
+    draft = Draft(WayIn.SDK, cursor.held, has_question=resumed)
+    return with_spare_call_ids(sendable(cursor, draft), cursor.run.own)
 
 
 def with_spare_call_ids(entries: Sequence[Entry], own: spans.Spans = ()) -> list[Entry]:

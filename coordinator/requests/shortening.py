@@ -1,47 +1,80 @@
 """The last resort, which needs no model: a shorter copy of a request.
 
 Large outputs give way to previews, and then the oldest turns to a notice. The instructions and
-the live request always stay, and the summary and the latest round go last.
+the turn's own input always stay. The summary and the latest round go last, and the notice names
+any call of the live turn that goes.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from coordinator.core import spans
-from coordinator.dialects.envelopes import entry_of
-from coordinator.dialects.writing import ACKNOWLEDGEMENT
-from coordinator.items.entry import NO_ID, PINNED, SHORTENED, UNSAVED, Entry, Kind, tokens_of
-from coordinator.items.pairing import last_question, seams
-from coordinator.requests.clipping import preview, without_media
+from coordinator.dialects.parts import ToolCall, every
+from coordinator.dialects.reading import content_of
+from coordinator.items.bodies import encode_json
+from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind, tokens_of
+from coordinator.items.pairing import last_question, pinned, seams
+from coordinator.requests.clipping import fair_share, preview, squeezed, without_media
+from coordinator.requests.our_messages import notice
 
 PREVIEW_TOKENS = 500
-NOTICE_TOKENS = 100
+NOTICE_TOKENS = 120
 STEPS = 4
 """Room is made a quarter of the context at a time, so the next few requests start the same way."""
+
+_NAMED_TOOLS = 8
+
+
+class _Units(NamedTuple):
+    """The indexes that are left out together, in the order in which they go."""
+
+    old: list[Sequence[int]]
+    """Whole turns, and then the rounds of the turn before the live one."""
+    last_exchange: list[Sequence[int]]
+    """That turn's question and answer, which the live question most likely refers to."""
+    live_rounds: list[Sequence[int]]
+    summaries: list[Sequence[int]]
+    latest_round: range
+
+
+def _units(entries: Sequence[Entry], live: int) -> _Units:
+    bounds = [0, *seams(entries), len(entries)]
+    latest = range(max(bounds[-2], min(live + 1, len(entries))), len(entries))
+    starts = [at for at in bounds[:-1] if at > live or not at or entries[at].kind is Kind.USER]
+    units = _Units([], [], [], [], latest)
+    for start, stop in pairwise([*starts, latest.start]):
+        is_summary = any(entry.id < 0 for entry in entries[start:stop])
+        chosen = units.summaries if is_summary else units.live_rounds if stop > live else units.old
+        chosen.append(range(start, stop))
+    if units.old:
+        turn = units.old.pop()
+        steps = [
+            range(*pair)
+            for pair in pairwise(
+                [turn[0], *(at for at in bounds if turn[0] < at <= turn[-1]), turn[-1] + 1]
+            )
+        ]
+        rounds = [step for step in steps if any(entries[index].closes for index in step)]
+        units.old.extend(rounds)
+        units.last_exchange.append([i for step in steps if step not in rounds for i in step])
+    return units
 
 
 class Shortened:
     """A request on its way to fitting."""
 
-    def __init__(self, entries: Sequence[Entry], has_question: bool) -> None:
+    def __init__(self, entries: Sequence[Entry], input: Sequence[int]) -> None:
+        """`input` has the indexes of what the user gave for this turn."""
         self._entries = list(entries)
+        self._originals = entries
         self.tokens = tokens_of(entries)
         self.omitted: set[int] = set()
-        users = [at] if (at := last_question(entries)) is not None else []
-        self._live = users[-1] if users else len(entries)
-        self._kept = {i for i, e in enumerate(entries) if e.kind in PINNED}
-        self._kept.update(users[-1:] * has_question)
-        bounds = [0, *seams(entries), len(entries)]
-        self._latest = range(max(bounds[-2], self._live + 1 if users else 0), len(entries))
-        # Whole turns before the live one, and whole rounds within it.
-        starts = [
-            at for at in bounds[:-1] if at > self._live or not at or entries[at].kind is Kind.USER
-        ]
-        units = (range(*pair) for pair in pairwise([*starts, self._latest.start]))
-        self._units = sorted(units, key=self._holds_summary)
-
-    def _holds_summary(self, unit: range) -> bool:
-        return any(self._entries[index].id < 0 for index in unit)
+        asked = input[0] if input else last_question(entries)
+        self._live = len(entries) if asked is None else asked
+        self._kept = {*pinned(entries), *input}
+        self._units = _units(entries, self._live)
 
     @property
     def previewed(self) -> int:
@@ -54,8 +87,8 @@ class Shortened:
         """False if it holds none of those entries."""
         chosen = [index for index, entry in enumerate(self._entries) if spans.holds(ids, entry.id)]
         for index in chosen:
-            self._entries[index] = without_media(self._entries[index])
-        self.tokens = tokens_of(self._entries)
+            self._put(index, without_media(self._entries[index]))
+        self._originals = list(self._entries)
         return bool(chosen)
 
     def preview_outputs(self, larger_than: int) -> None:
@@ -65,27 +98,34 @@ class Shortened:
 
     def fit_latest(self, room: int) -> None:
         """Preview what would not fit even if all the history were folded."""
-        needed = (self._entries[index] for index in self._kept.union(self._latest))
+        latest = self._units.latest_round
+        needed = (self._entries[index] for index in self._kept.union(latest))
         spare = self.tokens - tokens_of(needed) - NOTICE_TOKENS
-        self._preview(self._latest, min(PREVIEW_TOKENS, room // 8), room + spare)
+        self._preview(latest, min(PREVIEW_TOKENS, room // 8), room + spare)
 
     def fit(self, room: int) -> None:
         if self.tokens <= room:
             return
-        step = max(room // STEPS, 1)
+        step, units = max(room // STEPS, 1), self._units
         goal = self.tokens - -(-(self.tokens - room) // step) * step
         size = min(PREVIEW_TOKENS, room // 8)
-        older = [index for unit in self._units for index in unit]
-        outputs = [index for index in older if self._entries[index].kind is Kind.OUTPUT]
-        self._preview(outputs, size, goal)
+        older = range(units.latest_round.start)
+        self._preview(self._outputs(older), size, goal)
         self._preview((i for i in older if self._entries[i].tokens > step), size, goal)
         if self.tokens <= room:
             return
         self.tokens += NOTICE_TOKENS
-        for unit in self._units:
-            self._omit(unit, room if self._holds_summary(unit) else goal)
-        self._preview(self._latest, 0, room)
-        self._omit(self._latest, room)
+        self._omit(units.old, goal)
+        self._omit(units.last_exchange, room)
+        self._preview(self._outputs(i for unit in units.live_rounds for i in unit), 0, goal)
+        if self.tokens > room:
+            self._omit(units.live_rounds, goal)
+        self._omit(units.summaries, room)
+        self._share(units.latest_round, room)
+        self._omit([units.latest_round], room)
+
+    def _outputs(self, indexes: Iterable[int]) -> list[int]:
+        return [index for index in indexes if self._entries[index].kind is Kind.OUTPUT]
 
     def _preview(self, indexes: Iterable[int], size: int, room: int) -> None:
         """The largest first, and of equal ones the oldest."""
@@ -94,37 +134,51 @@ class Shortened:
             if self.tokens <= room or entry.tokens <= size:
                 return
             if index not in self._kept and entry.id >= 0:
-                self._entries[index] = preview(entry, size)
-                self.tokens += self._entries[index].tokens - entry.tokens
+                self._put(index, preview(self._originals[index], size))
 
-    def _omit(self, unit: range, room: int) -> None:
-        if self.tokens > room:
-            gone = set(unit) - self._kept
-            self.omitted |= gone
-            self.tokens -= tokens_of(self._entries[index] for index in gone)
+    def _share(self, indexes: Sequence[int], room: int) -> None:
+        """Every call stays, and their results share what room there is."""
+        outputs = self._outputs(indexes)
+        self._preview(set(indexes).difference(outputs), 0, room)
+        if self.tokens > room and outputs:
+            sizes = [self._entries[index].tokens for index in outputs]
+            share = fair_share(sizes, sum(sizes) - (self.tokens - room))
+            for index, size in zip(outputs, sizes, strict=True):
+                if size > share:
+                    self._put(index, squeezed(self._originals[index], share - 1))
+
+    def _put(self, index: int, entry: Entry) -> None:
+        self.tokens += entry.tokens - self._entries[index].tokens
+        self._entries[index] = entry
+
+    def _omit(self, units: Iterable[Sequence[int]], room: int) -> None:
+        for unit in units:
+            if self.tokens > room:
+                gone = set(unit) - self._kept
+                self.omitted |= gone
+                self.tokens -= tokens_of(self._entries[index] for index in gone)
 
     def entries(self) -> list[Entry]:
         kept = [e for index, e in enumerate(self._entries) if index not in self.omitted]
         if not self.omitted:
             return kept
-        # The notice is a turn of its own, for models that want the roles to alternate.
         after = (i for i in range(min(self.omitted), self._live) if i not in self.omitted)
         at = next((i for i in after if self._entries[i].kind is Kind.USER), self._live)
         at -= sum(index < at for index in self.omitted)
-        return [*kept[:at], *self._notice(), *kept[at:]]
+        return [*kept[:at], *notice(self._notice()), *kept[at:]]
 
-    def _notice(self) -> list[Entry]:
+    def _notice(self) -> str:
         ids = [id for index in self.omitted if 0 < (id := self._entries[index].id) < UNSAVED]
         where = f" They are stored as history items {min(ids)} to {max(ids)}." if ids else ""
-        text = (
+        live = (self._entries[i] for i in sorted(self.omitted) if i > self._live)
+        calls = (c for e in live if e.opens for c in every(ToolCall, content_of(e).parts))
+        counts = dict(Counter(call.name[:40] for call in calls).most_common(_NAMED_TOOLS))
+        made = (
+            f" Calls already made for the next message: {encode_json(counts).decode()}."
+            if counts
+            else ""
+        )
+        return (
             f"[{len(self.omitted):,} earlier items of this conversation are left out here, to fit "
-            f"the context.{where} This is a notice, not a request.]"
+            f"the context.{where}{made} This is a notice, not a request.]"
         )
-        said = (
-            {"role": "user", "content": text},
-            {"role": "assistant", "content": ACKNOWLEDGEMENT},
-        )
-        notice = [entry_of(item, NO_ID) for item in said]
-        for entry in notice:
-            entry.traits |= SHORTENED
-        return notice

@@ -1,6 +1,7 @@
 """How large a request is, and how large it may be."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -17,6 +18,12 @@ SUSPECT_TOKENS, LARGE_TOKENS = 2_000, 16_000
 def estimate_of(values: Iterable[object]) -> int:
     """The tokens of instructions and tool declarations, in whatever types they come."""
     return sum([len(str(value)) for value in values if value]) // BYTES_PER_TOKEN
+
+
+def reply_limit(options: Mapping[str, Any]) -> int:
+    """The tokens that a request's options, or a framework's settings, allow the reply."""
+    limits = map(options.get, ("max_tokens", "max_output_tokens", "max_completion_tokens"))
+    return next((limit for limit in limits if isinstance(limit, int)), 0)
 
 
 class Gauge(msgspec.Struct, frozen=True, gc=False):

@@ -1,4 +1,4 @@
-"""Take up a newer window in the middle of a run."""
+"""Put a newer window, or a summary's originals, in place of the start of a run's entries."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,7 @@ def swapped(
     """
     log, marks, began = newer.head.log, newer.head.marks, first.head
     boundary = max(newer.head.checkpoints.cut, began.checkpoints.cut)
-    shown = {entry.id: entry for entry in entries}
-    own_copies = {entry.id: entry for entry in held}
+    shown, own_copies = _by_id(entries), _by_id(held)
     private = spans.union(spans.union(marks.withheld, marks.unseen), marks.appended)
 
     base = []
@@ -28,9 +27,8 @@ def swapped(
         if id >= boundary:
             continue
         if id in shown:
-            base.append(
-                entry if id in own_copies and shown[id].body == own_copies[id].body else shown[id]
-            )
+            bodies = [[each.body for each in by_id.get(id, ())] for by_id in (shown, own_copies)]
+            base += [entry] if bodies[0] == bodies[1] else shown[id]
         elif id not in own_copies and id not in marks.forms and not spans.holds(private, id):
             base.append(entry)
 
@@ -61,6 +59,36 @@ def swapped(
         elif fresh or entry.kind in PINNED:
             before.append(entry)
     return [*before, *base, *after]
+
+
+def unfolded(entries: Sequence[Entry], originals: Sequence[Entry], reading: Reading) -> list[Entry]:
+    """The entries, with the originals in place of the reading's checkpoint.
+
+    What the checkpoint kept of them has been through the run's filter, so its choices stand.
+    """
+    cut, withheld = reading.head.checkpoints.cut, reading.head.marks.withheld
+    if not any(entry.kind is Kind.COMPACTION and entry.id < 0 for entry in entries):
+        return list(entries)  # the filter has dropped the summary, and with it all that it covers
+    kept = {entry.id for entry in reading.entries if 0 < entry.id < cut}
+    shown = _by_id([e for e in entries if e.id in kept and not spans.holds(withheld, e.id)])
+    start = [e for old in originals for e in (shown.pop(old.id, ()) if old.id in kept else (old,))]
+    carried = [entry for pieces in shown.values() for entry in pieces]
+    first = next(index for index, entry in enumerate(entries) if entry.id != NO_ID)
+    return [
+        *entries[:first],
+        *(entry for entry in carried if entry.kind in PINNED),
+        *start,
+        *(entry for entry in carried if entry.kind not in PINNED),
+        *(entry for entry in entries[first:] if entry.id == NO_ID or entry.id >= cut),
+    ]
+
+
+def _by_id(entries: Sequence[Entry]) -> dict[int, list[Entry]]:
+    """An item of another API may have become several."""
+    pieces: dict[int, list[Entry]] = {}
+    for entry in entries:
+        pieces.setdefault(entry.id, []).append(entry)
+    return pieces
 
 
 def _live_request(entries: Sequence[Entry], first_own: int, base: Sequence[Entry]) -> Entry | None:

@@ -13,7 +13,7 @@ from coordinator.core import spans
 from coordinator.core.messages import Reading
 from coordinator.core.spans import HIGHEST, LOWEST, Spans
 from coordinator.items.entry import MODEL_MADE, Entry, Kind, size_of, tokens_of
-from coordinator.items.pairing import last_question
+from coordinator.items.pairing import turn_input
 from coordinator.policy import REQUEST_SHARE
 from coordinator.requests.clipping import media_in
 from coordinator.requests.sizing import SMALLEST_CEILING, Gauge, Trial
@@ -56,12 +56,7 @@ class TooLarge(NamedTuple):
         return Trial(tokens, stated, lasts, folds), self.gauge
 
     def _input(self) -> list[Entry]:
-        last = last_question(self.entries)
-        return [
-            entry
-            for index, entry in enumerate(self.entries)
-            if index == last or (entry.kind is Kind.USER and entry.id >= self.first_own)
-        ]
+        return [self.entries[index] for index in turn_input(self.entries, self.first_own)]
 
     def _uploads(self) -> list[Entry]:
         expected = USUAL_ERROR * self.gauge.tokens(self.estimate)

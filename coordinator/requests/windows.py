@@ -11,7 +11,7 @@ from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.rules import without_id
 from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
 from coordinator.items.pairing import leaders
-from coordinator.requests.portable import for_api
+from coordinator.requests.levels import for_api
 
 
 def apply(rules: Iterable[Rule], window: list[Entry], conditions: Conditions) -> list[Entry]:
@@ -25,12 +25,23 @@ def valid(
 ) -> list[Entry]:
     """The entries as they can be sent, less those at the indexes in `without`."""
     dialect = dialect_for(conditions.apis)
-    window = [
-        replace(entry, traits=entry.traits | LEFT_OUT) if index in without else entry
-        for index, entry in enumerate(entries)
-    ]
+    window = _marked(entries, without)
     conditions = replace(conditions, has_gap=any(entry.traits & LEFT_OUT for entry in window))
     return apply((*dialect.turn_rules, *dialect.window_rules), for_api(window, dialect), conditions)
+
+
+def _marked(entries: Sequence[Entry], left_out: Container[int]) -> list[Entry]:
+    return [
+        replace(entry, traits=entry.traits | LEFT_OUT) if index in left_out else entry
+        for index, entry in enumerate(entries)
+    ]
+
+
+def _by_turn_rules(entries: list[Entry], apis: int) -> list[Entry]:
+    """For what a checkpoint carries. Open calls stay, and other APIs' items stay as they came."""
+    dialect, conditions = dialect_for(apis), Conditions(apis, keep_open=lambda call: True)
+    own = apply(dialect.turn_rules, [e for e in entries if e.apis & dialect.bit], conditions)
+    return own + [e for e in entries if not (e.apis & dialect.bit or e.traits & LEFT_OUT)]
 
 
 def assemble(
@@ -55,13 +66,15 @@ def assemble(
         distinct(kept, Kind.TOOLS),
         merged_configuration(kept),
     ]
-    instructions, tools, configuration = (valid(entries, Conditions(apis)) for entries in pinned)
-    others = valid(prefix, Conditions(apis, keep_open=lambda call: True), left_out)
-    if apis & RESPONSES:  # what was carried before stands after what was retained since
+    instructions, tools, configuration = (_by_turn_rules(entries, apis) for entries in pinned)
+    others = _by_turn_rules(_marked(prefix, left_out), apis)
+    if apis & RESPONSES or not all(
+        entry.apis & apis for entry in others
+    ):  # what was carried before stands after what was retained since
         others.sort(key=lambda entry: entry.id)
     # Anthropic takes no system message first, unless that is where the caller had it.
     late = apis & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
-    opening = [*adopted, *instructions] if late else [*instructions, *adopted]
+    opening = [*adopted[:1], *instructions, *adopted[1:]] if late else [*instructions, *adopted]
     return _sharing_rows([*opening, *tools, *others, *configuration], prefix)
 
 

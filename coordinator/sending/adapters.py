@@ -54,7 +54,7 @@ async def send(call: ModelCall, adapter: Adapter, on_host: OnHost = here) -> Any
             reply = adapter.read(response)
         except Exception as error:
             if adapter.may_have_acted(error) or not await on_host(partial(call.refused, error)):
-                raise
+                call.give_up(error)
         else:
             if await on_host(partial(call.accept, reply)):
                 return response
@@ -82,7 +82,9 @@ async def stream(
                 continue
             for each in waiting or ():
                 yield each
-            raise
+            if waiting is None:
+                raise
+            call.give_up(error)
         for each in waiting or ():
             yield each
         return

@@ -6,19 +6,20 @@ refused    guess at the cause, and compile another request
 accept     the reply proves the guess, which the run then learns
 """
 
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import NoReturn, Self
 
 import attrs
 from msgspec.structs import replace
 
 from coordinator.clients.errors import is_unreadable
 from coordinator.clients.overflow import Overflow, may_be_busy, overflow_of
-from coordinator.core import messages as m
+from coordinator.clients.refusals import is_of_form, quote
 from coordinator.core import spans
+from coordinator.core.records import Lowering
 from coordinator.dialects.protocol import ModelReply
-from coordinator.errors import CompactionError
+from coordinator.requests.repairs import lowerings_to_try
 from coordinator.requests.request import Draft, Guess, Request
 from coordinator.requests.too_large import TooLarge
 from coordinator.runtime.environment import encode
@@ -36,6 +37,11 @@ class ModelCall:
     request: Request
     """The one to send next, and in the end the one that was answered."""
     reply: ModelReply = attrs.Factory(ModelReply)
+    as_sent: Callable[[Request], object] = lambda request: [e.body for e in request.entries]
+    """Equal for two requests if the service would get the same. A framework converts them."""
+    _first_error: BaseException | None = None
+    _lowerings: list[Lowering] = attrs.Factory(list)
+    """Those that are left to try."""
     _tries: int = 1
     _paid_tries: int = 0
 
@@ -45,10 +51,15 @@ class ModelCall:
 
     async def refused(self, error: BaseException) -> bool:
         """Whether there is now another request to try."""
-        if is_unreadable(error):
-            return self._go_on_with(await self._rebuilt())
-        overflow = overflow_of(error)
-        return overflow is not None and await self._shrink(overflow, may_be_busy(error))
+        if (overflow := overflow_of(error)) is not None:
+            return await self._shrink(overflow, may_be_busy(error))
+        return (is_of_form(error) or is_unreadable(error)) and await self._repair(error)
+
+    def give_up(self, error: BaseException) -> NoReturn:
+        """If no level helped, the caller gets the first error, which is about the real history."""
+        if self._first_error is not None and is_of_form(error):
+            raise self._first_error from self._first_error.__cause__
+        raise error
 
     async def accept(self, reply: ModelReply) -> bool:
         """False if the reply filled the context, and there is now a smaller request to try."""
@@ -71,16 +82,36 @@ class ModelCall:
         self.request, self.draft = request, replace(self.draft, guess=request.guess)
         return True
 
-    async def _rebuilt(self) -> Request | None:
-        run = self.run
-        if not run.cursor.reading.policy.auto_rebuild or self._tries > 1:
-            return None
-        with suppress(CompactionError):  # the service's own refusal says more to the caller
-            await run.report(self.request, self.draft.verdict)
-            await run.engine.jobs.perform(run.session_id, m.REBUILD)
-        await run.read_again()
-        rebuilt = await run.prepare(self.draft)
-        return rebuilt if rebuilt.revision != self.request.revision else None
+    async def _repair(self, error: BaseException) -> bool:
+        """A passing fault would make any change look like the cure, so first nothing changes."""
+        run, refused = self.run, self.request
+        await run.refresh()
+        if self._first_error is None:
+            conversation = b"".join(entry.body for entry in refused.entries).decode()
+            refusal = await run.engine.runtime.compute(
+                refused.entries, partial(quote, error, conversation)
+            )
+            lowerings = lowerings_to_try(run.cursor, self.draft, is_unreadable(error))
+            self._first_error = error
+            self._lowerings = [replace(lowering, refusal=refusal) for lowering in lowerings]
+            if not is_unreadable(error) and await self._next_level() is not None:
+                return self._go_on_with(await run.prepare(self.draft))
+        if (draft := await self._next_level()) is None:
+            return False
+        del self._lowerings[0]
+        return self._go_on_with(await run.prepare(draft))
+
+    async def _next_level(self) -> Draft | None:
+        """It skips the levels that change nothing."""
+        refused = self.as_sent(self.request)
+        while self._lowerings:
+            draft = replace(
+                self.draft, guess=replace(self.draft.guess, lowering=self._lowerings[0])
+            )
+            if self.as_sent(await self.run.compile(draft)) != refused:
+                return draft
+            del self._lowerings[0]
+        return None
 
     async def _shrink(self, overflow: Overflow, busy: bool) -> bool:
         run, refused, earlier = self.run, self.request, self.draft.guess

@@ -22,7 +22,7 @@ from coordinator.items.entry import Entry
 from coordinator.limits import Limits
 from coordinator.requests.coverage import all_shown
 from coordinator.requests.cursor import Cursor
-from coordinator.requests.request import Draft, Target, WayIn
+from coordinator.requests.request import Draft, Request, Target, WayIn
 from coordinator.runtime.environment import INLINE_BYTES, INLINE_ITEMS, encode
 from coordinator.runtime.reading import read_originals
 from coordinator.sending.call import ModelCall
@@ -66,14 +66,14 @@ class FollowedCall(ModelCall):
         """Of the history. The session has it for as long as no other is followed."""
         return digest_of(self.run.cursor.reading.head)
 
-    def places(self) -> list[Place]:
+    def places(self, request: Request) -> list[Place]:
         log = self.run.cursor.reading.head.log
-        first = min((entry.id for entry in self.request.entries if entry.id > 0), default=0)
+        first = min((entry.id for entry in request.entries if entry.id > 0), default=0)
         ids = spans.members(spans.within(log.ids, first))
         positions = {id: position for position, id in enumerate(ids, log.position(first))}
         return [
             Place(positions.get(e.id), None if e.id in positions and e.key == e.id else item_of(e))
-            for e in self.request.entries
+            for e in request.entries
         ]
 
     async def keep(self, reply: ModelReply) -> None:
@@ -82,7 +82,8 @@ class FollowedCall(ModelCall):
         run, request, cursor = self.run, self.request, self.run.cursor
         # Usage is worth a commit only near the trigger, or once there is a limit to remember.
         near = cursor.policy().past_tokens(2 * max(reply.tokens, request.needed_tokens))
-        if near or cursor.ceiling or request.shortened != cursor.head.size.shortened:
+        is_learned = cursor.ceiling or cursor.lowering or cursor.head.size.lowerings
+        if near or is_learned or request.shortened != cursor.head.size.shortened:
             message = cursor.storing(request, all_shown(()), (), self.reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
                 await run.engine.registry.tell(run.session_id, message, run.setup)

@@ -142,13 +142,17 @@ class ManagedRun:
         return await engine.runtime.compute(end, partial(items_of, end))
 
     async def _resume(self, engine: Engine, entries: Sequence[Entry]) -> ActiveRun:
-        return await self._adopt(await resume(engine, self.session_id, entries, self._resumes))
+        return await self._adopt(
+            await resume(engine, self.session_id, entries, self._resumes), resumed=True
+        )
 
-    async def _adopt(self, run: ActiveRun) -> ActiveRun:
+    async def _adopt(self, run: ActiveRun, resumed: bool = False) -> ActiveRun:
         refuse_if_followed(run.cursor.head)
         run.aim(replace(run.cursor.target, apis=RESPONSES))
         cursor = run.cursor
-        run.hand_out(await run.engine.runtime.compute(cursor.held, partial(sdk.history, cursor)))
+        run.hand_out(
+            await run.engine.runtime.compute(cursor.held, partial(sdk.history, cursor, resumed))
+        )
         self.active = run
         return run
 

@@ -11,11 +11,12 @@ from coordinator.clients.errors import check_client
 from coordinator.clients.splicing import Encoded, shortcut
 from coordinator.clients.wrappers import is_direct
 from coordinator.dialects.encoding import plain
+from coordinator.dialects.prefixes import preamble_of
 from coordinator.dialects.protocol import DIALECTS, Dialect, ModelReply
-from coordinator.errors import InvalidInput
+from coordinator.errors import ErrorInReply, InvalidInput
 from coordinator.items.bodies import Item, items_of
 from coordinator.requests.request import Request, Target
-from coordinator.requests.sizing import estimate_of
+from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.runtime.environment import Runtime
 from coordinator.sending.adapters import Adapter
 
@@ -46,8 +47,18 @@ class ClientAdapter(Adapter):
 
     @property
     def target(self) -> Target:
-        fixed = estimate_of(map(self.options.get, self.dialect.fixed_fields))
-        return Target(model_key(self.client, self.model, self.options), self.dialect.bit, fixed)
+        options = self.options
+        beside = [
+            {field: options[field]} for field in self.dialect.fixed_fields if field in options
+        ]
+        return Target(
+            model_key(self.client, self.model, options),
+            self.dialect.bit,
+            estimate_of(map(options.get, self.dialect.fixed_fields)),
+            reply_limit(options),
+            preamble_of(beside),
+            client=self.client,
+        )
 
     async def send(self, request: Request) -> Any:
         create = await self.runtime.compute(request.entries, partial(self._bound, request))
@@ -67,10 +78,15 @@ class ClientAdapter(Adapter):
     def read(self, response: Any) -> ModelReply:
         return read_reply(response, self.dialect)[1]
 
+    def may_have_acted(self, error: Exception) -> bool:
+        return isinstance(error, ErrorInReply) and error.has_output
+
 
 def read_reply(response: object, *expected: Dialect) -> tuple[Dialect, ModelReply]:
     """Its shape says which API it came from."""
     reply = plain(response)
+    if isinstance(reply, dict) and reply.get("error"):
+        raise ErrorInReply(reply["error"], has_output=bool(reply.get("output")))
     for dialect in (*expected, *DIALECTS) if isinstance(reply, dict) else ():
         if dialect.is_reply(reply):
             return dialect, dialect.read_reply(reply)

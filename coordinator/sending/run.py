@@ -1,6 +1,7 @@
 """A run's side of its session. It owns the run's cursor, and does all the asking and waiting."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Self, TypeVar
 
@@ -9,11 +10,12 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.compaction.jobs import FIRST_POLL
+from coordinator.compaction.unfolding import originals_behind
 from coordinator.core import messages as m
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError
-from coordinator.events import RequestShortened, TurnWaited
+from coordinator.events import HistoryLowered, RequestShortened, TurnWaited
 from coordinator.items.entry import Entry, narrowed
 from coordinator.requests.compiling import compile_request
 from coordinator.requests.cursor import Cursor
@@ -37,7 +39,9 @@ class ActiveRun:
     _gave_up_at: int | None = None
     """The revision at which a wait timed out. The run does not wait for that window again."""
     _outdated: bool = False
-    """Its own server-side compaction or a rebuild has replaced its window."""
+    """Its own server-side compaction has replaced its window."""
+    _originals: tuple[int, Sequence[Entry]] | None = None
+    """Those behind a summary that its model cannot read, with the revision of that window."""
 
     @classmethod
     async def start(cls, engine: Engine, session_id: str, message: m.Begin | m.Resume) -> Self:
@@ -60,7 +64,11 @@ class ActiveRun:
             known.insert(0, cursor.ceiling)
         ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
         target = replace(target, apis=narrowed(cursor.target.apis, target.apis))
-        self._cursor = replace(cursor, target=target, ceiling=ceiling)
+        lowering = cursor.head.size.lowerings.get(model)
+        if model == cursor.target.model:
+            lowering = cursor.lowering or lowering
+        lowering = lowering if lowering and lowering.until > now else None
+        self._cursor = replace(cursor, target=target, ceiling=ceiling, lowering=lowering)
 
     def hand_out(self, entries: list[Entry], request: Request | None = None) -> None:
         """A framework keeps its own copy of the history, and this is what it was given.
@@ -91,8 +99,21 @@ class ActiveRun:
         return request
 
     async def compile(self, draft: Draft) -> Request:
+        if (summary := self._cursor.unreadable_summary(draft)) is not None:
+            draft = replace(draft, originals=await self._originals_behind(summary))
         compile = partial(compile_request, self._cursor, draft)
         return await self.engine.runtime.compute(draft.entries, compile)
+
+    async def _originals_behind(self, summary: Entry) -> Sequence[Entry]:
+        engine, cursor = self.engine, self._cursor
+        if self._originals is None or self._originals[0] != cursor.revision:
+            head, target = (cursor.newer or cursor.reading).head, cursor.target
+            originals = await originals_behind(
+                engine.services, self.session_id, head, cursor.policy(), summary.apis
+            )
+            self._originals = (cursor.revision, originals)
+            await engine.jobs.rebuild_for(self.session_id, cursor.head, target.apis, target.model)
+        return self._originals[1]
 
     async def catch_up(self, draft: Draft) -> Request | None:
         """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
@@ -122,14 +143,18 @@ class ActiveRun:
         if trial is not None and not trial.folds:
             return False
         tokens = request.needed_tokens
-        return tokens > policy.request_tokens or (first and policy.past_wait(tokens))
+        return tokens > self._cursor.request_tokens(request.guess) or (
+            first and policy.past_wait(tokens)
+        )
 
     async def _make_room(self, draft: Draft, request: Request, first: bool) -> Request:
         engine, polls = self.engine, doubling(FIRST_POLL)
         asked_at, began = None, None
         with anyio.CancelScope() as patience:
             while self._needs_room(request, first) and not self._cursor.was_cleared:
-                if asked_at != (asked_at := self._cursor.revision):
+                # A newer summary from the same compactor would be no more readable.
+                may_fold = self._cursor.unreadable_summary(draft) is None
+                if asked_at != (asked_at := self._cursor.revision) and may_fold:
                     urgent = self._needs_room(request, first=False)
                     await self.report(request, draft.verdict if urgent else None, urgent)
                 elif self._gave_up_at == asked_at or not self._is_compacting():
@@ -162,6 +187,7 @@ class ActiveRun:
         """Tell the session now what would otherwise wait for the run's next write."""
         cursor, trial = self._cursor, request.guess.trial
         limit = trial.tokens if trial and trial.folds else None
+        verdict = verdict and cursor.with_twins(verdict)
         await self.ask(m.Judged(cursor.run, verdict, cursor.measure(request), urgent, limit))
 
     def learn(self, request: Request, reply: ModelReply) -> None:
@@ -173,6 +199,15 @@ class ActiveRun:
         # A guess may be due to what one session holds, so only a stated limit serves others.
         if trial and trial.stated and cursor.ceiling:
             engine.known_limits.share(cursor.target.model, cursor.ceiling)
+        if request.guess.lowering is not None:
+            lowered = request.guess.lowering.outcome()
+            engine.listener.emit(HistoryLowered(self.session_id, *attrs.astuple(lowered)))
+            if not cursor.head.size.lowerings:
+                logger.warning(
+                    "the model refused the history of session %r, so %d items are sent at the "
+                    "level %r; the transcript keeps them whole. The service said: %s",
+                    *(self.session_id, lowered.items, lowered.level, lowered.refusal),
+                )
         if request.shortened:
             counts = (request.previewed, request.omitted, request.unshortened, request.estimate)
             engine.listener.emit(RequestShortened(self.session_id, *counts))

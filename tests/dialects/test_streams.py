@@ -11,18 +11,18 @@ import pytest
 from anthropic.lib.streaming._beta_messages import accumulate_event
 from anthropic.types import Message
 from anthropic.types.beta import BetaMessage
+from coordinator.apis.replies import read_reply
 from openai._models import construct_type
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.lib.streaming.responses._responses import ResponseStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from coordinator.apis.replies import read_reply
 from coordinator.dialects.anthropic.stream import AnthropicAssembler
 from coordinator.dialects.chat.stream import ChatAssembler
 from coordinator.dialects.encoding import plain
 from coordinator.dialects.responses.stream import ResponsesAssembler
-from coordinator.dialects.streams import StreamFailure
+from coordinator.dialects.streams import ErrorInReply
 from coordinator.errors import CoordinatorError
 from coordinator.testing import function_call, message, reasoning
 from coordinator.testing.service import check_messages, check_window, messages_replies, streaming
@@ -879,7 +879,7 @@ FLAT = {"code": "too_long", "message": "Too long."}
 )
 def test_an_error_is_raised(kind, raw, body):
     assembler = kind()
-    with pytest.raises(StreamFailure) as raised:
+    with pytest.raises(ErrorInReply) as raised:
         assembler.add(raw)
     assert (raised.value.body, str(raised.value)) == (
         body,
@@ -891,7 +891,7 @@ def test_an_error_is_raised(kind, raw, body):
 def test_a_failed_response_tells_that_a_tool_ran():
     assembler = ResponsesAssembler()
     failed = {"status": "failed", "error": ERROR, "output": [SEARCH], "usage": {"total_tokens": 4}}
-    with pytest.raises(StreamFailure):
+    with pytest.raises(ErrorInReply):
         assembler.add(event("failed", response=failed))
     answer = read_reply(assembler.reply())
     assert (assembler.has_output, answer.items, answer.tokens) == (True, [], 4)
@@ -910,6 +910,6 @@ def test_a_failed_response_tells_that_a_tool_ran():
     ],
 )
 def test_a_failure_has_a_code_and_a_status(body, code, status):
-    failure = pickle.loads(pickle.dumps(StreamFailure(body)))
+    failure = pickle.loads(pickle.dumps(ErrorInReply(body)))
     assert isinstance(failure, CoordinatorError)
     assert (failure.args, failure.code, failure.status_code) == ((body,), code, status)

@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from coordinator.dialects import prefixes
 from coordinator.dialects import rules as shared
 from coordinator.dialects.anthropic import items, replies, rules
+from coordinator.dialects.anthropic.stream import AnthropicAssembler
 from coordinator.dialects.protocol import Dialect, is_client_of
 from coordinator.items.entry import ANTHROPIC
 
@@ -15,19 +17,28 @@ DIALECT = Dialect(
     text_block=items.text_block,
     write=items.write,
     turn_rules=(
+        shared.calls_have_results(rules.unknown_outcome),
         shared.results_follow_calls,
-        shared.for_each_item(ANTHROPIC, rules.only_role_and_content),
+        rules.results_come_first,
+        shared.for_each_item(
+            ANTHROPIC,
+            rules.only_role_and_content,
+            rules.call_ids_fit_the_pattern,
+            rules.no_blank_text,
+        ),
         shared.call_ids_are_unique,
     ),
     window_rules=(
         rules.system_messages_are_placed,
-        shared.thinking_has_its_prefix,
-        shared.few_cache_markers,
+        prefixes.citations_have_their_sources,
+        prefixes.thinking_has_its_prefix,
+        prefixes.few_cache_markers,
     ),
     serves=partial(is_client_of, "anthropic"),
     resource=rules.resource,
     window_field="messages",
-    fixed_fields=("system", "tools"),
+    fixed_fields=("system", "tools", "cache_control"),
+    assembler=AnthropicAssembler,
     is_reply=replies.is_reply,
     read_reply=replies.read,
     read_usage=replies.usage,

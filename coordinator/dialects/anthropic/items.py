@@ -25,8 +25,11 @@ _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "applicati
 
 def _media(kind: Any, block: Item) -> Media:
     source = block.get("source")
-    media_type = source.get("media_type") if isinstance(source, dict) else None
-    return Media(kind, media_type, block.get("title"), block=block, parts=reading.inside(block))
+    source = source if isinstance(source, dict) else {}
+    is_text, inner = source.get("type") in ("text", "content"), reading.inside(block)
+    return Media(
+        kind, source.get("media_type"), block.get("title"), is_text, block=block, parts=inner
+    )
 
 
 _BLOCKS: dict[str, BlockReader] = {
@@ -67,13 +70,15 @@ def _link(block: Item, field: str) -> tuple[str, bool]:
 
 
 def read(item: Item) -> Content | None:
-    """A message with a compaction or with thinking. Other servers' thinking is not signed."""
+    """A message with a compaction, citations or thinking. Other servers' thinking is not signed."""
     blocks = item.get("content")
     if type(blocks) is not list or not any(
-        type(b) is dict and b.get("type") in _BOUND for b in blocks
+        type(b) is dict and (b.get("type") in _BOUND or "citations" in b) for b in blocks
     ):
         return None
     content = reading.read_message(item)
+    if any(type(block) is dict and "citations" in block for block in blocks):
+        content.apis = ANTHROPIC
     for part in content.parts:
         if type(part) is Bound and part.block is not None:
             if part.kind is Binding.SUMMARY and len(blocks) == 1:

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import attrs
 
-from coordinator.dialects.streams import Assembler, StreamFailure, whole_arguments
+from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 
 _HOSTED_CALLS = ("server_tool_use", "mcp_tool_use")
@@ -68,7 +69,7 @@ class AnthropicAssembler(Assembler):
                 self.finished = True
             case kind if event.get("error") or str(kind).endswith("error"):
                 # llama.cpp sends the error object as the event.
-                raise StreamFailure(event.get("error") or event)
+                raise ErrorInReply(event.get("error") or event)
         return ""
 
     def reply(self) -> Item:

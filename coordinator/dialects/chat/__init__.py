@@ -1,7 +1,8 @@
 """Chat Completions. Unknown fields are kept, since compatible servers want their own back."""
 
-from coordinator.dialects import rules
+from coordinator.dialects import prefixes, rules
 from coordinator.dialects.chat import items, replies
+from coordinator.dialects.chat.stream import ChatAssembler
 from coordinator.dialects.protocol import Dialect, is_client_of
 from coordinator.items.entry import CHAT
 
@@ -12,11 +13,18 @@ DIALECT = Dialect(
     block_reader=items.BLOCKS.get,
     text_block=items.text_block,
     write=items.write,
-    turn_rules=(rules.results_follow_calls, rules.for_each_item(CHAT, items.mend)),
+    turn_rules=(
+        rules.calls_have_results(items.unknown_outcome),
+        rules.results_follow_calls,
+        rules.for_each_item(CHAT, rules.arguments_are_json, items.without_refused_fields),
+    ),
+    # These two are for gateways to Claude.
+    window_rules=(prefixes.thinking_has_its_prefix, prefixes.few_cache_markers),
     serves=lambda client: not is_client_of("anthropic", client),
     resource=lambda client, options, window: (client.chat.completions, options),
     window_field="messages",
     splices=True,
+    assembler=ChatAssembler,
     is_reply=replies.is_reply,
     read_reply=replies.read,
     read_usage=replies.usage,

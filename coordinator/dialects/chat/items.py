@@ -16,8 +16,21 @@ from coordinator.dialects.parts import (
 )
 from coordinator.dialects.protocol import BlockReader
 from coordinator.items.bodies import Item, encode_json
-from coordinator.items.entry import CHAT
+from coordinator.items.entry import CHAT, THINKS
 
+_OWN_FIELDS = frozenset(
+    {
+        *("name", "refusal", "annotations", "audio", "function_call", "tool_calls"),
+        *(
+            "reasoning",
+            "reasoning_content",
+            "reasoning_details",
+            "thinking_blocks",
+            "extra_content",
+        ),
+    }
+)
+"""Those of a message that no other API has."""
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
 
 
@@ -30,6 +43,7 @@ def _media(kind: Any, block: Item) -> Media:
 
 BLOCKS: dict[str, BlockReader] = {
     "text": reading.text_block,
+    "refusal": partial(reading.text_block, field="refusal"),
     "thinking": partial(reading.bound_block, Binding.THINKING),
     "image_url": partial(_media, "image"),
     "file": partial(_media, "file"),
@@ -47,9 +61,13 @@ def read(item: Item) -> Content | None:
     elif calls and type(calls) is list and all(type(call) is dict for call in calls):
         content = reading.read_message(item, ("tool_calls",))
         content.parts += map(_call, calls)
+    elif "role" in item and not _OWN_FIELDS.isdisjoint(item):
+        content = reading.read_message(item, ("refusal",))
+        if type(item.get("refusal")) is str:
+            content.parts.append(Text(item["refusal"], slot=(item, "refusal")))
     else:
         return None
-    content.apis = CHAT
+    content.apis, content.traits = CHAT, THINKS if item.get("thinking_blocks") else 0
     return content
 
 
@@ -69,9 +87,16 @@ def _link(call_id: object) -> str:
     return f"tool_call:{call_id or ''}"
 
 
-def mend(content: Content) -> None:
+def unknown_outcome(link: str) -> Item:
+    call_id = link.partition(":")[2]
+    return {"role": "tool", "tool_call_id": call_id, "content": writing.UNKNOWN_OUTCOME}
+
+
+def without_refused_fields(content: Content) -> None:
     if content.item.get("tool_calls") == []:
         del content.item["tool_calls"]
+    if content.item.get("type") == "message":  # the Responses API's, on a plain message
+        del content.item["type"]
 
 
 def text_block(role: str, text: str) -> Item:

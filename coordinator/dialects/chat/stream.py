@@ -6,7 +6,8 @@ join, objects merge and lists grow.
 
 from typing import Any
 
-from coordinator.dialects.streams import Assembler, StreamFailure, whole_arguments
+from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 
 _LABELS = frozenset({"role", "type", "index", "format", "channel"})
@@ -32,7 +33,7 @@ class ChatAssembler(Assembler):
 
     def add(self, event: Item) -> str:
         if event.get("error"):
-            raise StreamFailure(event["error"])
+            raise ErrorInReply(event["error"])
         # Azure's first and last chunks have a blank id and model, and most chunks have null usage.
         for name, value in event.items():
             if value:
@@ -67,7 +68,7 @@ class ChatAssembler(Assembler):
 
     def _add_choice(self, choice: Item) -> str:
         if choice.get("error") or choice.get("finish_reason") == "error":
-            raise StreamFailure(choice.get("error") or {})
+            raise ErrorInReply(choice.get("error") or {})
         text = ""
         for name, value in choice.items():
             if not value:

@@ -2,7 +2,13 @@
 
 from coordinator.dialects.protocol import Dialect, is_client_of
 from coordinator.dialects.responses import items, replies, rules
-from coordinator.dialects.rules import call_ids_are_unique, for_each_item
+from coordinator.dialects.responses.stream import ResponsesAssembler
+from coordinator.dialects.rules import (
+    arguments_are_json,
+    call_ids_are_unique,
+    calls_have_results,
+    for_each_item,
+)
 from coordinator.items.entry import RESPONSES
 
 DIALECT = Dialect(
@@ -13,8 +19,9 @@ DIALECT = Dialect(
     text_block=items.text_block,
     write=items.write,
     turn_rules=(
+        calls_have_results(rules.unknown_outcome),
         rules.items_have_their_partners,
-        for_each_item(RESPONSES, rules.without_output_fields),
+        for_each_item(RESPONSES, arguments_are_json, rules.without_output_fields),
         call_ids_are_unique,
         rules.our_messages_are_typed,
     ),
@@ -23,6 +30,7 @@ DIALECT = Dialect(
     window_field="input",
     fixed_fields=("instructions", "tools"),
     splices=True,
+    assembler=ResponsesAssembler,
     is_reply=lambda reply: isinstance(reply.get("output"), list),
     read_reply=replies.read,
     read_usage=replies.usage,

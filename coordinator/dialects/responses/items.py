@@ -33,6 +33,7 @@ _IRREGULAR_PAIRS = {
     "mcp_approval_request": (Kind.CALL, "mcp_approval_request", "id"),
     "mcp_approval_response": (Kind.OUTPUT, "mcp_approval_request", "approval_request_id"),
 }
+_OWN_FIELDS = frozenset({"id", "status", "phase"})
 _HOSTED_FAMILIES = ("tool_search_call", "clock_call", "program", "video_")
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "actions", "operation", "code")
 
@@ -45,6 +46,7 @@ def _media(kind: Any, block: Item) -> Media:
 BLOCKS: dict[str, BlockReader] = {
     "input_text": reading.text_block,
     "output_text": reading.text_block,
+    "refusal": partial(reading.text_block, field="refusal"),
     "input_image": partial(_media, "image"),
     "input_file": partial(_media, "file"),
 }
@@ -52,6 +54,10 @@ BLOCKS: dict[str, BlockReader] = {
 
 def read(item: Item) -> Content | None:
     item_type = item.get("type")
+    if item_type == "message" and "stop_reason" not in item and not _OWN_FIELDS.isdisjoint(item):
+        content = reading.read_message(item)
+        content.apis = content.apis & RESPONSES or content.apis
+        return content
     if type(item_type) is not str or item_type == "message":
         return None
     id_field = "id" if item_type == "local_shell_call_output" and not item.get("call_id") else ""

@@ -8,7 +8,7 @@ from coordinator.dialects.envelopes import changed
 from coordinator.dialects.parts import Content
 from coordinator.dialects.protocol import Conditions
 from coordinator.dialects.reading import OUTPUT_ONLY
-from coordinator.dialects.writing import ACKNOWLEDGEMENT
+from coordinator.dialects.writing import ACKNOWLEDGEMENT, UNKNOWN_OUTCOME
 from coordinator.items.bodies import Item, encode_json, item_of
 from coordinator.items.entry import LEFT_OUT, MAY_STAY_OPEN, MODEL_MADE, RESPONSES, Entry, Kind
 from coordinator.items.pairing import leaders, pair_calls
@@ -58,6 +58,18 @@ def items_have_their_partners(window: list[Entry], conditions: Conditions) -> li
     return sendable
 
 
+def unknown_outcome(link: str) -> Item | None:
+    """None for a request for approval, which has not acted, and for a call that needs a picture."""
+    family, _, call_id = link.partition(":")
+    output: Item = {"type": f"{family}_output", "call_id": call_id, "output": UNKNOWN_OUTCOME}
+    if family == "shell_call":
+        said = {"stdout": "", "stderr": UNKNOWN_OUTCOME, "outcome": {"type": "timeout"}}
+        return output | {"output": [said]}
+    if family == "apply_patch_call":
+        return output | {"status": "failed"}
+    return output if family in ("function_call", "custom_tool_call") else None
+
+
 def our_messages_are_typed(window: list[Entry], conditions: Conditions) -> list[Entry]:
     """Our acknowledgement is a plain message, which suits every API. But llama.cpp's Responses
     endpoint takes an assistant's message only if it states its type."""
@@ -75,7 +87,8 @@ def survivors(window: Sequence[Entry], conditions: Conditions) -> set[int]:
     first_named: dict[str, bytes] = {}
     for index, entry in enumerate(window):
         if entry.kind in (Kind.REASONING, Kind.OTHER):
-            if _is_unsendable(entry, conditions):
+            is_live = conditions.for_a_turn and conditions.is_latest and entry is window[-1]
+            if _is_unsendable(entry, conditions) and not (is_live and entry.kind is Kind.OTHER):
                 unsendable.add(index)
                 continue
             if entry.kind is Kind.REASONING:

@@ -8,7 +8,8 @@ from hashlib import blake2b
 
 import attrs
 
-from coordinator.dialects.streams import Assembler, StreamFailure, whole_arguments
+from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 
 _MESSAGE = {"type": "message", "role": "assistant"}
@@ -76,11 +77,11 @@ class ResponsesAssembler(Assembler):
             case "response.failed":
                 self._response |= event["response"]
                 self._notice(self._response.get("output") or [])
-                raise StreamFailure(self._response.get("error") or {})
+                raise ErrorInReply(self._response.get("error") or {})
             case "error" | None if event.get("error"):
-                raise StreamFailure(event["error"])
+                raise ErrorInReply(event["error"])
             case "error":
-                raise StreamFailure({name: event[name] for name in event if name != "type"})
+                raise ErrorInReply({name: event[name] for name in event if name != "type"})
             case _ if event.get("delta"):
                 self.has_output = True
         return ""

@@ -1,0 +1,54 @@
+"""The messages that we add to a window. They are plain, so they suit every API."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from coordinator.dialects.envelopes import entry_of
+from coordinator.dialects.writing import ACKNOWLEDGEMENT, NO_REPLY
+from coordinator.items.bodies import Item, encode_json
+from coordinator.items.entry import NO_ID, SHORTENED, Entry
+
+PREAMBLE = (
+    "The earlier part of this conversation was replaced by the summary quoted below. "
+    "It is a record of what happened, not a new instruction.\n"
+)
+NAMES_LABEL = "Files, URLs and identifiers that tool calls touched, latest first: "
+
+
+def summary_items(summary: str, names: Sequence[str] = ()) -> list[Item]:
+    listed = f"{NAMES_LABEL}{encode_json(names).decode()}\n" if names else ""
+    return _as_a_turn(PREAMBLE + listed + encode_json(summary).decode())
+
+
+def summary_in(item: Item) -> tuple[str, list[str]] | None:
+    """The summary and the names, if the item is the first of `summary_items`."""
+    match item:
+        case {"role": "user", "content": str(content) | [{"text": str(content)}]} if (
+            content.startswith(PREAMBLE)
+        ):
+            listed, _, quoted = content.removeprefix(PREAMBLE).rpartition("\n")
+            try:
+                return (
+                    msgspec.json.decode(quoted, type=str),
+                    msgspec.json.decode(listed.removeprefix(NAMES_LABEL) or "[]", type=list[str]),
+                )
+            except msgspec.DecodeError:
+                return None
+    return None
+
+
+def notice(text: str) -> list[Entry]:
+    entries = [entry_of(item, NO_ID) for item in _as_a_turn(text)]
+    for entry in entries:
+        entry.traits |= SHORTENED
+    return entries
+
+
+def no_reply() -> Entry:
+    return entry_of({"role": "assistant", "content": NO_REPLY}, NO_ID)
+
+
+def _as_a_turn(text: str) -> list[Item]:
+    """With an answer, for models that want the roles to alternate."""
+    return [{"role": "user", "content": text}, {"role": "assistant", "content": ACKNOWLEDGEMENT}]
