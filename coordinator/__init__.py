@@ -60,6 +60,7 @@ from coordinator.policy import CompactionContext, Policy
 from coordinator.recall.tools import recall_definitions
 from coordinator.session import Session
 from coordinator.stores import Store
+from coordinator.stream import Stream
 from coordinator.turn import Turn
 from coordinator.usage import Usage
 
@@ -114,6 +115,7 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreUnavailable",
+    "Stream",
     "Summary",
     "SummaryCompactor",
     "Turn",

@@ -6,7 +6,7 @@ Every method passes its arguments to the async one of the same name, and is safe
 import asyncio
 import ctypes
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -21,6 +21,7 @@ from coordinator.host import Coordinator, Stats
 from coordinator.runtime.turn_queue import take_ticket
 from coordinator.session import Session
 from coordinator.stores import Store
+from coordinator.stream import Stream
 from coordinator.turn import Turn
 
 P = ParamSpec("P")
@@ -54,6 +55,28 @@ def _blocking(
     return call
 
 
+class BlockingStream(_Facade[Stream]):
+    def __iter__(self) -> Iterator[Any]:
+        return self._each(aiter(self._inner))
+
+    @property
+    def text_stream(self) -> Iterator[str]:
+        return self._each(self._inner.text_stream)
+
+    @property
+    def response(self) -> Any:
+        return self._inner.response
+
+    def _each(self, source: AsyncIterator[T]) -> Iterator[T]:
+        async def take() -> list[T]:
+            async for each in source:
+                return [each]
+            return []
+
+        while taken := self._owner._call(take):
+            yield taken[0]
+
+
 class BlockingTurn(_Facade[Turn]):
     add_items = _blocking(Turn.add_items)
     record = _blocking(Turn.record)
@@ -63,9 +86,15 @@ class BlockingTurn(_Facade[Turn]):
     def input(self) -> list[Any]:
         return self._inner.input
 
+    @contextmanager
+    def stream(self, /, client: object, **options: Any) -> Iterator[BlockingStream]:
+        stream = self._owner._open_portal().call(partial(self._inner.stream, client, **options))
+        with self._owner._entered(stream, None):
+            yield BlockingStream(stream, self._owner)
+
 
 class BlockingSession(_Facade[Session]):
-    """`respond` takes an async client. In a `turn`, use any client."""
+    """`respond` and `stream` take an async client. In a `turn`, use any client."""
 
     add_items = _blocking(Session.add_items)
     get_items = _blocking(Session.get_items)
@@ -101,14 +130,17 @@ class BlockingSession(_Facade[Session]):
     @contextmanager
     def turn(self, input: str | Iterable[object] = (), **options: Any) -> Iterator[BlockingTurn]:
         turn = self._inner.turn(input, **options)
-        self._owner._call(partial(turn._enter, take_ticket()))
-        try:
+        with self._owner._entered(turn, take_ticket()):
             yield BlockingTurn(turn, self._owner)
-        except BaseException as error:
-            with suppress(HostClosed):
-                self._owner._call(partial(turn.__aexit__, type(error), error, None))
-            raise
-        self._owner._call(partial(turn.__aexit__, None, None, None))
+
+    @contextmanager
+    def stream(
+        self, /, client: object, input: str | Iterable[object], **options: Any
+    ) -> Iterator[BlockingStream]:
+        make = partial(self._inner.stream, client, input, **options)
+        stream = self._owner._open_portal().call(make)
+        with self._owner._entered(stream, take_ticket()):
+            yield BlockingStream(stream, self._owner)
 
 
 class BlockingCoordinator(_Facade[Coordinator]):
@@ -161,6 +193,17 @@ class BlockingCoordinator(_Facade[Coordinator]):
             return self.submit(call).result()
         except CancelledError:
             raise HostClosed("the host closed during the call") from None
+
+    @contextmanager
+    def _entered(self, inner: Turn | Stream, ticket: Any) -> Iterator[None]:
+        self._call(partial(inner._enter, ticket))
+        try:
+            yield
+        except BaseException as error:
+            with suppress(HostClosed):
+                self._call(partial(inner.__aexit__, type(error), error, None))
+            raise
+        self._call(partial(inner.__aexit__, None, None, None))
 
     def _open_portal(self) -> BlockingPortal:
         if self._portal is None:

@@ -36,6 +36,7 @@ from coordinator.runtime.parsing import drain
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
 from coordinator.sending.following import FollowedCall
 from coordinator.sending.native import Api, ClientAdapter
+from coordinator.stream import Stream
 from coordinator.turn import Turn
 
 
@@ -86,6 +87,24 @@ class Session:
         adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
         async with Turn(self.session_id, self._engine, input, limit, overlap, sends=True) as turn:
             return await turn._respond(adapter)
+
+    def stream(
+        self,
+        /,
+        client: object,
+        input: str | Iterable[object],
+        *,
+        model: str,
+        api: Api | None = None,
+        limit: int | None = None,
+        overlap: bool = False,
+        **options: Any,
+    ) -> Stream:
+        """The same as `respond`, for `async with`. A reply that is stopped is kept so far."""
+        check_count("limit", limit)
+        adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
+        turn = Turn(self.session_id, self._engine, input, limit, overlap, sends=True)
+        return Stream(turn, adapter, is_whole_turn=True)
 
     async def follow(self, history: Iterable[object]) -> list[Any]:
         """For a caller who owns the history: store what is new, and return the window to send."""

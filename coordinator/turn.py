@@ -41,6 +41,7 @@ from coordinator.sending import adapters
 from coordinator.sending.call import ModelCall
 from coordinator.sending.native import Api, ClientAdapter, read_reply
 from coordinator.sending.run import ActiveRun
+from coordinator.stream import Stream
 
 
 class Turn:
@@ -66,6 +67,8 @@ class Turn:
         self._model, self._apis = model, ANY_API if api is None else dialect_named(api).bit
         self._sends = sends
         """Once we send the requests ourselves, so that no filter can come after us."""
+        self._is_fresh = sends
+        """Its first call follows its read at once, so no deletion can have come between them."""
         self._leave: Callable[[], None] | None = None
         self._unsaved: list[Entry] = []
         self._question: spans.Spans = ()
@@ -112,9 +115,9 @@ class Turn:
     ) -> None:
         assert self._leave is not None
         try:
-            if error is None and self._unsaved:
-                await self._write(m.Added(self._open().cursor.run, self._unsaved))
-            elif is_unreadable(error) and error is not None:
+            if error is None:
+                await self._store_input()
+            elif is_unreadable(error):
                 error.add_note(UnreadableSummary.REMEDY)
             elif isinstance(error, Exception) and self._run and not self._sends:
                 await self._learn(self._run, error)
@@ -202,26 +205,40 @@ class Turn:
         self, /, client: object, *, model: str, api: Api | None = None, **options: Any
     ) -> Any:
         """Send `input` and record the reply. If it is too long, make it fit and try again."""
+        return await self._respond(
+            ClientAdapter.of(client, api, model, options, self._engine().runtime)
+        )
+
+    def stream(
+        self, /, client: object, *, model: str, api: Api | None = None, **options: Any
+    ) -> Stream:
+        """The same as `respond`, for `async with`. A reply that is stopped is kept so far."""
         adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
-        run = self._open()
-        await run.refresh()
-        if not run.cursor.was_cleared:  # opening the call reports that
-            refuse_if_question_deleted(run.cursor.head, self._question)
-        return await self._respond(adapter)
+        return Stream(self, adapter, is_whole_turn=False)
 
     async def _respond(self, adapter: ClientAdapter) -> Any:
-        run, self._sends = self._open(), True
+        call = await self._open_call(adapter)
+        response = await adapters.send(call, adapter)
+        await self._store_reply(call)
+        return response
+
+    async def _open_call(self, adapter: ClientAdapter) -> ModelCall:
+        run = self._open()
+        if not self._is_fresh:
+            await run.refresh()
+            if not run.cursor.was_cleared:  # opening the call reports that
+                refuse_if_question_deleted(run.cursor.head, self._question)
+        self._sends, self._is_fresh = True, False
         run.aim(adapter.target)
-        call = await ModelCall.open(run, self._draft())
-        try:
-            response = await adapters.send(call, adapter)
-        except Exception as error:
-            if is_unreadable(error):
-                raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
-            raise
+        return await ModelCall.open(run, self._draft())
+
+    async def _store_reply(self, call: ModelCall) -> None:
         assert call.draft.verdict is not None
         await self._store(call, call.draft.verdict)
-        return response
+
+    async def _store_input(self) -> None:
+        if self._unsaved:
+            await self._write(m.Added(self._open().cursor.run, self._unsaved))
 
     async def _store(
         self, call: ModelCall, verdict: m.Verdict, outputs: Sequence[Entry] = ()

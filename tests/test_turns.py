@@ -128,7 +128,13 @@ async def test_failed_and_cancelled_turns_leave_a_usable_session(open_host, serv
                 scope.cancel()
                 await anyio.sleep_forever()
         await session.respond(client, "next", model="m")
-        assert kinds(service.requests("create")[-1]["input"]) == ["user", "user"]
+        assert kinds(service.requests("create")[-1]["input"]) == [
+            "user",
+            "reasoning",
+            "function_call",
+            "function_call_output",
+            "user",
+        ]
         assert (await session.status()).withheld == 0
 
 

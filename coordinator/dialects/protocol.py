@@ -1,7 +1,8 @@
 """What a dialect must say about its API, and the list of the dialects."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
 from typing import Any
 
 import attrs
@@ -106,11 +107,21 @@ class Dialect:
     """Its client can be handed JSON that we already hold."""
 
     # Replies
-    assembler: Callable[[], Assembler] | None = None
-    """For each streamed reply."""
     is_reply: Callable[[Item], bool]
     read_reply: Callable[[Item], ModelReply]
     read_usage: Callable[[Item], Usage]
+    reply_from: Callable[[list[Item], str], Item] = lambda items, model: {"items": items}
+    """From stored items and a model's name, to a reply that holds them."""
+    as_reply: Callable[[Item, Item], Any] = lambda reply, options: reply
+    """In the type that the client gives for a request with these options."""
+
+    # Streams
+    assembler: Callable[[], Assembler] | None = None
+    stream_options: Item = attrs.Factory(dict)
+    """The defaults of a request that streams."""
+    events_of: Callable[[Item], Iterable[Item]] = lambda reply: ()
+    """A short stream that adds up to the reply."""
+    as_event: Callable[[Item, Item], Any] = lambda event, options: event
 
 
 DIALECTS: list[Dialect] = []
@@ -152,3 +163,10 @@ def without_nulls(fields: Item) -> Item:
     """Nor what the clients' streaming helpers add, which no service takes back."""
     added = ("parsed", "parsed_output", "parsed_arguments")
     return {key: value for key, value in fields.items() if value is not None and key not in added}
+
+
+def construct(path: str, value: Item) -> Any:
+    """JSON as the client's type at `path`, built as the client would: with no validation."""
+    module, _, name = path.rpartition(".")
+    models = import_module(f"{path.partition('.')[0]}._models")
+    return models.construct_type(value=value, type_=getattr(import_module(module), name))

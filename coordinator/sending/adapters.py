@@ -42,9 +42,13 @@ class StreamAdapter(ABC):
     def shows_output(self, event: Any) -> bool:
         """False for one that only opens the response, or refuses it."""
 
-    @abstractmethod
     def reply_in(self, event: Any) -> ModelReply | None:
-        """The whole reply, if the event completes it."""
+        """The whole reply, if the call must keep that before the event is passed on."""
+        return None
+
+    def failed_with_output(self) -> bool:
+        """Whether the error came with output, in which a hosted tool may have run."""
+        return False
 
 
 async def send(call: ModelCall, adapter: Adapter, on_host: OnHost = here) -> Any:
@@ -78,7 +82,8 @@ async def stream(
                     for each in ready:
                         yield each
         except Exception as error:
-            if waiting is not None and await on_host(partial(call.refused, error)):
+            may_repeat = waiting is not None and not adapter.failed_with_output()
+            if may_repeat and await on_host(partial(call.refused, error)):
                 continue
             for each in waiting or ():
                 yield each

@@ -19,8 +19,9 @@ from coordinator.clients.refusals import is_of_form, quote
 from coordinator.core import spans
 from coordinator.core.records import Lowering
 from coordinator.dialects.protocol import ModelReply
+from coordinator.errors import UnreadableSummary
 from coordinator.requests.repairs import lowerings_to_try
-from coordinator.requests.request import Draft, Guess, Request
+from coordinator.requests.request import Draft, Guess, Request, WayIn
 from coordinator.requests.too_large import TooLarge
 from coordinator.runtime.environment import encode
 from coordinator.sending.run import ActiveRun
@@ -57,6 +58,8 @@ class ModelCall:
 
     def give_up(self, error: BaseException) -> NoReturn:
         """If no level helped, the caller gets the first error, which is about the real history."""
+        if is_unreadable(error) and self.draft.way_in is WayIn.TURN:
+            raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
         if self._first_error is not None and is_of_form(error):
             raise self._first_error from self._first_error.__cause__
         raise error

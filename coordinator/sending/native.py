@@ -1,9 +1,11 @@
 """The adapter for the caller's own `openai` or `anthropic` client."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import anyio
 import attrs
 
 from coordinator.clients.accounts import model_key
@@ -15,10 +17,12 @@ from coordinator.dialects.prefixes import preamble_of
 from coordinator.dialects.protocol import DIALECTS, Dialect, ModelReply
 from coordinator.errors import ErrorInReply, InvalidInput
 from coordinator.items.bodies import Item, items_of
+from coordinator.items.entry import Entry
+from coordinator.requests.levels import for_api
 from coordinator.requests.request import Request, Target
 from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.runtime.environment import Runtime
-from coordinator.sending.adapters import Adapter
+from coordinator.sending.adapters import Adapter, StreamAdapter
 
 Api = Literal["responses", "chat", "anthropic"]
 
@@ -61,13 +65,16 @@ class ClientAdapter(Adapter):
         )
 
     async def send(self, request: Request) -> Any:
-        create = await self.runtime.compute(request.entries, partial(self._bound, request))
+        return await self.create(request, self.options)
+
+    async def create(self, request: Request, options: Item) -> Any:
+        create = await self.runtime.compute(request.entries, partial(self._bound, request, options))
         return await create()
 
-    def _bound(self, request: Request) -> Callable[[], Awaitable[Any]]:
+    def _bound(self, request: Request, options: Item) -> Callable[[], Awaitable[Any]]:
         """The client's method with its arguments. Making those may parse every item."""
         client, dialect, window = self.client, self.dialect, request.entries
-        resource, options = dialect.resource(client, self.options, window)
+        resource, options = dialect.resource(client, options, window)
         direct = is_direct(client, resource)
         items = Encoded(window) if direct and dialect.splices else items_of(window)
         arguments = options | {"model": self.model, dialect.window_field: items}
@@ -80,6 +87,67 @@ class ClientAdapter(Adapter):
 
     def may_have_acted(self, error: Exception) -> bool:
         return isinstance(error, ErrorInReply) and error.has_output
+
+    def typed(self, reply: Item) -> Any:
+        """In the client's own type."""
+        return self.dialect.as_reply(reply, self.options)
+
+    def reply_from(self, items: Sequence[Entry]) -> Item:
+        """A reply that was stored earlier, perhaps from another API. It has no id and no usage."""
+        return self.dialect.reply_from(items_of(for_api(list(items), self.dialect)), self.model)
+
+    def replay(self, items: Sequence[Entry]) -> Any:
+        return self.typed(self.reply_from(items))
+
+
+class Piece(NamedTuple):
+    event: Any
+    text: str
+    follows_output: bool
+    """This event or an earlier one holds output, or ends the reply."""
+
+
+class ClientStream(StreamAdapter):
+    def __init__(self, adapter: ClientAdapter) -> None:
+        if adapter.dialect.assembler is None:
+            raise InvalidInput(f"the {adapter.dialect.name} API cannot be streamed")
+        self._adapter, self._new_assembler = adapter, adapter.dialect.assembler
+        self._assembler = self._new_assembler()
+
+    @property
+    def finished(self) -> bool:
+        return self._assembler.finished
+
+    def reply(self, with_output: bool) -> Item:
+        return (self._assembler if with_output else self._new_assembler()).reply()
+
+    async def events(self, request: Request) -> AsyncGenerator[Piece, None]:
+        adapter = self._adapter
+        assembler = self._assembler = self._new_assembler()
+        options = adapter.dialect.stream_options | adapter.options | {"stream": True}
+        upstream = await adapter.create(request, options)
+        try:
+            async with aclosing(aiter(upstream)) as events:
+                async for event in events:
+                    text = assembler.add(plain(event))
+                    yield Piece(event, text, assembler.has_output or assembler.finished)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await upstream.close()
+        if not assembler.finished:
+            raise ErrorInReply("the stream broke off before the end of the reply")
+
+    async def replaying(self, items: Sequence[Entry]) -> AsyncGenerator[Piece, None]:
+        """The events of a reply that was stored earlier."""
+        adapter, dialect = self._adapter, self._adapter.dialect
+        for event in dialect.events_of(adapter.reply_from(items)):
+            yield Piece(dialect.as_event(event, adapter.options), self._assembler.add(event), True)
+
+    def shows_output(self, event: Piece) -> bool:
+        return event.follows_output
+
+    def failed_with_output(self) -> bool:
+        return self._assembler.has_output
 
 
 def read_reply(response: object, *expected: Dialect) -> tuple[Dialect, ModelReply]:

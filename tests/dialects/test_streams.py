@@ -11,22 +11,26 @@ import pytest
 from anthropic.lib.streaming._beta_messages import accumulate_event
 from anthropic.types import Message
 from anthropic.types.beta import BetaMessage
-from coordinator.apis.replies import read_reply
 from openai._models import construct_type
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.lib.streaming.responses._responses import ResponseStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
+from coordinator import ErrorInReply
 from coordinator.dialects.anthropic.stream import AnthropicAssembler
 from coordinator.dialects.chat.stream import ChatAssembler
 from coordinator.dialects.encoding import plain
 from coordinator.dialects.responses.stream import ResponsesAssembler
-from coordinator.dialects.streams import ErrorInReply
 from coordinator.errors import CoordinatorError
+from coordinator.sending import native
 from coordinator.testing import function_call, message, reasoning
 from coordinator.testing.service import check_messages, check_window, messages_replies, streaming
 from tests.support import output, thought, user
+
+
+def read_reply(reply):
+    return native.read_reply(reply)[1]
 
 
 def fed(kind, events):
@@ -883,7 +887,7 @@ def test_an_error_is_raised(kind, raw, body):
         assembler.add(raw)
     assert (raised.value.body, str(raised.value)) == (
         body,
-        "Too long." if body else "the stream failed",
+        "Too long." if body else "the service reported an error",
     )
     assert (assembler.has_output, assembler.finished) == (False, False)
 

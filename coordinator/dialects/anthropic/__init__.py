@@ -38,8 +38,12 @@ DIALECT = Dialect(
     resource=rules.resource,
     window_field="messages",
     fixed_fields=("system", "tools", "cache_control"),
-    assembler=AnthropicAssembler,
     is_reply=replies.is_reply,
     read_reply=replies.read,
     read_usage=replies.usage,
+    reply_from=replies.reply_from,
+    as_reply=replies.as_reply,
+    assembler=AnthropicAssembler,
+    events_of=replies.events_of,
+    as_event=replies.as_event,
 )

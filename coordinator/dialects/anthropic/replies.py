@@ -1,6 +1,10 @@
-"""Read one of Anthropic's replies."""
+"""Read and make one of Anthropic's replies."""
 
-from coordinator.dialects.protocol import ModelReply, count_at, without_nulls
+from collections.abc import Iterator
+from typing import Any
+
+from coordinator.dialects.anthropic.rules import BETA_OPTIONS
+from coordinator.dialects.protocol import ModelReply, construct, count_at, without_nulls
 from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
@@ -43,3 +47,39 @@ def usage(reply: Item) -> Usage:
 
     cached = total("cache_read_input_tokens")
     return Usage(total(*_INPUT_COUNTS), total("output_tokens"), cached_tokens=cached)
+
+
+def reply_from(items: list[Item], model: str) -> Item:
+    blocks: list[Item] = []
+    for content in (item["content"] for item in items):
+        blocks += [{"type": "text", "text": content}] if type(content) is str else content
+    reason = "tool_use" if any(block.get("type") == "tool_use" for block in blocks) else "end_turn"
+    reply = {"type": "message", "role": "assistant", "model": model, "content": blocks}
+    return reply | {"stop_reason": reason, "usage": {"input_tokens": 0, "output_tokens": 0}}
+
+
+def events_of(reply: Item) -> Iterator[Item]:
+    yield {"type": "message_start", "message": reply | {"content": [], "stop_reason": None}}
+    for index, block in enumerate(reply["content"]):
+        is_text = block.get("type") == "text"
+        opening = block | {"text": ""} if is_text else block
+        yield {"type": "content_block_start", "index": index, "content_block": opening}
+        if is_text:
+            delta = {"type": "text_delta", "text": block["text"]}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    ending = {"stop_reason": reply["stop_reason"]}
+    yield {"type": "message_delta", "delta": ending, "usage": reply["usage"]}
+    yield {"type": "message_stop"}
+
+
+def as_reply(reply: Item, options: Item) -> Any:
+    return construct(_type_named("Message", options), reply)
+
+
+def as_event(event: Item, options: Item) -> Any:
+    return construct(_type_named("RawMessageStreamEvent", options), event)
+
+
+def _type_named(name: str, options: Item) -> str:
+    return f"anthropic.types.{'beta.Beta' if options.keys() & BETA_OPTIONS else ''}{name}"

@@ -18,7 +18,7 @@ THRESHOLD_BETA = "compact-2026-01-12"
 """Needed for a `compact_20260112` edit in `context_management`, whose blocks are not signed."""
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
-_BETA_OPTIONS = {"betas", "context_management", "mcp_servers"}
+BETA_OPTIONS = {"betas", "context_management", "mcp_servers"}
 
 
 def only_role_and_content(content: Content) -> None:
@@ -119,4 +119,4 @@ def resource(client: Any, options: Item, window: Sequence[Entry]) -> tuple[Any, 
     ]
     if needed:
         options = options | {"betas": list(dict.fromkeys([*options.get("betas", ()), *needed]))}
-    return (client.beta if options.keys() & _BETA_OPTIONS else client).messages, options
+    return (client.beta if options.keys() & BETA_OPTIONS else client).messages, options

@@ -1,6 +1,9 @@
-"""Read a chat completion."""
+"""Read and make a chat completion."""
 
-from coordinator.dialects.protocol import ModelReply, count_at, without_nulls
+from collections.abc import Iterator
+from typing import Any
+
+from coordinator.dialects.protocol import ModelReply, construct, count_at, without_nulls
 from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
@@ -42,3 +45,30 @@ def usage(reply: Item) -> Usage:
     )
     cached = count_at(reply, "usage", "prompt_tokens_details", "cached_tokens")
     return Usage(read, max(written, total - read) if read else written, cached_tokens=cached)
+
+
+def reply_from(items: list[Item], model: str) -> Item:
+    """Another API's reply may have become several messages."""
+    message: Item = {"role": "assistant", "content": None}
+    for item in items:
+        calls = [*message.get("tool_calls", ()), *item.get("tool_calls", ())]
+        message |= without_nulls(item) | ({"tool_calls": calls} if calls else {})
+    reason = "tool_calls" if "tool_calls" in message else "stop"
+    choice = {"index": 0, "message": message, "finish_reason": reason}
+    return {"object": "chat.completion", "model": model, "choices": [choice]}
+
+
+def events_of(reply: Item) -> Iterator[Item]:
+    choice = dict(reply["choices"][0])
+    delta = dict(choice.pop("message"))
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+    yield reply | {"object": "chat.completion.chunk", "choices": [choice | {"delta": delta}]}
+
+
+def as_reply(reply: Item, options: Item) -> Any:
+    return construct("openai.types.chat.ChatCompletion", reply)
+
+
+def as_event(event: Item, options: Item) -> Any:
+    return construct("openai.types.chat.ChatCompletionChunk", event)

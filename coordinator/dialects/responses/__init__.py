@@ -30,8 +30,12 @@ DIALECT = Dialect(
     window_field="input",
     fixed_fields=("instructions", "tools"),
     splices=True,
-    assembler=ResponsesAssembler,
     is_reply=lambda reply: isinstance(reply.get("output"), list),
     read_reply=replies.read,
     read_usage=replies.usage,
+    reply_from=replies.reply_from,
+    as_reply=replies.as_reply,
+    assembler=ResponsesAssembler,
+    events_of=replies.events_of,
+    as_event=replies.as_event,
 )

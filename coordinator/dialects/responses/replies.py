@@ -1,8 +1,11 @@
-"""Read a response."""
+"""Read and make a response."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
-from coordinator.dialects.protocol import ModelReply, count_at
+from coordinator.dialects.protocol import ModelReply, construct, count_at
+from coordinator.dialects.responses.items import text_block
 from coordinator.errors import TurnError
 from coordinator.items.bodies import Item
 from coordinator.items.entry import Style
@@ -29,3 +32,32 @@ def usage(reply: Item) -> Usage:
         count_at(reply, "usage", "output_tokens"),
         cached_tokens=count_at(reply, "usage", "input_tokens_details", "cached_tokens"),
     )
+
+
+def reply_from(items: list[Item], model: str) -> Item:
+    def with_blocks(item: Item) -> Item:
+        text = item.get("content")
+        return item | {"content": [text_block("assistant", text)]} if type(text) is str else item
+
+    output = list(map(with_blocks, items))
+    return {"object": "response", "status": "completed", "model": model, "output": output}
+
+
+def events_of(reply: Item) -> Iterator[Item]:
+    yield {"type": "response.created", "response": reply | {"status": "in_progress", "output": []}}
+    for index, item in enumerate(reply["output"]):
+        place = {"output_index": index, "item_id": item.get("id")}
+        for at, block in enumerate(item["content"] if item.get("type") == "message" else ()):
+            if block.get("type") == "output_text":
+                delta = {"content_index": at, "delta": block["text"]}
+                yield {"type": "response.output_text.delta", **place, **delta}
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+    yield {"type": "response.completed", "response": reply}
+
+
+def as_reply(reply: Item, options: Item) -> Any:
+    return construct("openai.types.responses.Response", reply)
+
+
+def as_event(event: Item, options: Item) -> Any:
+    return construct("openai.types.responses.ResponseStreamEvent", event)

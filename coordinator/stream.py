@@ -1,0 +1,137 @@
+"""A reply that is read as it arrives. However it ends, what the caller was given is stored."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+import anyio
+from msgspec.structs import replace
+
+from coordinator.errors import CoordinatorError, TurnError
+from coordinator.runtime.turn_queue import Ticket, take_ticket
+from coordinator.sending import adapters
+from coordinator.sending.call import ModelCall
+from coordinator.sending.native import ClientAdapter, ClientStream, Piece
+
+
+class StreamingTurn(Protocol):
+    """What a stream needs of its turn."""
+
+    async def _enter(self, ticket: Ticket) -> object: ...
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+    async def _open_call(self, adapter: ClientAdapter) -> ModelCall: ...
+    async def _store_reply(self, call: ModelCall) -> None: ...
+    async def _store_input(self) -> None: ...
+
+
+class Stream:
+    """For `async with`. Iterating gives the client's own events, and `text_stream` only the text.
+
+    The request is sent when the first of either is asked for.
+    """
+
+    def __init__(self, turn: StreamingTurn, adapter: ClientAdapter, is_whole_turn: bool) -> None:
+        self._turn, self._adapter, self._is_whole_turn = turn, adapter, is_whole_turn
+        self._source = ClientStream(adapter)
+        self._pieces: AsyncGenerator[Piece, None] | None = None
+        self._call: ModelCall | None = None
+        """Until its reply is stored, or it has failed with nothing to store."""
+        self._has_given_output = False
+
+    async def __aenter__(self) -> Self:
+        return await self._enter(take_ticket() if self._is_whole_turn else None)
+
+    async def _enter(self, ticket: Ticket | None) -> Self:
+        if self._pieces is not None:
+            raise TurnError("a stream can be entered only once")
+        if ticket is not None:
+            await self._turn._enter(ticket)
+        try:
+            self._call = await self._turn._open_call(self._adapter)
+        except BaseException as error:
+            await self._leave(error)
+            raise
+        self._pieces = adapters.stream(self._call, self._source)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        assert self._pieces is not None
+        try:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await self._pieces.aclose()
+                finally:
+                    await self._store()
+        except CoordinatorError:
+            if error is None:  # otherwise the caller's own error, or its cancellation, matters more
+                raise
+        finally:
+            await self._leave(error)
+
+    async def _leave(self, error: BaseException | None) -> None:
+        if self._is_whole_turn:  # the stream has stored all that is to be stored
+            error = error or GeneratorExit()
+            await self._turn.__aexit__(type(error), error, None)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Reader(self._next_event)
+
+    @property
+    def text_stream(self) -> AsyncIterator[str]:
+        return _Reader(self._next_text)
+
+    @property
+    def response(self) -> Any:
+        """The client's own reply, with usage. If it was stopped, as much of it as was stored."""
+        if self._pieces is None or self._call is not None:
+            raise TurnError("the reply is not there yet: read the stream to its end, or leave it")
+        return self._adapter.typed(self._source.reply(self._has_given_output))
+
+    async def _next_event(self) -> Any:
+        return (await self._next()).event
+
+    async def _next_text(self) -> str:
+        while not (text := (await self._next()).text):
+            pass
+        return text
+
+    async def _next(self) -> Piece:
+        if self._pieces is None:
+            raise TurnError("use the stream inside `async with`")
+        try:
+            piece = await anext(self._pieces)
+        except StopAsyncIteration:
+            await self._store()
+            raise
+        except Exception:
+            if not self._has_given_output:  # a turn that fails before any output leaves no trace
+                self._call = None
+            raise
+        self._has_given_output = piece.follows_output
+        return piece
+
+    async def _store(self) -> None:
+        call, self._call = self._call, None
+        if call is None:
+            return
+        if not self._has_given_output:
+            await self._turn._store_input()
+            return
+        reply = self._adapter.read(self._source.reply(with_output=True))
+        await call.keep(reply if self._source.finished else replace(reply, tokens=0, id=None))
+        await self._turn._store_reply(call)
+
+
+class _Reader:
+    """Unlike a generator, it needs no closing when its reader breaks off."""
+
+    def __init__(self, next: Callable[[], Awaitable[Any]]) -> None:
+        self._next = next
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        return self._next()
