@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -76,7 +75,7 @@ def calls_have_results(result_for: Callable[[str], Item | None]) -> Rule:
         if not (conditions.for_a_turn and any(entry.opens for entry in window)):
             return window
         results: dict[int, list[Entry]] = defaultdict(list)
-        for index, link in sorted(pair_calls(window).unanswered, key=itemgetter(0)):
+        for index, link in sorted(pair_calls(window).unanswered):
             call = window[index]
             if call.traits & (LEFT_OUT | MAY_STAY_OPEN) or conditions.keep_open(call):
                 continue

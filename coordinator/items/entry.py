@@ -26,6 +26,8 @@ THINKS: Final = 4
 """A message with reasoning inside it."""
 SHORTENED: Final = 8
 """Our preview of an item, or our notice of what a request leaves out."""
+DECLARES: Final = 64
+"""A system message that changes tools or settings, which no summary could stand for."""
 PLAIN_TEXT: Final = 32
 """It is at the lowest level, and may be joined to its neighbours."""
 LEFT_OUT: Final = 16

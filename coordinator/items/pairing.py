@@ -4,7 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from coordinator.items.entry import HOSTED, MODEL_MADE, NO_ID, PINNED, SHORTENED, Entry, Kind
+from coordinator.items.entry import (
+    DECLARES,
+    HOSTED,
+    MODEL_MADE,
+    NO_ID,
+    PINNED,
+    SHORTENED,
+    Entry,
+    Kind,
+)
 
 SHORT_RULE_TOKENS = 100
 STANDING_RULES_TOKENS = 500
@@ -175,7 +184,11 @@ def pinned(entries: Sequence[Entry]) -> set[int]:
     stay. The opening ones do, and the newest, and short standing rules.
     """
     found = {index for index, entry in enumerate(entries) if entry.kind in PINNED}
-    instructions = [index for index in sorted(found) if entries[index].kind is Kind.INSTRUCTION]
+    instructions = [
+        index
+        for index in sorted(found)
+        if entries[index].kind is Kind.INSTRUCTION and not entries[index].traits & DECLARES
+    ]
     runs: list[list[int]] = []
     for index in instructions:
         follows = runs and entries[index].id - entries[runs[-1][-1]].id in (0, 1)

@@ -41,12 +41,18 @@ def messages_of(pieces: Iterable[Piece]) -> list[pai.ModelMessage]:
         holders, parts = zip(*run, strict=True)
         message = holders[0]
         if message.kind == "response":
-            messages += holders
+            messages += map(_without_blank_text, holders)
         elif len(parts) == len(message.parts) and all(map(is_, parts, message.parts)):
             messages.append(message)
         else:
             messages.append(replace(message, parts=list(parts)))
     return messages
+
+
+def _without_blank_text(reply: pai.ModelResponse) -> pai.ModelResponse:
+    """Claude writes blank text beside a call, and then refuses it."""
+    parts = [p for p in reply.parts if p.part_kind != "text" or p.content.strip()]
+    return replace(reply, parts=parts) if 0 < len(parts) < len(reply.parts) else reply
 
 
 class PydanticAI(Converter[Piece]):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from coordinator.core import spans
 from coordinator.dialects.protocol import Conditions, dialect_for
-from coordinator.items.entry import CHAT, LEFT_OUT, PLAIN_TEXT, Entry, Kind, tokens_of
+from coordinator.items.entry import CHAT, LEFT_OUT, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, open_calls, turn_input
 from coordinator.requests import levels, windows
 from coordinator.requests.cursor import Cursor
@@ -102,13 +102,14 @@ class _Compiler:
         """Chat templates want the roles to alternate, and a turn that failed leaves no reply."""
         target = self._cursor.target
         is_chat = target.apis == CHAT or target.becomes_chat
-        if not (is_chat or self._lowering):
+        is_plain = self._lowering is not None and self._lowering.outcome().level == "text"
+        if not (is_chat or is_plain):
             return window
         bridged = window[:1]
         for before, entry in pairwise(window):
             if entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT):
                 is_new_turn = is_chat and before.time not in (None, entry.time)
-                bridged += [no_reply()] * bool(is_new_turn or before.traits & PLAIN_TEXT)
+                bridged += [no_reply()] * bool(is_new_turn or is_plain)
             bridged.append(entry)
         return bridged if len(bridged) == len(window) else levels.for_api(bridged, self._dialect)
 

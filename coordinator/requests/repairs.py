@@ -22,11 +22,10 @@ def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Itera
     encrypted = cursor.encrypted_summary() if policy.auto_rebuild else 0
 
     lowering = cursor.lowering or Lowering()
-    if is_unreadable and encrypted:
-        lowering = replace(lowering, unreadable=encrypted)
-    for level in range(Level.PORTABLE, lowest + 1):
-        lowering = lowered_to(lowering, Level(level), stop)
+    for level in map(Level, range(Level.EXACT, lowest + 1)):
+        lowering = lowered_to(lowering, level, stop)
         covered = sum(level_of(entry, lowering) > Level.EXACT for entry in entries[:live])
         yield (lowering := replace(lowering, items=covered))
-    if encrypted and (lowest is Level.TEXT or is_unreadable):  # no level changes such a summary
-        yield replace(lowering, unreadable=encrypted)
+        # No level changes an encrypted summary. Its originals are many, so they come late.
+        if encrypted and level is (min(Level.PORTABLE, lowest) if is_unreadable else Level.TEXT):
+            yield (lowering := replace(lowering, unreadable=encrypted))

@@ -10,7 +10,7 @@ from coordinator.dialects.protocol import Conditions, Rule, dialect_for
 from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.rules import without_id
 from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
-from coordinator.items.pairing import leaders
+from coordinator.items.pairing import first_of_input, leaders
 from coordinator.requests.levels import for_api
 
 
@@ -54,12 +54,18 @@ def assemble(
 ) -> list[Entry]:
     """The window that stands for `prefix`: the whole summary amid what was carried.
 
-    `live` is the request that the model is still working on, which stays word for word.
+    `live` is the question that the model is still working on. It stays word for word, and so does
+    the rest of its input.
     """
     kept = [prefix[index] for index in sorted(carry)]
     adopted = _adopt(summary, apis, sent, kept)
-    if live is not None and all(entry.id != live.id for entry in adopted):
-        carry = carry | {index for index, entry in enumerate(prefix) if entry is live}
+    if live is not None:
+        asked = next(index for index, entry in enumerate(prefix) if entry is live)
+        input = range(first_of_input(prefix, asked), asked + 1)
+        retained = {entry.id for entry in adopted}
+        carry = carry | {
+            i for i in input if prefix[i].kind is Kind.USER and prefix[i].id not in retained
+        }
     left_out = {i for i, entry in enumerate(prefix) if i not in carry or entry.kind in PINNED}
     pinned = [
         distinct(kept, Kind.INSTRUCTION),

@@ -79,9 +79,10 @@ async def test_recorded_conversations_stay_valid_when_compacted_after_each_messa
             for count, item in enumerate(items, 1):
                 await session.add_items([item])
                 await session.compact()
-                if is_valid(api, items[:count]):
+                # A system message that is added straight after a summary is placed when it is sent.
+                if is_valid(api, items[:count]) and item["role"] != "system":
                     CHECK[api](await session.get_items())
-                async with session.turn() as turn:
+                async with session.turn(api=api) as turn:
                     assert count == 1 or is_valid(api, turn.input)
             assert await session.transcript() == items
     assert service.rejections == []

@@ -107,7 +107,9 @@ async def use_a_tool(session, toy, result):
 
 
 async def test_it_is_compacted_and_recalled(toy, client, service):
-    async with Coordinator(":memory:", compactor=SummaryCompactor(client, "s")) as host:
+    async with Coordinator(
+        ":memory:", compactor=SummaryCompactor(client, "s", prompt="Summarise.")
+    ) as host:
         session = host.session("s")
         await use_a_tool(session, toy, "The locker code is 4471.")
         await session.compact()

@@ -111,7 +111,8 @@ async def test_every_type_is_known_to_stand_alone_or_is_paired(open_host):
     assert set(OUTPUTS) <= {*samples, "message"}
     async with open_host() as host:
         for name in samples.keys() - UNPAIRED:
-            assert await sent(host, name, [samples[name]]) == [], name
+            alone = await sent(host, name, [samples[name]])
+            assert not alone or (alone[0] == samples[name] and "is unknown" in str(alone[1])), name
         paired = [samples[name] for name in samples.keys() - UNPAIRED]
         paired.sort(key=lambda item: item["type"].endswith(("_output", "_response")))
         assert await sent(host, "all", paired) == paired

@@ -148,8 +148,8 @@ def assert_extends(earlier, later):
     """Item for item and byte for byte, except that a cache marker may come or go.
 
     Compaction, shortening, a deletion and an output that arrives turns after its call may change
-    more. So may thinking that is added from outside after a summary: it cannot be sent, and takes
-    all earlier thinking with it. The callers do none of those in between.
+    more. So may thinking that is added from outside after something of ours: it cannot be
+    sent, and takes all earlier thinking with it. The callers do none of those in between.
     """
 
     def without_marker(encoded):
@@ -301,7 +301,7 @@ async def test_appending_leaves_the_earlier_bytes_alone(api):
                     await story.play()
                 else:
                     await story.session.add_items(stub.writer.history(3))
-                if api != "anthropic" or not int(name) % 2:
+                if api != "anthropic":
                     steps.insert(2, story.add)
                 story.check = lambda story, seen=requests: seen.append(story.stub.encoded_items)
                 for step in steps:

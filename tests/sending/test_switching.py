@@ -261,7 +261,7 @@ async def test_a_filter_goes_on_working_after_a_switch(first, second, compacts, 
             await compact(session)
         await new.ask_through(session, "And now?", conceal)
         new.assert_knows(said)
-        await compact(session)
+        assert isinstance(await session.rebuild(), Compacted)
     assert SECRET not in old.ever_given() + new.ever_given()
     new.assert_never_refused()
 
@@ -276,7 +276,7 @@ async def test_a_filter_marks_the_original_of_a_translated_item(first, second, c
         await old.ask(session, "Remind me")
         said = await old.talk(session, "Oslo")
         await new.ask_through(session, "Hello", conceal)
-        await compact(session)
+        assert isinstance(await session.rebuild(), Compacted)
     folded = old.ever_given(["compact", "chat"])
     assert [text for text in said if text not in folded] == []
     assert SECRET not in folded
@@ -315,6 +315,11 @@ async def test_an_unreadable_summary_without_its_originals_raises(second):
     old.assert_knows(said)
 
 
+def quoted(text):
+    """A document's text, or a hosted tool's, is carried as JSON data."""
+    return json.dumps(text, ensure_ascii=False)
+
+
 async def assert_carries_over(session, items, stub):
     await session.add_items(items)
     await stub.respond(session, "And now?")
@@ -324,7 +329,7 @@ async def assert_carries_over(session, items, stub):
     opening = {"role": "system", "content": body.get("system") or body.get("instructions")}
     before, after = contents(items), contents([opening, *body[FIELD[stub.api]]])
     texts = "\n".join(after.texts)
-    assert [text for text in before.texts if text not in texts] == []
+    assert [text for text in before.texts if text not in texts and quoted(text) not in texts] == []
 
     calls = list(after.calls)
     for name, arguments, result in before.calls:
@@ -333,7 +338,7 @@ async def assert_carries_over(session, items, stub):
             for call in calls
             if call[0].endswith(name)  # a namespace may have to go into the name
             and arguments in (None, call[1])
-            and all(text in "\n".join(call[2]) for text in result)
+            and all(t in (said := "\n".join(call[2])) or quoted(t) in said for t in result)
         )
         match = next(matches, None)
         assert match, f"a call to {name} or its result is lost"

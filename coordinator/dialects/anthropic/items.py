@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from coordinator.dialects import reading, writing
 from coordinator.dialects.parts import (
-    Binary,
     Binding,
-    Bound,
     Content,
     Media,
     Part,
@@ -17,9 +17,9 @@ from coordinator.dialects.parts import (
 )
 from coordinator.dialects.protocol import BlockReader
 from coordinator.items.bodies import Item
-from coordinator.items.entry import ANTHROPIC, THINKS, Kind
+from coordinator.items.entry import ANTHROPIC, DECLARES, THINKS, Kind
 
-_BOUND = ("thinking", "redacted_thinking", "compaction")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf")
 
 
@@ -37,7 +37,10 @@ _BLOCKS: dict[str, BlockReader] = {
     "thinking": partial(reading.bound_block, Binding.THINKING),
     "redacted_thinking": partial(reading.bound_block, Binding.THINKING),
     "compaction": partial(reading.bound_block, Binding.SUMMARY),
-    "search_result": reading.other,
+    **dict.fromkeys(
+        ("search_result", "container_upload", "mcp_tool_listing", "fallback", *_TOOL_CHANGES),
+        reading.other,
+    ),
     "image": partial(_media, "image"),
     "document": partial(_media, "file"),
 }
@@ -70,22 +73,24 @@ def _link(block: Item, field: str) -> tuple[str, bool]:
 
 
 def read(item: Item) -> Content | None:
-    """A message with a compaction, citations or thinking. Other servers' thinking is not signed."""
-    blocks = item.get("content")
-    if type(blocks) is not list or not any(
-        type(b) is dict and (b.get("type") in _BOUND or "citations" in b) for b in blocks
-    ):
-        return None
-    content = reading.read_message(item)
-    if any(type(block) is dict and "citations" in block for block in blocks):
-        content.apis = ANTHROPIC
-    for part in content.parts:
-        if type(part) is Bound and part.block is not None:
-            if part.kind is Binding.SUMMARY and len(blocks) == 1:
-                content.kind = Kind.COMPACTION
-            elif part.kind is Binding.THINKING and any(type(p) is Binary for p in part.parts):
-                content.apis, content.traits = ANTHROPIC, THINKS
-    return content
+    """The messages of which their blocks' types do not say enough."""
+    blocks = (
+        [b for b in item["content"] if type(b) is dict] if type(item.get("content")) is list else []
+    )
+    types = [block.get("type") for block in blocks]
+    if item.get("role") == "system":
+        if "output_config" in item or any(kind in _TOOL_CHANGES for kind in types):
+            return replace(reading.read_message(item), apis=ANTHROPIC, traits=DECLARES)
+        return replace(reading.read_message(item), apis=ANTHROPIC) if "clear_at" in item else None
+    if types == ["compaction"]:
+        return replace(reading.read_message(item), kind=Kind.COMPACTION)
+    # Other servers' thinking is not signed.
+    thinks = "redacted_thinking" in types or any(
+        b.get("signature") for b in blocks if b.get("type") == "thinking"
+    )
+    if thinks or any("citations" in block for block in blocks):
+        return replace(reading.read_message(item), apis=ANTHROPIC, traits=THINKS * thinks)
+    return None
 
 
 def text_block(role: str, text: str) -> Item:
