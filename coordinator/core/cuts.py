@@ -29,8 +29,6 @@ def choose_cut(
     stop = len(tail)
     for _ in range(min(max(keep_turns, waiting), len(tail))):
         stop = _turn_start(tail, stop - 1)
-    if stop == len(tail) - 1:  # a question that has yet to be answered, with any input before it
-        stop = first_of_input(tail, stop)
     why_not = Reason.PENDING_CALL if waiting and not last else Reason.NOTHING_TO_FOLD
     if barrier < stop:
         stop, why_not = _turn_start(tail, barrier), Reason.UNCONFIRMED
@@ -52,7 +50,7 @@ def _too_large(turn: Sequence[Entry], policy: Policy) -> bool:
 def _turn_start(tail: Sequence[Entry], index: int) -> int:
     while index > 0 and tail[index].kind is not Kind.USER:
         index -= 1
-    return max(index, 0)
+    return first_of_input(tail, max(index, 0))
 
 
 def marked(entries: Sequence[Entry], marks: spans.Spans) -> list[int]:

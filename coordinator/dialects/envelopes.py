@@ -7,13 +7,13 @@ import msgspec
 from coordinator.dialects.parts import (
     Binary,
     Binding,
-    Bound,
     Content,
     ToolCall,
     ToolResult,
+    bound,
     every,
 )
-from coordinator.dialects.reading import OUTPUT_ONLY, content_of, read
+from coordinator.dialects.reading import OUTPUT_ONLY, read
 from coordinator.items.bodies import BYTES_PER_TOKEN, Item, encode_json, item_of
 from coordinator.items.entry import HOSTED, THINKS, Entry, Kind
 
@@ -83,14 +83,12 @@ def _version(entry: Entry, content: Content) -> Entry:
 def fingerprint(entry: Entry) -> bytes:
     """What an item says, apart from ids, status, thinking, caching and the form of its text."""
     if entry.fingerprint is None:
-        if entry.traits & THINKS:
-            content = content_of(entry)
-            content.remove(
-                p for p in content.parts if type(p) is Bound and p.kind is Binding.THINKING
-            )
-            said = _said(content.item)
-        else:
-            said = _said(item_of(entry))
+        item = item_of(entry)
+        if entry.traits & THINKS or b'"cache_control"' in entry.body:
+            content = read(item)
+            content.remove(bound(Binding.CACHE_MARKER, content.parts))
+            content.remove(bound(Binding.THINKING, content.parts) if entry.traits & THINKS else ())
+        said = _said(item)
         if said.get("type") == "message":
             del said["type"]
         if isinstance(blocks := said.get("content"), list):

@@ -335,7 +335,9 @@ def test_only_a_trigger_that_is_reached_measures_growth():
     assert core.plan() is Reason.NO_GROWTH
     core = Core("u1 a2", trigger_items=8, trigger_tokens=400)
     core.compact("S3")
-    core.turn("u04 u05 u6" + " a7" * 8)
+    core.add("u04 u05")
+    core.context.now += 1
+    core.turn("u6" + " a7" * 8)
     assert core.plan() is Reason.NO_GROWTH
 
 
@@ -417,6 +419,7 @@ def overtaken(**options):
     """The response holds u1 and a3, but not u2, which came between them."""
     core = Core("u1", **options)
     run = core.begin()
+    core.context.now += 1
     core.add("u2")
     run.answer("a3", response_id="resp")
     return core
@@ -444,3 +447,9 @@ def test_an_old_permanent_failure_does_not_hold_back_the_order_after_a_newer_att
     core.events()
     core.turn("u5")
     assert [type(event) for event in core.events()] == [Due]
+
+
+def test_no_cut_parts_the_messages_of_one_input():
+    core = Core("u1 a2", trigger_items=1)
+    core.turn("u3 u4 a5")
+    assert core.plan() == "u1 a2"
