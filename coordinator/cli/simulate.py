@@ -75,7 +75,8 @@ def _show_failure(result: "Result") -> None:
         say(line)
     say(
         "u, p, t: user; a: assistant; d: developer; r: reasoning; c: call; o: output; S: summary\n"
-        "u1'2: changed by a filter; o02: long; o02~: cut short; n0: a notice of what is left out",
+        "u1'2: changed by a filter; o02: long; o02~: cut short; n0: a notice of what is left out\n"
+        "x3: a result made up for c3",
         "dim",
     )
     say(f"Seed {result.seed} failed. {result.violations[0]}", "red")

@@ -3,7 +3,7 @@
     runner, cluster, scenario, world                 one run, chosen by one seed
     process, machine, disk, compactor                a real host, and the faulty world around it
     client, visit, turns, framework, following       the workload
-    conversation, apis                               the user, the filter and the model
+    conversation, apis, refusals                     the user, the filter and the model
     history, names, tally                            what was seen
     checker, linearizability, model, folds, shown    the verdict
 

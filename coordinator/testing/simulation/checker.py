@@ -1,6 +1,7 @@
 """Hold a history against the guarantees. Nothing here, or in what it calls, uses the core."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from coordinator import errors
 from coordinator.testing.simulation.folds import Folds
@@ -14,13 +15,22 @@ from coordinator.testing.simulation.history import (
 )
 from coordinator.testing.simulation.linearizability import check_linearizable
 from coordinator.testing.simulation.model import DELETES
-from coordinator.testing.simulation.names import is_private, items, listed, tokens_of
+from coordinator.testing.simulation.names import (
+    Api,
+    Name,
+    is_private,
+    is_summary,
+    item,
+    listed,
+    original,
+    tokens_of,
+)
 from coordinator.testing.simulation.scenario import Scenario
 
 COMPACTS = frozenset({"compact", "compact-all", "rebuild"})
 ROUNDING = 1e-6
-THINKING_TOKENS = 25
-"""A Chat or Anthropic message may hold this much reasoning, which its name does not show."""
+UNNAMED_TOKENS = 50
+"""A reply may add this much to a request that its name does not show."""
 
 _EXPECTED = (
     errors.StoreError,
@@ -38,6 +48,16 @@ class TooLong(Exception):
     status_code = 400
 
 
+class Refused(Exception):
+    """The simulated service's refusal for any other reason."""
+
+    status_code = 400
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def check(history: History, scenario: Scenario) -> list[Violation]:
     """Every violation, the earliest first."""
     found = list(history.alarms)
@@ -45,7 +65,11 @@ def check(history: History, scenario: Scenario) -> list[Violation]:
         operations = [o for o in history.operations if o.session == session]
         commits = [c for c in history.commits if c.session == session]
         # A turn that needs room is handed a shorter window, or one made from two reads.
-        exact = [o for o in operations if o.verb != "open" or not _may_wait(o, history, scenario)]
+        exact = [
+            o
+            for o in operations
+            if o.verb != "open" or not (_may_wait(o, history, scenario) or _may_unfold(o, history))
+        ]
         if violation := check_linearizable(history, exact, commits):
             found.append(violation)
         found += Folds(history, scenario, session, commits).check()
@@ -59,12 +83,15 @@ def _check_call(call: Operation, history: History, scenario: Scenario) -> Iterat
     if call.ended == NEVER:
         yield "progress", "was never answered"
         return
-    if isinstance(call.error, errors.CompactionError):
+    if isinstance(call.error, errors.UnreadableSummary) and len(scenario.apis) > 1:
+        if not any(state.floor for state in history.states(call.session, call.began, call.ended)):
+            yield "13 answered", "could not read a summary whose originals were still there"
+    elif isinstance(call.error, errors.CompactionError):
         if call.verb not in COMPACTS:
             yield "5 failures", "failed because a compaction did"
     elif isinstance(call.error, errors.SessionDamaged):
         yield "1 durable", "found the session damaged"
-    elif call.error is not None and not isinstance(call.error, (*_EXPECTED, TooLong)):
+    elif call.error is not None and not isinstance(call.error, (*_EXPECTED, TooLong, Refused)):
         yield "10 reasons", f"raised {call.error!r}, caused by {call.error.__cause__!r}"
 
     if call.window is not None:
@@ -112,5 +139,22 @@ def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
     # Between two calls of one commit, the window can hold items that never reach the disk.
     earlier = (o for o in history.operations if o.session == call.session and o.began < call.ended)
     names.update(name for other in earlier for name in other.names if name not in history.ids)
-    thoughts = sum(name[0] in "ac" for name in names) * (scenario.api != "responses")
-    return tokens_of(items(names, scenario.api)) + thoughts * THINKING_TOKENS > scenario.wait_tokens
+    return sum(_most_tokens(name, scenario.apis) for name in names) > scenario.wait_tokens
+
+
+@lru_cache(maxsize=4096)
+def _most_tokens(name: Name, apis: tuple[Api, ...]) -> int:
+    if name[0] in "nx":
+        return UNNAMED_TOKENS
+    # A call may bring a made-up result, and any reply but on Responses its reasoning.
+    brings_more = name[0] in ("c" if apis == ("responses",) else "ac")
+    return max(tokens_of([item(name, api)]) for api in apis) + UNNAMED_TOKENS * brings_more
+
+
+def _may_unfold(call: Operation, history: History) -> bool:
+    """Another API cannot read a provider's own summary, and is sent what that covers instead."""
+    return call.mixed and any(
+        is_summary(name) and history.calls[original(name)].server_side
+        for state in history.states(call.session, call.began, call.ended)
+        for name in state.checkpoint.names
+    )

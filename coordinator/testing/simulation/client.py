@@ -71,13 +71,13 @@ class Client:
                     await visit.simply(world.random.choice(("pop", "undo")))
 
     async def _add(self, session: str) -> None:
-        world = self._world
+        world, api = self._world, self._world.pick_api()
         if self._unanswered[session]:
-            names: Names = (f"o{group(self._unanswered[session].pop())}",)
+            call = self._unanswered[session].pop()
+            names: Names = (f"o{group(call)}",)
+            api, _ = world.made[call]
         else:
             letters = world.random.choice(("u", "ua", "ua", "pa", "d"))
-            if letters == "d" and world.scenario.api == "anthropic":
-                letters = "u"  # plain messages do not tell `turn.input` whose rules to place it by
             names = tuple(
                 letter + (world.history if letter == "d" else world).new_group(session)
                 for letter in letters
@@ -85,9 +85,9 @@ class Client:
         keyed = world.scenario.keys and world.chance(0.4)
         if keyed:
             with suppress(Abandoned):
-                await self._visit(session).add(names, keyed)
+                await self._visit(session).add(names, api, keyed)
             world.history.counts["append repeated with its key"] += 1
-        await self._visit(session).add(names, keyed)
+        await self._visit(session).add(names, api, keyed)
 
     async def _fork(self, source: str, before: int | None) -> None:
         """Other callers may use the target from now on, and so get there first."""

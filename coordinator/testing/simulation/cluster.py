@@ -97,7 +97,7 @@ class Cluster:
         if follows := world.scenario.follows:
             await following.converse(visit, fresh)
         else:
-            await visit.add(fresh)
+            await visit.add(fresh, world.pick_api())
         # After a filter has voided an attempt, the next one stops short of what the filter hid.
         results_left = 1 + world.scenario.filters
         while results_left:

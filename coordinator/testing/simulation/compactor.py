@@ -8,7 +8,7 @@ from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, ResponseNotFound
 from coordinator.testing.simulation.history import Call
 from coordinator.testing.simulation.machine import Machine
-from coordinator.testing.simulation.names import Item, Names, group, item, items, names_of
+from coordinator.testing.simulation.names import Item, Names, group, item, items, name_of, names_of
 from coordinator.testing.simulation.world import World
 from coordinator.usage import Usage
 
@@ -30,8 +30,8 @@ class NamingCompactor:
 
     async def compact(self, items: list[Item]) -> Summary:
         call = await self._receive(names_of(items))
-        self._world.validate(call.session, items, self._world.scenario.api, signatures=False)
-        return await self._answer(call)
+        self._world.validate(call.session, items, *self._world.scenario.apis, signatures=False)
+        return await self._answer(call, items)
 
     async def compact_response(self, response_id: str) -> Summary:
         world = self._world
@@ -39,7 +39,7 @@ class NamingCompactor:
         world.history.counts["compaction by response id"] += 1
         if world.strikes(call.host, "response id expired"):
             raise ResponseNotFound("the response has expired")
-        return await self._answer(call)
+        return await self._answer(call, items(call.given))
 
     async def _receive(self, given: Names) -> Call:
         machine, history = self._machine, self._world.history
@@ -53,7 +53,7 @@ class NamingCompactor:
         self._world.summary_requests.unpark_all()
         return call
 
-    async def _answer(self, call: Call) -> Summary:
+    async def _answer(self, call: Call, given: list[Item]) -> Summary:
         world, scenario = self._world, self._world.scenario
         if not world.calm and len(call.given) > (scenario.compactor_items or len(call.given)):
             world.history.fault(call.host, "compactor overflows")
@@ -77,13 +77,16 @@ class NamingCompactor:
             )
         if world.strikes(call.host, "compactor malformed"):
             malformed: Summary = world.random.choice(
-                (*_MALFORMED, Summary([item("o0", scenario.api)]))
+                (*_MALFORMED, Summary([item("o0", world.pick_api())]))
             )
             return malformed
         call.succeeded = True
         world.history.log(call.host, call.session, call.summary, "returned")
-        retained = [name for name in call.given if name[0] == "u" and scenario.retains][-1:]
-        return Summary(items([*retained, call.summary], scenario.api), Usage(len(call.given), 1))
+        retained = [each for each in given if scenario.retains and name_of(each)[0] == "u"][-1:]
+        if retained and len(scenario.apis) > 1:  # it may be a translation, and stays one
+            world.made.pop(name_of(retained[0]), None)
+        summary = item(call.summary, scenario.apis[-1])
+        return Summary([*retained, summary], Usage(len(call.given), 1))
 
     async def _think(self, host: str) -> None:
         world = self._world

@@ -16,6 +16,7 @@ from coordinator.testing.simulation.names import (
     names_of,
     original,
     tokens_of,
+    with_part,
 )
 from coordinator.testing.simulation.visit import Visit
 
@@ -39,7 +40,7 @@ class Conversation:
 
     def __init__(self, visit: Visit) -> None:
         world = self._world = visit.world
-        self.visit, self.api = visit, world.scenario.api
+        self.visit, self.api = visit, world.pick_api()
         if world.scenario.twins and world.chance(0.5):
             self.question = "t" + world.history.new_group(visit.name)
         else:
@@ -50,6 +51,12 @@ class Conversation:
         self._question_stands = True
         self._last_request: list[Item] = []
         self._summaries: set[Name] = set()
+
+    def input(self) -> list[Item]:
+        world, message = self._world, item(self.question)
+        if (part := world.scenario.user_part) and self.question[0] != "t" and world.chance(0.4):
+            message = with_part(message, part, self.api)
+        return world.note([message], self.api)
 
     def read(self, call: Operation) -> None:
         self.view = TurnView(call.began, call.ended, had_items=bool(call.result))
@@ -76,6 +83,8 @@ class Conversation:
         if not (world.scenario.filters and not world.calm and world.chance(0.3)):
             return Filtered(given)
         names = names_of(given)
+        if len(names) > len(given):  # merged messages cannot be hidden one by one
+            return Filtered(given)
         # To leave out what precedes the run's own summary is no sign of a filter.
         start = max((i for i, name in enumerate(names) if name in self._summaries), default=0)
         real = [name for name in names[start:] if name != NOTICE]
@@ -117,6 +126,8 @@ class Conversation:
         # Its copy of a deleted text cannot be told from a twin that the session still has.
         informed = 0 if self.resumed and any(n[0] == "t" for n in names) else self._informed
         history.requests.append(Request(visit.name, names, tick, question, informed))
+        origins = {made[0] for name in names if (made := self._world.made.get(name))}
+        history.counts["request with another API's items"] += bool(origins - {self.api})
         # `record` binds thinking to the input that it handed out, and not to the filtered one.
         self._world.validate(
             visit.name, request, self.api, signatures=not self._world.scenario.filters
@@ -141,7 +152,9 @@ class Conversation:
         thinks = reply[0][0] == "r" if self.api == "responses" else world.chance(0.5)
         world.history.counts[f"{self.api} reply with reasoning"] += thinks
         used = self._count(request + items(reply, self.api)) if world.scenario.context_tokens else 0
-        return apis.response(self.api, request, reply, thinks, used)
+        response = apis.response(self.api, request, reply, thinks, used)
+        world.note(apis.output_of(response), self.api)
+        return response
 
     def gave_up(self) -> None:
         """The library saw the request, and let the refusal through: guarantee 11."""

@@ -134,6 +134,8 @@ class Folds:
         lost = owed - self._history.originals(window)
         if self._scenario.input_filter:
             lost = {name for name in lost if not is_private(name)}
+        if len(self._scenario.apis) > 1:  # the compactor may be sent another API's items
+            lost = {name for name in lost if name[0] != "r"}
         if lost:
             yield "2 lossless", f"{listed(lost)} left the window without reaching the compactor"
         if after.floor and after.checkpoints[0].covers != after.floor:

@@ -9,7 +9,7 @@ from coordinator.testing.simulation.visit import Visit
 async def converse(visit: Visit, earlier: Names = ()) -> None:
     """A turn on a copy of the history, so callers that overlap bring different ones."""
     world, run = visit.world, Conversation(visit)
-    history = [*world.followed[visit.name], *items((*earlier, run.question), run.api)]
+    history = [*world.followed[visit.name], *items(earlier, run.api), *run.input()]
     if not world.calm and len(history) > 1 and world.chance(0.3):
         _edit(visit, history)
     for letter in "a" if world.calm else world.random.choice(("a", "a", "ca", "cca")):

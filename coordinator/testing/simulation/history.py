@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from coordinator.testing.simulation.names import NOTICE, Api, Name, Names, is_summary, original
+from coordinator.testing.simulation.names import NOTICE, Name, Names, is_summary, original
 
 NEVER = 2**62
 
@@ -108,7 +108,8 @@ class Operation:
     verb: str
     names: Names = ()
     """What it writes."""
-    api: Api = "responses"
+    mixed: bool = False
+    """Its session may hold the items of several APIs."""
     limit: int | None = None
     keyed: bool = False
     queued: bool = False
@@ -256,7 +257,7 @@ class History:
         found: set[Name] = set()
         for name in map(original, window):
             found |= self.originals(self.calls[name].given) if is_summary(name) else {name}
-        return found - {NOTICE}
+        return {name for name in found if name != NOTICE and name[0] != "x"}
 
     def trace(self, session: str = "", until: int = NEVER) -> list[str]:
         return [

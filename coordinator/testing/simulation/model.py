@@ -1,11 +1,12 @@
 """A session as one caller at a time would find it: the specification of each call."""
 
 from collections.abc import Iterator
+from operator import eq
 from typing import Any, NamedTuple
 
 from coordinator.errors import HistoryChanged, InvalidInput, OriginalsDropped, SessionCleared
 from coordinator.testing.simulation.history import Fate, History, Operation, Stored
-from coordinator.testing.simulation.names import Name, Names, erased_with, placed, sendable
+from coordinator.testing.simulation.names import Name, Names, comparable, erased_with, sendable
 
 READS = frozenset({"get", "open", "read", "transcript", "status"})
 DELETES = frozenset({"pop", "truncate", "erase", "clear", "delete", "expire", "drop"})
@@ -50,7 +51,7 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             return [(sendable(_last(stored.window, operation.limit)), model)]
         case "open":
             handed = stored.checkpoint.names + _last(stored.tail, operation.limit)
-            return [(placed(sendable(handed), operation.api), model)]
+            return [(comparable(sendable(handed, open_calls=True), operation.mixed), model)]
         case "transcript":
             return [(transcript[floor:], model)]
         case "status":
@@ -124,12 +125,10 @@ def _write(model: Model, operation: Operation) -> Iterator[Outcome]:
 
 def _follow(model: Model, operation: Operation, tick: int) -> Iterator[Model]:
     stored, names = model.stored, operation.names
-    edited = tuple(
-        name for at, name in enumerate(stored.transcript) if names[at : at + 1] != (name,)
-    )
-    if not edited or stored.transcript.index(edited[0]) >= stored.floor:
-        checkpoints = (_without(stored, edited) if edited else stored).checkpoints
-        yield model.storing(transcript=names, checkpoints=checkpoints)
+    kept = [*map(eq, stored.transcript, names), False].index(False)
+    if kept >= stored.floor:
+        checkpoints = tuple(each for each in stored.checkpoints if each.covers <= kept)
+        yield model._replace(stored=Stored(names, stored.floor, checkpoints, exists=True))
     if stored.floor:  # it cannot compare the history with originals that were dropped
         yield Model(Stored(names, exists=True), model.keys, tick, operation)
 

@@ -7,13 +7,18 @@
     o08   a number that starts with zero makes a long text
     u1'2  a form that a filter gave to u1
     o08~  o08 cut short
+    x3    the result that the library makes up for c3, whose output was never stored
 
 Items that share a number cannot be sent without each other. Only on Responses is reasoning an item.
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, Literal
+
+import msgspec
 
 Api = Literal["responses", "chat", "anthropic"]
 Item = dict[str, Any]
@@ -23,25 +28,41 @@ Names = tuple[Name, ...]
 NOTICE = "n0"
 """Either half of the library's notice that a request leaves items out."""
 MODEL_MADE = "acr"
+PARTS = {
+    "reasoning": ('"reasoning"', '"reasoning_content"', '"thinking"'),
+    "extra field": ('"trace"',),
+    "picture": ('"input_image"', '"image_url"', '"image"'),
+    "call": ('"function_call', '"tool_calls"', '"tool_call_id"', '"tool_use"', '"tool_result"'),
+}
+"""What a service may refuse in a history, and the signs of each in an item's JSON."""
 
 _ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer", "S": "user"}
-_FUNCTION = {"name": "f", "arguments": "{}"}
+_URL = "https://example.com/cat.png"
+_PICTURES: dict[Api, Item] = {
+    "responses": {"type": "input_image", "image_url": _URL, "detail": "low"},
+    "chat": {"type": "image_url", "image_url": {"url": _URL}},
+    "anthropic": {"type": "image", "source": {"type": "url", "url": _URL}},
+}
+_NAME = re.compile(r"([upadrcoS]\d+|[UPAOs]\d+'\d)\.")
+_TWIN = re.compile(r'"msg_(t\d+)"')
+_CALL_ID = re.compile(r'_id":"(\d+)"')
 _PADDING = " and so on" * 100
 
 
 def item(name: Name, api: Api = "responses") -> Item:
     # No text holds another, or the library would take it for a quotation.
     text = (name.swapcase() if "'" in name else name) + "." + _PADDING * (name[1] == "0")
+    function = {"name": "f", "arguments": f'{{"q":"{name}."}}'}
     match name[0], api:
         case "r", _:
-            return {"type": "reasoning", "id": f"rs_{name}", "encrypted_content": name}
+            return {"type": "reasoning", "id": f"rs_{name}", "encrypted_content": f"{name}."}
         case "c", "responses":
-            return {"type": "function_call", "call_id": group(name), **_FUNCTION}
+            return {"type": "function_call", "call_id": group(name), **function}
         case "c", "chat":
-            call = {"id": group(name), "type": "function", "function": {**_FUNCTION}}
+            call = {"id": group(name), "type": "function", "function": function}
             return {"role": "assistant", "content": None, "tool_calls": [call]}
         case "c", "anthropic":
-            call = {"type": "tool_use", "id": group(name), "name": "f", "input": {}}
+            call = {"type": "tool_use", "id": group(name), "name": "f", "input": {"q": f"{name}."}}
             return {"role": "assistant", "content": [call]}
         case "o", "responses":
             return {"type": "function_call_output", "call_id": group(name), "output": text}
@@ -66,22 +87,50 @@ def items(names: Iterable[Name], api: Api = "responses") -> list[Item]:
     return [item(name, api) for name in names]
 
 
+def with_part(message: Item, part: str, api: Api) -> Item:
+    """A user message with a picture, or with a field that its API does not define."""
+    text = {"type": "input_text" if api == "responses" else "text", "text": message["content"]}
+    if part == "picture":
+        return message | {"content": [text, _PICTURES[api]]}
+    extra = {"trace": "on"}
+    return message | ({"content": [text | extra]} if api == "anthropic" else extra)
+
+
+def parts_of(item: Item) -> set[str]:
+    """Which of `PARTS` it holds. Quoted JSON has its quotation marks escaped, so it holds none."""
+    encoded = _encoded(item)
+    return {part for part, signs in PARTS.items() if any(sign in encoded for sign in signs)}
+
+
+def names_in(item: Item) -> Names:
+    """More than one if the library has merged messages."""
+    return _names_in(_encoded(item))
+
+
+@lru_cache(maxsize=4096)
+def _names_in(encoded: str) -> Names:
+    if twin := _TWIN.search(encoded):
+        return (twin[1],)
+    _, *pieces = _NAME.split(encoded)
+    names = [
+        (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)
+        for name, text in zip(pieces[::2], pieces[1::2], strict=True)
+    ]
+    if "outcome is unknown" in encoded and (call := _CALL_ID.search(encoded)):
+        names.insert(0, f"x{call[1]}")
+    return tuple(names) or (NOTICE,)
+
+
+def _encoded(item: Item) -> str:
+    return msgspec.json.encode(item).decode()
+
+
 def name_of(item: Item) -> Name:
-    if isinstance(parts := item.get("tool_calls") or item.get("content"), list):
-        return name_of(parts[-1])
-    if item.get("type") in ("function_call", "function", "tool_use"):
-        return f"c{item.get('call_id') or item['id']}"
-    text: str = parts or item.get("text") or item.get("encrypted_content") or item["output"]
-    if text == "yes":
-        return str(item["id"]).removeprefix("msg_")
-    if text.startswith(("[", "Understood")):
-        return NOTICE
-    name = text.partition(".")[0]
-    return (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)
+    return names_in(item)[0]
 
 
 def names_of(items: Iterable[Item]) -> Names:
-    return tuple(map(name_of, items))
+    return tuple(name for item in items for name in names_in(item))
 
 
 def tokens_of(items: Iterable[Item]) -> int:
@@ -109,7 +158,7 @@ def is_private(name: Name) -> bool:
     return name[0] == "p"
 
 
-def sendable(window: Sequence[Name]) -> Names:
+def sendable(window: Sequence[Name], open_calls: bool = False) -> Names:
     """The window less its unpaired calls and outputs, and reasoning that leads to nothing."""
     present = set(map(original, window))
     kept: list[Name] = []
@@ -117,11 +166,13 @@ def sendable(window: Sequence[Name]) -> Names:
     for name in reversed(window):
         match name[0]:
             case "c":
-                stays = f"o{group(name)}" in present
+                stays = open_calls or f"o{group(name)}" in present
             case "o":
                 stays = f"c{group(name)}" in present
             case "r":
                 stays = leads
+            case "x":
+                continue
             case _:
                 stays = True
         leads = stays and name[0] in MODEL_MADE
@@ -130,12 +181,11 @@ def sendable(window: Sequence[Name]) -> Names:
     return tuple(reversed(kept))
 
 
-def placed(window: Names, api: Api) -> Names:
-    """For comparing windows. Chat and Anthropic have rules on where outputs and developer messages
-    stand, which the service checks, so here those go to the end."""
-    if api == "responses":
-        return window
-    return tuple(sorted(window, key=lambda name: name if name[0] in "od" else ""))
+def comparable(window: Names, mixed: bool) -> Names:
+    """Each API has its rules on where outputs and developer messages stand, and the service checks
+    those, so here they go to the end. In a `mixed` session, reasoning may be another API's."""
+    kept = (name for name in window if name[0] not in ("nxr" if mixed else "nx"))
+    return tuple(sorted(kept, key=lambda name: name if name[0] in "od" else ""))
 
 
 def debris(transcript: Sequence[Name]) -> set[Name]:

@@ -6,11 +6,11 @@ others. With clears in every run, few sessions would grow old.
 
 from collections.abc import Mapping
 from random import Random
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar, get_args
 
 import attrs
 
-from coordinator.testing.simulation.names import Api
+from coordinator.testing.simulation.names import PARTS, Api
 
 T = TypeVar("T")
 
@@ -51,6 +51,8 @@ CHANCES = {
     "compactor fails": 0.08,
     "compactor malformed": 0.08,
     "response id expired": 0.35,
+    "passing refusal": 0.1,
+    "refusal on grounds of policy": 0.04,
 }
 """Faults that strike a single request, with their odds."""
 
@@ -66,7 +68,12 @@ _NOT_WHEN_FOLLOWED = ("turn", "run", "respond", "add", "erase", "truncate", "for
 
 @attrs.frozen(kw_only=True)
 class Scenario:
-    api: Api
+    apis: tuple[Api, ...]
+    """Each turn speaks one of these."""
+    refuses: str | None
+    """The service refuses this part of an item, unless it is in the live turn."""
+    user_part: str | None
+    """Some user messages have this besides their text."""
     hosts: int
     sessions: tuple[str, ...]
     clients: int
@@ -123,17 +130,27 @@ class Scenario:
         if deletes:
             actions |= random.choice(({"expire": 1}, {"delete": 1.5}, {"delete": 4}))
             chances["commit's answer lost"] = 0.15
-        api: Api = random.choice(("responses", "responses", "chat", "anthropic"))
-        if api != "responses":
+        apis: tuple[Api, ...] = (random.choice(("responses", *get_args(Api))),)
+        follows = random.random() < 0.12
+        if not follows and random.random() < 0.15:
+            apis = get_args(Api)
+        refuses = random.choice([*PARTS]) if not follows and random.random() < 0.2 else None
+        user_part = random.choice((None, None, None, None, "picture", "extra field"))
+        if refuses in ("picture", "extra field"):
+            user_part = refuses
+        if refuses or apis != ("responses",):
             actions.pop("run", None)
-            actions["respond"] = ACTIONS["turn"]
-        if follows := random.random() < 0.12:
+            actions["respond"] = ACTIONS["turn"] * (3 if refuses else 1)
+        if follows:
             actions = {k: weight for k, weight in actions.items() if k not in _NOT_WHEN_FOLLOWED}
             actions["follow"] = 12
-        by_tokens = random.random() < 0.4
-        small = random.random() < 0.25
+        # The library can only guess at a picture's size, so the checker cannot tell what fits.
+        by_tokens = user_part != "picture" and random.random() < 0.45
+        small = user_part != "picture" and random.random() < 0.3
         return cls(
-            api=api,
+            apis=apis,
+            refuses=refuses,
+            user_part=user_part,
             hosts=random.choice((1, 2, 2, 3)),
             sessions=random.choice((("x",), ("x",), ("x", "y"))),
             clients=random.randint(2, 4),
@@ -143,7 +160,7 @@ class Scenario:
             upsets=tuple(random.choices(UPSETS, k=random.randint(0, 3))),
             keys=not deletes,  # the record of which keys were used goes with the session
             filters=random.random() < 0.6,
-            twins=api == "responses" and not follows and random.random() < 0.4,
+            twins="run" in actions and random.random() < 0.4,
             context_tokens=random.choice((200, 450, 700)) if small else None,
             context_known=random.choice(("from the policy", "from a refusal", "by trial")),
             token_rate=random.choice((0.8, 1, 1.3)),

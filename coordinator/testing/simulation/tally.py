@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import get_args
 
-from coordinator.testing.simulation.names import Api
+from coordinator.testing.simulation.names import PARTS, Api
 from coordinator.testing.simulation.scenario import CHANCES, UPSETS
 
 SECTIONS = {
@@ -34,8 +34,14 @@ SECTIONS = {
             for what in ("call recorded", "call through respond", "reply with reasoning")
         ),
         "followed history edited",
+        "request with another API's items",
     ),
-    "Faults": (*CHANCES, "compactor overflows", *UPSETS),
+    "Faults": (
+        *CHANCES,
+        "compactor overflows",
+        *(f"old {part} refused" for part in PARTS),
+        *UPSETS,
+    ),
     "Rare branches": (
         "discarded: stale",
         "conflict",

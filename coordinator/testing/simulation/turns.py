@@ -6,12 +6,21 @@ from typing import Any
 
 import attrs
 
-from coordinator.errors import HistoryChanged, SessionCleared
+from coordinator.errors import HistoryChanged, SessionCleared, UnreadableSummary
 from coordinator.testing.simulation import apis
-from coordinator.testing.simulation.checker import TooLong
+from coordinator.testing.simulation.checker import Refused, TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.history import Operation
-from coordinator.testing.simulation.names import Item, Name, Names, group, items, names_of, placed
+from coordinator.testing.simulation.names import (
+    Item,
+    Name,
+    Names,
+    comparable,
+    group,
+    items,
+    names_of,
+)
+from coordinator.testing.simulation.refusals import Refusals
 from coordinator.testing.simulation.visit import Abandoned, Visit
 
 
@@ -48,15 +57,17 @@ class _Turn:
         self._visit, self._limit, self._queued = visit, limit, queued
         self._run = Conversation(visit)
         self._unsaved: Names = (self._run.question,)
-        self._turn = visit.session.turn(items(self._unsaved), limit=limit, overlap=not queued)
+        self._turn = visit.session.turn(
+            self._run.input(), limit=limit, overlap=not queued, api=self._run.api
+        )
 
     async def open(self, stack: AsyncExitStack) -> None:
         details = {"names": self._unsaved, "limit": self._limit, "queued": self._queued}
-        with self._visit.call("open", api=self._run.api, **details) as call:
+        mixed = len(self._visit.world.scenario.apis) > 1
+        with self._visit.call("open", mixed=mixed, **details) as call:
             await stack.enter_async_context(self._turn)
-            call.result = placed(
-                tuple(n for n in names_of(self._input()) if n != self._run.question), call.api
-            )
+            handed = tuple(name for name in names_of(self._input()) if name != self._run.question)
+            call.result = comparable(handed, mixed)
         self._run.read(call)
 
     async def write(self, names: Names) -> None:
@@ -79,7 +90,7 @@ class _Turn:
         return reply[-1]
 
     async def respond(self, letter: str) -> Name:
-        run, reply = self._run, self._run.reply(letter)
+        run, reply, refusals = self._run, self._run.reply(letter), Refusals(self._run)
         details = {
             "shows": names_of(self._input()) + reply,
             "unfiltered": self._visit.world.scenario.context_tokens is not None,
@@ -89,21 +100,28 @@ class _Turn:
         ) as call:
             run.asking(call)
             try:
-                client = apis.client(run.api, partial(self._serve, call, reply))
+                client = apis.client(run.api, partial(self._serve, call, reply, refusals))
                 await self._turn.respond(client, model=MODEL, api=run.api)
             except TooLong:
                 run.gave_up()
                 raise
+            except Refused:
+                refusals.gave_up()
+                raise
+        refusals.answered()
         self._wrote(call)
         self._visit.world.history.counts[f"{run.api} call through respond"] += letter == "c"
         return reply[-1]
 
-    def _serve(self, call: Operation, reply: Names, request: list[Item]) -> Item:
+    def _serve(
+        self, call: Operation, reply: Names, refusals: Refusals, request: list[Item]
+    ) -> Item:
         self._run.prepared(request)
         call.shows = (*(call.shows or ()), *names_of(request))
         try:
+            refusals.admit(request)
             return self._run.answer(request, reply)
-        except TooLong:
+        except (TooLong, Refused):
             call.refusals += 1
             raise
 
@@ -111,6 +129,11 @@ class _Turn:
         try:
             return self._turn.input
         except (HistoryChanged, SessionCleared):
+            raise Abandoned from None
+        except UnreadableSummary:
+            history, session = self._visit.world.history, self._visit.name
+            if not any(state.floor for state in history.states(session, 0, history.now + 1)):
+                history.alarm("13 answered", "`input` could not read a summary", session)
             raise Abandoned from None
 
     def _wrote(self, call: Operation) -> None:

@@ -8,7 +8,7 @@ import trio
 
 from coordinator import Compacted, Session, errors
 from coordinator.testing.simulation.history import Fate, Operation
-from coordinator.testing.simulation.names import Names, items, name_of, names_of
+from coordinator.testing.simulation.names import Api, Names, items, name_of, names_of
 from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.scenario import FORKS
 from coordinator.testing.simulation.world import World
@@ -35,11 +35,9 @@ class Visit:
         self._history = world.history
         process.inspect(session)
 
-    async def add(self, names: Names, keyed: bool = False) -> None:
+    async def add(self, names: Names, api: Api, keyed: bool = False) -> None:
         with self.call("add", names=names, keyed=keyed):
-            await self.session.add_items(
-                items(names, self.world.scenario.api), key=names[0] if keyed else None
-            )
+            await self.session.add_items(items(names, api), key=names[0] if keyed else None)
 
     async def get(self, limit: int | None = None) -> None:
         with self.call("get", limit=limit) as call:

@@ -9,7 +9,7 @@ import trio
 from coordinator.testing.service import Rejection
 from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.history import History
-from coordinator.testing.simulation.names import Api, Item, names_of
+from coordinator.testing.simulation.names import Api, Item, Name, name_of, names_of, parts_of
 from coordinator.testing.simulation.scenario import MILLISECOND, Scenario
 
 
@@ -22,6 +22,10 @@ class World:
     """The scenario's, and those that forks have added."""
     followed: dict[str, list[Item]] = attrs.Factory(lambda: defaultdict(list))
     """The history that the callers of each followed session own."""
+    made: dict[Name, tuple[Api, set[str]]] = attrs.Factory(dict)
+    """The API and the parts of each question and reply."""
+    cured: dict[tuple[str, Api], dict[Name, int]] = attrs.Factory(lambda: defaultdict(dict))
+    """For each session and API, the items that were refused, and the tick of the answer."""
     calm: bool = False
     """The faults have stopped."""
     summary_requests: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
@@ -52,13 +56,26 @@ class World:
         long = bool(self.scenario.context_tokens) and not self.calm and self.chance(0.25)
         return self.history.new_group(session, long)
 
-    def validate(self, session: str, request: list[Item], api: Api, signatures: bool) -> None:
-        """Apply the simulated service's rules to a request for a response or a summary.
+    def pick_api(self) -> Api:
+        return self.random.choice(self.scenario.apis)
+
+    def note(self, items: list[Item], api: Api) -> list[Item]:
+        for item in items:
+            # Anthropic's thinking goes whenever what precedes it has changed.
+            optional = {"reasoning"} if api == "anthropic" else set()
+            self.made[name_of(item)] = api, parts_of(item) - optional
+        return items
+
+    def validate(self, session: str, request: list[Item], *choices: Api, signatures: bool) -> None:
+        """A request for a response or a summary must pass the simulated rules of one of these APIs.
 
         With `signatures`, Anthropic's thinking must follow just what it followed at first.
         """
-        try:
-            apis.check(api, request, signatures)
-        except Rejection as rejection:
-            what = f"the service rejects {' '.join(names_of(request))}: {rejection}"
-            self.history.alarm("7 valid", what, session)
+        rejections = []
+        for api in choices:
+            try:
+                return apis.check(api, request, signatures)
+            except Rejection as rejection:
+                rejections.append(str(rejection))
+        what = f"the service rejects {' '.join(names_of(request))}: {' '.join(rejections)}"
+        return self.history.alarm("7 valid", what, session)

@@ -1,0 +1,82 @@
+"""Guarantee 13: a service that refuses for reasons that the library cannot know, and the cost."""
+
+from coordinator.testing.simulation.checker import Refused
+from coordinator.testing.simulation.conversation import Conversation
+from coordinator.testing.simulation.names import Item, Name, names_in, parts_of
+
+MOST_REFUSALS = 4
+
+_WORDS = ("bad", "cannot", "handle", "malformed", "oops", "payload", "request", "sorry", "upstream")
+
+
+class Refusals:
+    """Of the requests that one call of `respond` sends."""
+
+    def __init__(self, run: Conversation) -> None:
+        self._run, self._world = run, run.visit.world
+        self._cured = self._world.cured[run.visit.name, run.api]
+        self._causes: set[Name] = set()
+        self._count = 0
+        self._admitted = False
+        self._on_policy = False
+        self._passed = False
+        self._may_fail = False
+        """A request is not sent again if its history could not be made any plainer."""
+
+    def admit(self, request: list[Item]) -> None:
+        """Raises `Refused`."""
+        world, host = self._world, self._run.visit.process.name
+        self._admitted = False
+        if self._on_policy:
+            self._alarm("a request was sent again after a refusal on grounds of policy")
+        asked = (at for at, item in enumerate(request) if self._run.question in names_in(item))
+        live = next(asked, 0)
+        self._check_exact(request[live + 1 :] if world.scenario.refuses else request)
+
+        causes = {names_in(i)[0] for i in request[:live] if world.scenario.refuses in parts_of(i)}
+        if causes:
+            world.history.fault(host, f"old {world.scenario.refuses} refused")
+            self._pay_for(causes)
+        elif world.strikes(host, "refusal on grounds of policy"):
+            self._on_policy = True
+            raise Refused("Your request violates our usage policy.", "content_policy_violation")
+        # After a change to the request, a passing fault cannot be told from a failed cure.
+        elif self._count or self._passed or not world.strikes(host, "passing refusal"):
+            self._admitted = True
+            return
+        self._passed = not causes
+        self._may_fail = not any(map(parts_of, request[:live]))
+        raise Refused(" ".join(world.random.choices(_WORDS, k=4)))
+
+    def answered(self) -> None:
+        """The reply is stored, and with it what the session has learned."""
+        self._cured |= dict.fromkeys(self._causes - self._cured.keys(), self._world.history.now)
+
+    def gave_up(self) -> None:
+        if self._admitted:  # then it was too long, and the caller gets the first error
+            self._run.gave_up()
+        elif not (self._on_policy or self._may_fail):
+            self._alarm("a turn failed, though the service takes its history as plain text")
+
+    def _pay_for(self, causes: set[Name]) -> None:
+        self._causes |= causes
+        self._count += 1
+        if self._count > MOST_REFUSALS:
+            self._alarm(f"one request was refused {self._count} times")
+        began = self._run.view.began
+        # What is learned lasts for a while, which a wrong clock cuts short.
+        if "clock skew" not in self._world.scenario.upsets and all(
+            self._cured.get(name, began) < began for name in causes
+        ):
+            self._alarm(f"the session paid again for {' '.join(sorted(causes))}")
+
+    def _check_exact(self, request: list[Item]) -> None:
+        """The service has nothing against these items, so they must go out as they were made."""
+        for item in request:
+            for name in names_in(item):
+                api, parts = self._world.made.get(name, (None, set()))
+                if api == self._run.api and (lost := parts - parts_of(item)):
+                    self._alarm(f"{name} was sent without its {min(lost)}, for no lasting refusal")
+
+    def _alarm(self, what: str) -> None:
+        self._world.history.alarm("13 answered", what, self._run.visit.name)
