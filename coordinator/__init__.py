@@ -7,6 +7,7 @@ from coordinator.compactors.summary import SummaryCompactor
 from coordinator.copying.archive import Archive
 from coordinator.dialects.responses.trimming import has_compaction, is_compaction, trim
 from coordinator.errors import (
+    AlreadyAnswered,
     CompactionError,
     ContextOverflow,
     CoordinatorError,
@@ -21,12 +22,15 @@ from coordinator.errors import (
     OriginalsDropped,
     ResponseNotFound,
     RetainedOverflow,
+    SessionBusy,
     SessionCleared,
     SessionCrashed,
     SessionDamaged,
     StoreError,
     StoreUnavailable,
     TurnError,
+    TurnIncomplete,
+    TurnTakenOver,
     UnreadableSummary,
     WrongLoop,
 )
@@ -65,6 +69,7 @@ from coordinator.turn import Turn
 from coordinator.usage import Usage
 
 __all__ = [
+    "AlreadyAnswered",
     "AnthropicCompactor",
     "Archive",
     "Compacted",
@@ -105,6 +110,7 @@ __all__ = [
     "RetainedOverflow",
     "RunsDying",
     "Session",
+    "SessionBusy",
     "SessionCleared",
     "SessionCrashed",
     "SessionDamaged",
@@ -120,6 +126,8 @@ __all__ = [
     "SummaryCompactor",
     "Turn",
     "TurnError",
+    "TurnIncomplete",
+    "TurnTakenOver",
     "TurnWaited",
     "UnreadableSummary",
     "Usage",

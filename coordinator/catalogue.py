@@ -1,7 +1,8 @@
 """List sessions, and delete them by the page, without waking any."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 import anyio
@@ -28,29 +29,41 @@ async def listed(
     else:
         before = await _last_item(engine, after) if recent_first and after else math.inf
     listing = Listing(prefix, after, PAGE, recent_first, before)
-    return [_info(row) async for page in _pages(engine, listing, limit) for row in page]
+    return await _visible(engine, listing, limit)
+
+
+async def _visible(engine: Engine, listing: Listing, limit: int | None) -> list[SessionInfo]:
+    found: list[SessionInfo] = []
+    if limit != 0:
+        async with aclosing(
+            _pages(engine, replace(listing, limit=min(limit or PAGE, PAGE)))
+        ) as pages:
+            async for page in pages:
+                found += filter(None, map(_info, page))
+                if limit is not None and len(found) >= limit:
+                    break
+    return found[:limit]
 
 
 async def _last_item(engine: Engine, session_id: str) -> float:
-    async for page in _pages(engine, Listing(session_id), 1):
-        if page[0].session_id == session_id:
-            return page[0].active
+    for info in await _visible(engine, Listing(session_id), 1):
+        if info.session_id == session_id:
+            return info.last_item or 0.0
     raise InvalidInput(f"there is no session {session_id!r} to page from; pass its row instead")
 
 
 async def expire(engine: Engine, cutoff: float) -> int:
     expired = 0
-    async for page in _pages(engine, Listing()):
-        idle = [row for row in page if row.touched <= cutoff]
-        writes = [Write(row.session_id, row.version, 0, cutoff, 0, head=None) for row in idle]
-        if writes:
-            expired += await engine.store.call(partial(_commit, writes))
+    async for page in _pages(engine, Listing(limit=PAGE)):
+        if idle := [row for row in page if row.touched <= cutoff]:
+            expired += await engine.store.call(partial(_delete_rows, idle, cutoff))
             engine.store.wake_sweeper()
     return expired
 
 
-def _commit(writes: list[Write], store: Store) -> int:
-    return len(writes) - len(store.commit(writes))
+def _delete_rows(rows: list[SessionRow], now: float, store: Store) -> int:
+    refused = store.commit([Write(row.session_id, row.version, 0, now, 0, None) for row in rows])
+    return sum(row.session_id not in refused and _info(row) is not None for row in rows)
 
 
 async def delete(engine: Engine, prefix: str) -> int:
@@ -65,7 +78,7 @@ async def delete(engine: Engine, prefix: str) -> int:
         except CoordinatorError as error:
             outcomes.append(error)
 
-    async for page in _pages(engine, Listing(prefix)):
+    async for page in _pages(engine, Listing(prefix, limit=PAGE)):
         async with anyio.create_task_group() as deletions:
             for row in page:
                 deletions.start_soon(delete_one, row.session_id)
@@ -75,19 +88,14 @@ async def delete(engine: Engine, prefix: str) -> int:
     return outcomes.count(True)
 
 
-async def _pages(
-    engine: Engine, listing: Listing, limit: int | None = None
-) -> AsyncIterator[list[SessionRow]]:
+async def _pages(engine: Engine, listing: Listing) -> AsyncGenerator[list[SessionRow], None]:
     check_id_text(listing.prefix)
     check_id_text(listing.after)
-    left = math.inf if limit is None else limit
-    while left:
-        listing = replace(listing, limit=int(min(PAGE, left)))
+    while True:
         if page := await engine.store.call(partial(_list, listing)):
             yield page
         if len(page) < listing.limit:
             return
-        left -= len(page)
         listing = replace(listing, after=page[-1].session_id, before=page[-1].active)
 
 
@@ -95,13 +103,16 @@ def _list(listing: Listing, store: Store) -> list[SessionRow]:
     return store.sessions(listing)
 
 
-def _info(row: SessionRow) -> SessionInfo:
+def _info(row: SessionRow) -> SessionInfo | None:
+    """None if the row is only the claim of a first turn."""
     times = (row.touched, row.active or None)
     try:
         head = decode_head(row.session_id, row.head).head
         metadata = decode_item(row.metadata or b"{}")
     except (SessionDamaged, ValueError):
         return SessionInfo(row.session_id, 0, 0, 0, NO_USAGE, *times, damaged=True)
+    if not head.exists:
+        return None
     chain = head.checkpoints
     counts = (head.log.length, chain.covers, chain.count)
     return SessionInfo(row.session_id, *counts, head.compaction.usage, *times, metadata)

@@ -27,7 +27,7 @@ class InvalidItem(InvalidInput):
 
 
 class KeyReused(InvalidInput):
-    """An append key was repeated with other items."""
+    """The key of an append or a turn was repeated with other items."""
 
 
 class HostClosed(CoordinatorError, RuntimeError):
@@ -40,6 +40,31 @@ class WrongLoop(CoordinatorError, RuntimeError):
 
 class TurnError(CoordinatorError, RuntimeError):
     """A turn was used in a way that cannot work, or its response failed."""
+
+
+class SessionBusy(TurnError):
+    """Other turns kept the session for all of `Limits.turn_wait_seconds`. Nothing was stored."""
+
+
+class TurnTakenOver(TurnError):
+    """The turn's lease ran out and another turn began. Its earlier writes stand."""
+
+
+class TurnIncomplete(TurnError):
+    """The key is that of a turn that was cut short, or whose items have since been deleted."""
+
+
+class AlreadyAnswered(TurnError):
+    """The key is that of a turn that has finished."""
+
+    def __init__(self, reply: list[Any] | None = None) -> None:
+        super().__init__()
+        self.reply = reply
+        """The stored items of the model's last reply. None if the turn did not end with one, or if
+        its originals were dropped."""
+
+    def __str__(self) -> str:
+        return "the turn with this key has already been answered"
 
 
 class ErrorInReply(TurnError):
@@ -70,8 +95,8 @@ class SessionCleared(CoordinatorError):
 
 
 class HistoryChanged(CoordinatorError):
-    """An item that the run holds was deleted: a turn's question, or one that the run's next request
-    would have sent again. The run's earlier writes stand."""
+    """An item that the run holds was deleted: a turn's question, one that its reply was made from,
+    or one that the run's next request would have sent again. The run's earlier writes stand."""
 
 
 class OriginalsDropped(CoordinatorError):

@@ -42,6 +42,10 @@ class Limits:
     """One session's metadata as JSON. More is refused."""
     append_keys: int = attrs.field(default=256, validator=positive)
     """Append keys remembered per session. The oldest is forgotten."""
+    turn_keys: int = attrs.field(default=32, validator=positive)
+    """Keys of turns remembered per session. The oldest is forgotten."""
+    turn_wait_seconds: float = attrs.field(default=600, validator=not_negative)
+    """How long a turn waits for the session's other turns. Then it raises `SessionBusy`."""
 
     compactions: int = attrs.field(default=32, validator=positive)
     """Compactions that run at once. The others queue, the most urgent first."""
@@ -54,7 +58,7 @@ class Limits:
     retries: int = attrs.field(default=3, validator=not_negative)
     """Failed attempts that retry by themselves. After that, a run result starts the next."""
     lease_seconds: float = attrs.field(default=30, validator=positive)
-    """A worker that is silent for this long loses its compaction to another."""
+    """A worker that is silent for this long can lose its compaction or its turn to another."""
     wait_seconds: float = attrs.field(default=30, validator=not_negative)
     """How long a request that is too large waits for compaction. Then it goes ahead."""
     relearn_seconds: float = attrs.field(default=3_600, validator=positive)

@@ -4,24 +4,21 @@ Unless a method says otherwise, cancelling it leaves its change made wholly or n
 the host's later calls on the session see which.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from hashlib import blake2b
 from typing import Any
 
 import anyio.lowlevel
-import msgspec
 
 from coordinator.arguments import check_count, check_session_id, encode_metadata
 from coordinator.copying.archive import Archive, pack, unpack
 from coordinator.copying.forking import forked
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.log import KEY_BYTES
 from coordinator.core.records import Head
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.engine import Engine
-from coordinator.errors import InvalidInput
+from coordinator.errors import AlreadyAnswered, InvalidInput
 from coordinator.items.bodies import Item, decode_item, item_of, items_of
 from coordinator.items.entry import Entry
 from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
@@ -32,10 +29,12 @@ from coordinator.recall.tools import answer
 from coordinator.recall.words import terms_of
 from coordinator.requests.request import Target
 from coordinator.runtime.environment import encode
+from coordinator.runtime.keys import hash_key
 from coordinator.runtime.parsing import drain
 from coordinator.runtime.reading import read_everything, read_originals, read_rows
 from coordinator.sending.following import FollowedCall
 from coordinator.sending.native import Api, ClientAdapter
+from coordinator.sending.turn_lease import stored_reply
 from coordinator.stream import Stream
 from coordinator.turn import Turn
 
@@ -56,16 +55,19 @@ class Session:
         *,
         limit: int | None = None,
         overlap: bool = False,
+        key: str | None = None,
         model: str | None = None,
         api: Api | None = None,
     ) -> Turn:
-        """One turn, for `async with`. It waits for this host's earlier turns unless `overlap`.
+        """One turn, for `async with`. It waits for other turns, on any worker, unless `overlap`.
+
+        If a turn with the same `key` has finished, entering raises `AlreadyAnswered`.
 
         `limit` applies to the history after the checkpoint. If you send `turn.input` yourself,
         `model` and `api` say whose limit it keeps to, and whose items it holds.
         """
         check_count("limit", limit)
-        return Turn(self.session_id, self._engine, input, limit, overlap, model=model, api=api)
+        return Turn(self.session_id, self._engine, input, limit, overlap, key, model=model, api=api)
 
     async def respond(
         self,
@@ -77,16 +79,22 @@ class Session:
         api: Api | None = None,
         limit: int | None = None,
         overlap: bool = False,
+        key: str | None = None,
         **options: Any,
     ) -> Any:
         """One whole turn, through an `AsyncOpenAI` or `AsyncAnthropic`, whose reply it returns.
 
-        `options` go to the client's `create`. A failed turn stores nothing.
+        `options` go to the client's `create`. A failed turn stores nothing. If a turn with the same
+        `key` was answered, its stored reply is returned, and no model is called.
         """
         check_count("limit", limit)
         adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
-        async with Turn(self.session_id, self._engine, input, limit, overlap, sends=True) as turn:
-            return await turn._respond(adapter)
+        turn = Turn(self.session_id, self._engine, input, limit, overlap, key, sends=True)
+        try:
+            async with turn:
+                return await turn._respond(adapter)
+        except AlreadyAnswered as answered:
+            return adapter.replay(stored_reply(answered))
 
     def stream(
         self,
@@ -98,12 +106,13 @@ class Session:
         api: Api | None = None,
         limit: int | None = None,
         overlap: bool = False,
+        key: str | None = None,
         **options: Any,
     ) -> Stream:
         """The same as `respond`, for `async with`. A reply that is stopped is kept so far."""
         check_count("limit", limit)
         adapter = ClientAdapter.of(client, api, model, options, self._engine().runtime)
-        turn = Turn(self.session_id, self._engine, input, limit, overlap, sends=True)
+        turn = Turn(self.session_id, self._engine, input, limit, overlap, key, sends=True)
         return Stream(turn, adapter, is_whole_turn=True)
 
     async def follow(self, history: Iterable[object]) -> list[Any]:
@@ -115,9 +124,7 @@ class Session:
         """Append durably. Repeating a recent `key` does nothing; with other items it raises."""
         engine = self._engine()
         entries = await encode(items, engine.limits)
-        digest = None
-        if key is not None:
-            digest = await engine.runtime.compute(entries, partial(_hash_key, key, entries))
+        digest = None if key is None else await hash_key(key, entries, engine.runtime)
         await engine.registry.ask(self.session_id, m.Append(entries, digest))
 
     # Reading
@@ -263,7 +270,7 @@ class Session:
         check_count("before", before)
         target, engine = Session(new_id, self._engine), await self._flushed()
         snapshot = await read_everything(engine.store, self.session_id)
-        if not snapshot.head.incarnation:
+        if not snapshot.head.exists:
             raise InvalidInput(f"there is no session {self.session_id!r} to fork")
         copy = await engine.runtime.compute_on(
             len(snapshot.rows), partial(forked, snapshot, before)
@@ -309,13 +316,3 @@ class Session:
 
 def _originals(placed: Iterable[tuple[int, Entry]]) -> list[Original]:
     return [Original(entry.id, position, entry.time, item_of(entry)) for position, entry in placed]
-
-
-def _hash_key(key: str, entries: Sequence[Entry]) -> bytes:
-    if not isinstance(key, str) or not key:
-        raise InvalidInput("an append key must be a string that is not empty")
-    contents = blake2b(digest_size=KEY_BYTES // 2)
-    for entry in entries:
-        contents.update(msgspec.json.encode(item_of(entry), order="sorted"))
-    name = blake2b(key.encode(errors="surrogatepass"), digest_size=KEY_BYTES // 2)
-    return name.digest() + contents.digest()

@@ -1,17 +1,19 @@
 """A reply that is read as it arrives. However it ends, what the caller was given is stored."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self
 
 import anyio
 from msgspec.structs import replace
 
-from coordinator.errors import CoordinatorError, TurnError
+from coordinator.errors import AlreadyAnswered, CoordinatorError, TurnError
+from coordinator.items.entry import Entry
 from coordinator.runtime.turn_queue import Ticket, take_ticket
 from coordinator.sending import adapters
 from coordinator.sending.call import ModelCall
 from coordinator.sending.native import ClientAdapter, ClientStream, Piece
+from coordinator.sending.turn_lease import stored_reply
 
 
 class StreamingTurn(Protocol):
@@ -20,8 +22,8 @@ class StreamingTurn(Protocol):
     async def _enter(self, ticket: Ticket) -> object: ...
     async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
     async def _open_call(self, adapter: ClientAdapter) -> ModelCall: ...
-    async def _store_reply(self, call: ModelCall) -> None: ...
-    async def _store_input(self) -> None: ...
+    async def _store_reply(self, call: ModelCall, whole: bool) -> None: ...
+    async def _store_input(self, whole: bool) -> None: ...
 
 
 class Stream:
@@ -37,6 +39,8 @@ class Stream:
         self._call: ModelCall | None = None
         """Until its reply is stored, or it has failed with nothing to store."""
         self._has_given_output = False
+        self._repeated: Sequence[Entry] | None = None
+        """The reply that an earlier turn with the same key stored."""
 
     async def __aenter__(self) -> Self:
         return await self._enter(take_ticket() if self._is_whole_turn else None)
@@ -45,7 +49,12 @@ class Stream:
         if self._pieces is not None:
             raise TurnError("a stream can be entered only once")
         if ticket is not None:
-            await self._turn._enter(ticket)
+            try:
+                await self._turn._enter(ticket)
+            except AlreadyAnswered as answered:
+                self._repeated = stored_reply(answered)
+                self._pieces = self._source.replaying(self._repeated)
+                return self
         try:
             self._call = await self._turn._open_call(self._adapter)
         except BaseException as error:
@@ -71,7 +80,8 @@ class Stream:
             await self._leave(error)
 
     async def _leave(self, error: BaseException | None) -> None:
-        if self._is_whole_turn:  # the stream has stored all that is to be stored
+        if self._is_whole_turn and self._repeated is None:
+            # The stream has stored all that is to be stored.
             error = error or GeneratorExit()
             await self._turn.__aexit__(type(error), error, None)
 
@@ -87,6 +97,8 @@ class Stream:
         """The client's own reply, with usage. If it was stopped, as much of it as was stored."""
         if self._pieces is None or self._call is not None:
             raise TurnError("the reply is not there yet: read the stream to its end, or leave it")
+        if self._repeated is not None:
+            return self._adapter.replay(self._repeated)
         return self._adapter.typed(self._source.reply(self._has_given_output))
 
     async def _next_event(self) -> Any:
@@ -117,11 +129,11 @@ class Stream:
         if call is None:
             return
         if not self._has_given_output:
-            await self._turn._store_input()
+            await self._turn._store_input(whole=False)
             return
         reply = self._adapter.read(self._source.reply(with_output=True))
         await call.keep(reply if self._source.finished else replace(reply, tokens=0, id=None))
-        await self._turn._store_reply(call)
+        await self._turn._store_reply(call, self._source.finished)
 
 
 class _Reader:

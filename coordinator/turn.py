@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from coordinator.clients.errors import is_unreadable
 from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
+from coordinator.core.log import refuse_if_question_deleted
 from coordinator.dialects.encoding import as_items, encode_like
 from coordinator.dialects.prefixes import stamped
 from coordinator.dialects.protocol import dialect_named
@@ -36,11 +35,13 @@ from coordinator.requests.coverage import all_shown, judge
 from coordinator.requests.deletions import refuse_deleted
 from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, WayIn
 from coordinator.runtime.environment import encode
+from coordinator.runtime.keys import hash_key
 from coordinator.runtime.turn_queue import Ticket, take_ticket
-from coordinator.sending import adapters
+from coordinator.sending import adapters, grounds
 from coordinator.sending.call import ModelCall
 from coordinator.sending.native import Api, ClientAdapter, read_reply
 from coordinator.sending.run import ActiveRun
+from coordinator.sending.turn_lease import TurnLease
 from coordinator.stream import Stream
 
 
@@ -55,6 +56,7 @@ class Turn:
         input: str | Iterable[object],
         limit: int | None,
         overlap: bool,
+        key: str | None = None,
         sends: bool = False,
         model: str | None = None,
         api: Api | None = None,
@@ -63,13 +65,16 @@ class Turn:
         self._engine = engine
         self._given = input
         self._limit = limit
-        self._overlap = overlap
+        self._overlap, self._key = overlap, key
         self._model, self._apis = model, ANY_API if api is None else dialect_named(api).bit
         self._sends = sends
         """Once we send the requests ourselves, so that no filter can come after us."""
-        self._is_fresh = sends
-        """Its first call follows its read at once, so no deletion can have come between them."""
-        self._leave: Callable[[], None] | None = None
+        self._is_one_call = sends
+        """That call follows the turn's read at once, and its write is the turn's last."""
+        self._is_whole = True
+        """False if its latest reply was cut short."""
+        self._entered = False
+        self._lease: TurnLease
         self._unsaved: list[Entry] = []
         self._question: spans.Spans = ()
         """The ids of the turn's input, once that is stored."""
@@ -87,15 +92,18 @@ class Turn:
 
     async def _enter(self, ticket: Ticket) -> Self:
         engine = self._engine()
-        if self._leave is not None:
+        if self._entered:
             raise TurnError("a turn can be entered only once")
-        self._leave = partial(engine.turns.leave, self._session_id, ticket)
+        self._entered = True
+        self._lease = TurnLease(engine, self._session_id, ticket)
         try:
             self._unsaved = await encode(as_items(self._given), engine.limits)
-            if not self._overlap:
-                await engine.turns.enter(self._session_id, ticket)
-            run = self._run = await ActiveRun.start(engine, self._session_id, m.Begin(self._limit))
-            refuse_if_followed(run.cursor.head)
+            key = b""
+            if self._key is not None:
+                key = await hash_key(self._key, self._unsaved, engine.runtime)
+            run = self._run = await self._lease.take(self._limit, self._overlap, key)
+            if not self._unsaved:
+                self._question = grounds.last_question(run.cursor.held)
             if not self._sends:  # otherwise `_respond` comes next
                 run.aim(
                     run.cursor.own_target(self._model, narrowed(ANY_API, self._apis, self._unsaved))
@@ -106,24 +114,29 @@ class Turn:
                 self._handed = run.cursor.newer
         except BaseException:
             self._run = None
-            self._leave()
+            self._lease.leave()
             raise
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        assert self._leave is not None
         try:
             if error is None:
-                await self._store_input()
+                await self._finish()
             elif is_unreadable(error):
                 error.add_note(UnreadableSummary.REMEDY)
             elif isinstance(error, Exception) and self._run and not self._sends:
                 await self._learn(self._run, error)
         finally:
             self._run = self._next = self._handed = None
-            self._leave()
+            self._lease.leave()
+
+    async def _finish(self) -> None:
+        if self._unsaved:
+            await self._write(m.Added(self._open().cursor.run, self._unsaved), last=True)
+        elif self._run is not None and self._is_whole and not self._is_one_call:
+            await self._lease.finish(self._run.cursor.run)
 
     async def _learn(self, run: ActiveRun, error: Exception) -> None:
         """The caller's own request may have been refused for length. Its retry will be smaller."""
@@ -161,7 +174,8 @@ class Turn:
 
         Outputs in `sent` that answer this turn's calls are stored too. Nothing else that it adds
         is, and history that it leaves out is marked as withheld. Raises `SessionCleared` if the
-        session was cleared since the turn began, and `HistoryChanged` if its question was deleted.
+        session was cleared since the turn began, and `HistoryChanged` if its question, or
+        anything in `sent`, was deleted.
         """
         engine, run = self._engine(), self._open()
         dialect, reply = read_reply(response)
@@ -187,7 +201,8 @@ class Turn:
         run.aim(target)
         call = ModelCall(run, self._draft(), request)
         await call.keep(reply)
-        await self._store(call, verdict, outputs)
+        self._is_whole = True
+        await self._store(call, verdict, self._handed, outputs)
         with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
             await run.catch_up(self._draft())
 
@@ -219,46 +234,61 @@ class Turn:
     async def _respond(self, adapter: ClientAdapter) -> Any:
         call = await self._open_call(adapter)
         response = await adapters.send(call, adapter)
-        await self._store_reply(call)
+        await self._store_reply(call, whole=True)
         return response
 
     async def _open_call(self, adapter: ClientAdapter) -> ModelCall:
         run = self._open()
-        if not self._is_fresh:
+        if not self._is_one_call:
             await run.refresh()
             if not run.cursor.was_cleared:  # opening the call reports that
+                self._lease.refuse_if_released(run.cursor.head)
                 refuse_if_question_deleted(run.cursor.head, self._question)
-        self._sends, self._is_fresh = True, False
+        self._sends = True
         run.aim(adapter.target)
         return await ModelCall.open(run, self._draft())
 
-    async def _store_reply(self, call: ModelCall) -> None:
+    async def _store_reply(self, call: ModelCall, whole: bool) -> None:
         assert call.draft.verdict is not None
-        await self._store(call, call.draft.verdict)
+        self._is_whole = whole
+        await self._store(call, call.draft.verdict, call.run.cursor.newer)
 
-    async def _store_input(self) -> None:
+    async def _store_input(self, whole: bool) -> None:
+        self._is_whole = whole
         if self._unsaved:
             await self._write(m.Added(self._open().cursor.run, self._unsaved))
 
     async def _store(
-        self, call: ModelCall, verdict: m.Verdict, outputs: Sequence[Entry] = ()
+        self,
+        call: ModelCall,
+        verdict: m.Verdict,
+        newer: m.Reading | None,
+        outputs: Sequence[Entry] = (),
     ) -> None:
+        """`newer` is the window that the request came from, unless that was the turn's first."""
         request, reply, self._guess = call.request, call.reply, NO_GUESS
         preamble = call.run.cursor.target.preamble
         reply = replace(reply, entries=stamped(reply.entries, request.entries, preamble))
         before = [*self._unsaved, *outputs]
-        await self._write(call.run.cursor.storing(request, verdict, before, reply))
+        message = call.run.cursor.storing(request, verdict, before, reply)
+        sent = grounds.sent_originals(newer or call.run.cursor.reading, verdict)
+        await self._write(replace(message, question=sent), len(message.entries) - len(before))
         for reason, count in reply.dropped_reasoning.items():
             self._engine().listener.emit(ReasoningDropped(self._session_id, count, reason))
 
-    async def _write(self, message: m.Added | m.Answered) -> None:
-        run, input_count = self._open(), len(self._unsaved)
+    async def _write(self, message: m.Added, reply: int | None = None, last: bool = False) -> None:
+        run, lease, input_count = self._open(), self._lease, len(self._unsaved)
+        calls = grounds.calls_answered(message.entries, run.cursor.held, run.cursor.run.own)
+        question = spans.union(message.question, spans.union(self._question, calls))
+        turn = m.TurnWrite(lease.claim, reply, last or self._is_one_call, self._is_whole)
         self._unsaved, self._next = [], None
         try:
-            recorded = await run.write(replace(message, question=self._question))
+            lease.refuse_if_released(run.cursor.head)
+            recorded = await run.write(replace(message, question=question, turn=turn))
         except BaseException:
             self._run = None  # we no longer know what the session holds of this turn
             raise
+        lease.note(recorded.head)
         if input_count:
             self._question = spans.of(entry.id for entry in recorded.entries[:input_count])
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from coordinator import (
+    HistoryChanged,
     InvalidInput,
     OriginalsDropped,
     Reason,
@@ -105,10 +106,9 @@ async def test_no_run_or_attempt_that_read_an_erased_item_folds_it(open_host, se
         async with session.turn("q") as turn:
             sent = turn.input
             await session.erase(4)
-            await turn.record(
-                await client.responses.create(model="m", input=sent, **managed), sent=sent
-            )
-            assert "SECRET" not in texts(turn.input)
+            response = await client.responses.create(model="m", input=sent, **managed)
+            with pytest.raises(HistoryChanged):
+                await turn.record(response, sent=sent)
         await session.compact()
         assert "SECRET" not in folded_texts(await session.get_items())
 

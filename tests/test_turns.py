@@ -290,6 +290,7 @@ async def test_server_side_compaction(open_host, service, client, case):
             if case == "interleaved":
                 await session.add_items([user("meanwhile")])
             if case == "popped":
+                await session.add_items([user("meanwhile")])
                 await session.pop_item()
             await exchange(turn, client, **MANAGED)
         window, transcript = await session.get_items(), await session.transcript()

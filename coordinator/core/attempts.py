@@ -80,7 +80,7 @@ def _assess(state: State, order: m.Order, context: Context) -> m.Plan | Skipped 
 
 def renew(state: State, message: m.Renew, context: Context) -> bool:
     lease = phases.current(state, message.attempt)
-    if lease is not None and lease.left(context.now) < lease.seconds * 5 / 6:
+    if lease is not None and lease.is_due(context.now):
         state.amend("compaction", phase=replace(lease, since=context.now))
     return lease is not None
 

@@ -16,11 +16,12 @@ from coordinator.outcomes import DEATHS_BEFORE_WARNING, RUNS_KEEP_DYING, Status
 
 KEY_BYTES = 16
 """Half for the key and half for the items."""
+NAME_BYTES = KEY_BYTES // 2
 
 
 def append(state: State, message: m.Append, context: Context) -> None:
     key = message.key
-    if (key is not None and _is_repeat(state.head.append_keys, key)) or not message.entries:
+    if (key is not None and is_repeat(state.head.append_keys, key)) or not message.entries:
         return
     refuse_if_followed(state.head)
     stored = store(state, message.entries, context)
@@ -33,8 +34,8 @@ def append(state: State, message: m.Append, context: Context) -> None:
     triggers.notice_neglect(state, context)
 
 
-def _is_repeat(keys: bytes, key: bytes) -> bool:
-    at = keys.find(key[: KEY_BYTES // 2])
+def is_repeat(keys: bytes, key: bytes) -> bool:
+    at = keys.find(key[:NAME_BYTES])
     if at < 0:
         return False
     if keys[at : at + KEY_BYTES] != key:
@@ -52,8 +53,16 @@ def refuse_if_followed(head: Head) -> None:
 
 def refuse_if_question_deleted(head: Head, question: spans.Spans) -> None:
     """What a turn would store next answers its question, and may quote it."""
-    if spans.minus(spans.within(question, head.log.floor), head.log.ids):
-        raise HistoryChanged("this turn's question was deleted, so the turn stores no more")
+    if any_deleted(head, question):
+        raise HistoryChanged(
+            "this turn's question was deleted, or another item that it stands on, "
+            "so the turn stores no more"
+        )
+
+
+def any_deleted(head: Head, ids: spans.Spans) -> bool:
+    """Originals that were dropped live on in a summary, so they do not count."""
+    return bool(spans.minus(spans.within(ids, head.log.floor), head.log.ids))
 
 
 def store(
@@ -67,7 +76,8 @@ def store(
     ]
     stop = log.next_id + len(stored)
     log = replace(log, ids=spans.add(log.ids, log.next_id, stop), next_id=stop, apis=apis)
-    state.head = replace(head, incarnation=head.incarnation or context.new_id(), log=log)
+    incarnation = head.incarnation or context.new_id()
+    state.head = replace(head, incarnation=incarnation, log=log, first_turns=())
     state.added += stored
     if state.loaded:
         state.window.extend(stored)
@@ -75,7 +85,7 @@ def store(
 
 
 def set_metadata(state: State, message: m.SetMetadata, context: Context) -> None:
-    state.change(incarnation=state.head.incarnation or context.new_id())
+    state.change(incarnation=state.head.incarnation or context.new_id(), first_turns=())
     state.metadata = message.encoded
 
 
@@ -104,7 +114,7 @@ def get_status(state: State, message: m.GetStatus, context: Context) -> Status:
         last_skip=compaction.last_skip,
         last_error=RUNS_KEEP_DYING if head.runs.unanswered >= DEATHS_BEFORE_WARNING else error,
         usage=compaction.usage,
-        last_write=(context.last_write or context.now) if head.incarnation else None,
+        last_write=(context.last_write or context.now) if head.exists else None,
         context_tokens=context.policy(head).context_tokens,
         shortened=head.size.shortened,
         lowered=lowering.outcome() if lowering and lowering.until > context.now else None,

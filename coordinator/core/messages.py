@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from coordinator.core import records
 from coordinator.core.records import Ceiling, Form, Head, Lowering, Pause, ResponseRef, Run
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
@@ -145,6 +146,36 @@ class Begin(Message[Reading], frozen=True):
     """The limit applies only to what follows the checkpoint."""
 
 
+class BeginTurn(Begin, frozen=True, kw_only=True):
+    """Claim the session and read it. Raises `SessionBusy` while another turn is in the way."""
+
+    claim: records.Claim
+
+
+class RenewTurn(HeadMessage[None], frozen=True):
+    claim: records.Claim
+
+
+class EndTurn(HeadMessage[None], frozen=True):
+    """Release whatever the claim holds, which may be nothing."""
+
+    claim: records.Claim
+    finished: Run | None = None
+    """The turn's run, unless it failed or was cut short."""
+
+
+class TurnWrite(Value, frozen=True):
+    """What a write means for the turn that makes it."""
+
+    claim: records.Claim
+    reply: int | None = None
+    """How many of its entries, at the end, are a model's reply."""
+    last: bool = False
+    """It releases the claim."""
+    whole: bool = True
+    """False if the reply was cut short."""
+
+
 class Resume(Message[Reading], frozen=True):
     """Find out what a run had, when it goes on with `entries` without having read."""
 
@@ -204,7 +235,9 @@ class Added(Message[Recorded], frozen=True):
     pause: Pause | None = None
     apis: int = ANY_API
     question: Spans = ()
-    """The ids of a turn's stored input. The write is refused if any of them has been deleted."""
+    """The ids that the write stands on, such as those of a turn's stored input. It is refused if
+    any of them has been deleted."""
+    turn: TurnWrite | None = None
 
 
 class Opened(Added, frozen=True, kw_only=True):

@@ -208,6 +208,10 @@ class Timed(Record, frozen=True):
         # A start far in the future comes from a wrong clock, and must not block us for that long.
         return max(0.0, self.seconds - abs(now - self.since))
 
+    def is_due(self, now: float) -> bool:
+        """Whether enough of a lease has passed to be worth a commit that renews it."""
+        return self.left(now) < self.seconds * 5 / 6
+
 
 class BackingOff(Timed, frozen=True, tag=1):
     """The last attempt failed. The pause may be over."""
@@ -259,11 +263,39 @@ class Followed(Record, frozen=True):
     """Calls that have added to the history since then."""
 
 
+class Claim(Record, frozen=True):
+    """What a turn asks of its session. `turns.py` has the rules."""
+
+    holder: int
+    """Random. A host's turns that wait in line share one, since it runs only one at a time."""
+    exclusive: bool
+    key: bytes = b""
+    """The hash of the caller's key, then the hash of the turn's input."""
+
+    @property
+    def needs_lease(self) -> bool:
+        return self.exclusive or bool(self.key)
+
+
+class Lease(Timed, frozen=True):
+    claim: Claim
+
+
+class KeyedTurn(Record, frozen=True):
+    """A turn that had a key, and has stored something."""
+
+    key: bytes
+    items: Spans = ()
+    reply: Spans | None = None
+    """The model's reply, if the turn's latest write ended with one."""
+    finished: bool = False
+
+
 class Head(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Rewritten by every commit, so it holds no text and no list of items."""
 
     incarnation: int = 0
-    """Random, and new after every clear. Zero while the session does not exist."""
+    """Random, and new after every clear. Zero while the store has no head for the session."""
     log: Log = Log()
     checkpoints: Checkpoints = Checkpoints()
     marks: Marks = Marks()
@@ -274,6 +306,15 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     append_keys: bytes = b""
     staged: Spans = ()
     """Keys taken by a write that came in parts and is unfinished. The next write deletes them."""
+    leases: tuple[Lease, ...] = ()
+    first_turns: tuple[int, ...] = ()
+    """Who holds a turn, until something is stored. If all of them let go, the head is deleted."""
+    keyed_turns: tuple[KeyedTurn, ...] = ()
+
+    @property
+    def exists(self) -> bool:
+        """Whether users can see the session."""
+        return bool(self.incarnation) and not self.first_turns
 
     @property
     def end(self) -> int:

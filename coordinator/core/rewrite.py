@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from coordinator.core import checkpoints, log, marks, phases, runs, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
-from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, Head, Log
+from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, Head, KeyedTurn, Log
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
@@ -88,11 +88,13 @@ def _check_present(transcript: Log, id: int) -> None:
 
 def clear(state: State, message: m.Clear, context: Context) -> None:
     old = state.head
-    if old.incarnation:
+    if old.exists:
         empty = Head(
             log=Log(next_id=old.log.next_id), compaction=Compaction(usage=old.compaction.usage)
         )
         _start_anew(state, empty, context)
+    else:
+        state.start_over(NO_HEAD)  # which ends any first turn
 
 
 def restore(state: State, message: m.Restore, context: Context) -> bool:
@@ -108,14 +110,15 @@ def _start_anew(state: State, head: Head, context: Context) -> None:
     """The store deletes all the rows of an incarnation that has ended."""
     old, metadata = state.head, state.metadata
     transcript = replace(head.log, cleared=True)
-    state.start_over(
-        replace(head, incarnation=context.new_id(), log=transcript, append_keys=old.append_keys)
-    )
+    state.start_over(replace(head, incarnation=context.new_id(), log=transcript))
+    # Keys stay used, so that a retry cannot bring back what was cleared.
+    keyed_turns = tuple(KeyedTurn(turn.key) for turn in old.keyed_turns)
+    state.change(append_keys=old.append_keys, keyed_turns=keyed_turns, leases=(), first_turns=())
     state.metadata = metadata
 
 
 def delete(state: State, message: m.Delete, context: Context) -> bool:
-    existed = bool(state.head.incarnation)
+    existed = state.head.exists
     state.start_over(NO_HEAD)
     return existed
 
@@ -143,7 +146,7 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
             followed = Followed(losses=followed.losses + lost, edited=edited[0])
     elif message.entries:
         followed = replace(followed, calm=followed.calm + 1)
-    if message.entries or head.incarnation:
+    if message.entries or head.exists:
         log.store(state, message.entries, context, message.apis)
         state.change(followed=replace(followed, digest=message.digest))
         # Any filter stands ahead of us, so all of the history is for the model.

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from coordinator.core import checkpoints, log, marks, phases, spans, triggers
+from coordinator.core import checkpoints, log, marks, phases, spans, triggers, turns
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
@@ -36,15 +36,22 @@ def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
     ):
         before_limit -= 1
     whole = len(entries) == len(window.base) + len(tail)
-    run = Run(head.incarnation, head.log.revision, head.end, whole)
+    # The head of a first turn goes if that turn fails, which must end no other run.
+    run = Run(head.incarnation if head.exists else 0, head.log.revision, head.end, whole)
     return m.Reading(
         head, run, entries, context.setup.policy, tail[before_limit:start], memo=window.memo
     )
 
 
+def begin_turn(state: State, message: m.BeginTurn, context: Context) -> m.Reading:
+    turns.take(state, message.claim, context)
+    reading = begin(state, message, context)
+    return replace(reading, run=replace(reading.run, incarnation=state.head.incarnation))
+
+
 def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     head, window, policy = state.head, state.window.entries(), context.setup.policy
-    if not head.incarnation:
+    if not head.exists:
         raise SessionCleared("the session of the run that this resumes no longer exists")
     pairs = pair_calls([*window, *message.entries])
     if any(output >= len(window) for output, _ in pairs.orphans):
@@ -82,6 +89,8 @@ def added(state: State, message: m.Added, context: Context) -> m.Recorded:
     run, first = message.run, state.head.log.next_id
     if not _same_incarnation(state.head, run):
         raise SessionCleared("the session was cleared or deleted after this run read it")
+    if message.turn is not None:
+        turns.refuse_if_taken_over(state.head, message.turn.claim)
     log.refuse_if_question_deleted(state.head, message.question)
     if message.entries:
         log.refuse_if_followed(state.head)
@@ -91,6 +100,8 @@ def added(state: State, message: m.Added, context: Context) -> m.Recorded:
     run = replace(run, incarnation=head.incarnation, own=spans.add(run.own, first, stop))
     if head.runs.pauses or message.pause is not None:
         state.amend("runs", pauses=_pauses(head.runs.pauses, run, stored, message.pause))
+    if message.turn is not None:
+        turns.wrote(state, message.turn, run, context)
     return m.Recorded(state.head, run, stored)
 
 
@@ -138,7 +149,7 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
 
 
 def judged(state: State, message: m.Judged, context: Context) -> None:
-    if not (state.head.incarnation and _same_incarnation(state.head, message.run)):
+    if not (state.head.exists and _same_incarnation(state.head, message.run)):
         return
     if message.verdict is not None:
         marks.weigh(state, message.run, _numbered(message.verdict, None))

@@ -19,7 +19,7 @@ A handler that refuses, or lacks rows, raises before it changes anything.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coordinator.core import attempts, checkpoints, log, rewrite, runs
+from coordinator.core import attempts, checkpoints, log, rewrite, runs, turns
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.state import State
@@ -48,6 +48,9 @@ HANDLERS: dict[type, Callable[[State, Any, Context], Any]] = {
     m.Undo: checkpoints.undo,
     m.DropOriginals: checkpoints.drop_originals,
     m.Begin: runs.begin,
+    m.BeginTurn: runs.begin_turn,
+    m.RenewTurn: turns.renew,
+    m.EndTurn: turns.end,
     m.Resume: runs.resume,
     m.Opened: runs.opened,
     m.Added: runs.added,

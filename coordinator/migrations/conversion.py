@@ -1,4 +1,4 @@
-"""Format 1 rows as format 2 ones, with one item or checkpoint in memory at a time.
+"""Format 1 rows as current ones, with one item or checkpoint in memory at a time.
 
 A session whose head or window cannot be read gets a head that says so. Damage behind the current
 checkpoint stays a missing or unreadable row, which fails only the calls that reach it.

@@ -1,4 +1,4 @@
-"""A format 1 head as a format 2 one. Pure."""
+"""A format 1 head as a current one. Pure."""
 
 from coordinator.core import spans
 from coordinator.core.records import (

@@ -52,7 +52,7 @@ def _migrate(outdated: Outdated, first_log: int, cancelled: threading.Event) -> 
             except StoreUnavailable:
                 return False
             if upgrade is not None:
-                logger.warning("migrating %s to format 2, which may take a while", outdated.where)
+                logger.warning("migrating %s from format 1, which may take a while", outdated.where)
                 for sessions, rows in _batches(convert(upgrade.old_rows(), first_log)):
                     if cancelled.is_set():
                         raise HostClosed("the host was cancelled while it opened")

@@ -41,6 +41,7 @@ class Registry:
         self._drained = runtime.new_bell()
         self._closed = False
         self.bytes = 0
+        self.host_id = context.new_id()
 
     @property
     def live(self) -> int:
@@ -103,6 +104,10 @@ class Registry:
             await self.ask(session_id, message, setup)
         else:
             self._post(session_id, Letter(message, self._new_reply(), setup))
+
+    def send(self, session_id: str, message: Message[Any]) -> None:
+        """Send at once, even to a full mailbox, and never learn the answer."""
+        self._post(session_id, Letter(message, self._new_reply()), jump_line=True)
 
     async def flush_all(self) -> None:
         """Wait for all that was already sent, however much follows it."""

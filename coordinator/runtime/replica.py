@@ -10,7 +10,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.records import FORM_KEYS, NO_HEAD, Checkpoint, Head, Log
+from coordinator.core.records import FORM_KEYS, NO_HEAD, Checkpoint, Head, KeyedTurn, Log
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
 from coordinator.errors import SessionDamaged, StoreError, StoreUnavailable
@@ -156,6 +156,7 @@ class Replica:
         if head.incarnation == saved.incarnation and (state.doomed or saved.staged):
             write.doomed = list(spans.ranges(spans.union(state.doomed, saved.staged)))
         write.metadata = state.metadata
+        write.durable = bool(rows) or state.metadata is not None or not _only_claims(saved, head)
         for row in reversed(state.added):
             if 0 < row.key < FORM_KEYS:
                 write.active = cast(Entry, row).time
@@ -211,6 +212,11 @@ class Replica:
         self.version, self._rows_sent = _UNKNOWN, 0
 
 
+def _only_claims(old: Head, new: Head) -> bool:
+    """Whether the change matters only to the turns that are under way."""
+    return not (old.exists or new.exists) or replace(new, leases=old.leases) == old
+
+
 def _spared(rows: list[Row], doomed: Spans) -> list[Row]:
     return [row for row in rows if not spans.holds(doomed, row.key)]
 
@@ -227,8 +233,9 @@ def _part(rows: list[Row], start: int) -> list[Row]:
 def _staging(old: Head, new: Head) -> Head:
     """The session as it was, but with the keys of the new rows taken."""
     if old.incarnation != new.incarnation:
-        empty = Log(cleared=new.log.cleared)
+        empty, used = Log(cleared=new.log.cleared), old.keyed_turns
         old = Head(new.incarnation, empty, compaction=old.compaction, append_keys=old.append_keys)
+        old = replace(old, keyed_turns=tuple(KeyedTurn(turn.key) for turn in used))
     taken = old.staged
     for start, stop in (
         (new.checkpoints.last_made, old.checkpoints.last_made),

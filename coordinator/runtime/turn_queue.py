@@ -7,7 +7,8 @@ from contextvars import ContextVar
 import anyio
 import attrs
 
-from coordinator.errors import HostClosed, TurnError
+from coordinator.errors import HostClosed, SessionBusy, TurnError
+from coordinator.runtime.lease_keeper import LeaseKeeper
 from coordinator.runtime.reply import NewReply, Reply
 
 
@@ -42,13 +43,18 @@ def _in_async_generator() -> bool:
     return frame is not None
 
 
+def too_busy() -> SessionBusy:
+    return SessionBusy("other turns kept this session for all of Limits.turn_wait_seconds")
+
+
 class TurnQueue:
     def __init__(self, new_reply: NewReply, patience: float) -> None:
         self._patience = patience
         self._lines: dict[str, OrderedDict[Ticket, Reply[None]]] = {}
         self._new_reply = new_reply
+        self.leases = LeaseKeeper()
 
-    async def enter(self, session_id: str, ticket: Ticket) -> None:
+    async def enter(self, session_id: str, ticket: Ticket, deadline: float) -> None:
         """Call `leave` afterwards, even if this raises."""
         line = self._lines.setdefault(session_id, OrderedDict())
         first = next(iter(line), None)
@@ -57,7 +63,9 @@ class TurnQueue:
         if first is None:
             return None
         if first not in ticket.outer:
-            return await called.wait()
+            with anyio.CancelScope(deadline=deadline):
+                return await called.wait()
+            raise too_busy()
         with anyio.move_on_after(self._patience * first.in_generator):
             return await called.wait()
         raise TurnError(
@@ -78,6 +86,7 @@ class TurnQueue:
             next(iter(line.values())).set(None)
 
     def close(self) -> None:
+        self.leases.close()
         lines, self._lines = self._lines, {}
         for line in lines.values():
             for called in list(line.values())[1:]:

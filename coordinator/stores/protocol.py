@@ -13,7 +13,7 @@ import msgspec
 
 from coordinator.errors import IncompatibleStore
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 PAGE_BYTES = 16 * 2**20
 """Where our stores stop a call to `read`, so that large rows cannot add up to a huge answer."""
@@ -46,6 +46,9 @@ class Write(msgspec.Struct, gc=False):
     """The time of the latest item. None keeps the stored one, which starts at zero."""
     metadata: bytes | None = None
     """At most 16 KiB, and erased as rows are. None keeps what is stored, and b"" removes it."""
+    durable: bool = True
+    """False if it need not outlive the workers. A store may then skip the flush to disk, but only
+    if whatever could lose the write would also end every worker that had seen its version."""
 
 
 class Read(msgspec.Struct, gc=False):

@@ -1,4 +1,7 @@
-"""How our stores hand over their format 1 tables. `coordinator.migrations` converts the bytes."""
+"""How our stores hand over their format 1 tables. `coordinator.migrations` converts the bytes.
+
+Format 2 has nothing to convert, so a store only renames what that format's workers rely on.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -54,12 +57,13 @@ class Upgrade(Protocol):
 
 
 Begin = Callable[[], AbstractContextManager[Upgrade | None]]
-"""Gives None if another worker has done it, and raises `StoreUnavailable` while one is at it."""
+"""Gives None if there are no rows to convert, or another worker has done it. Raises
+`StoreUnavailable` while one is at it."""
 
 
 class Outdated(IncompatibleStore):
     """Raised by `open`."""
 
     def __init__(self, where: str, begin: Begin) -> None:
-        super().__init__(f"{where} has format version 1; opening a host on it migrates it")
+        super().__init__(f"{where} has an older format; opening a host on it migrates it")
         self.where, self.begin = where, begin

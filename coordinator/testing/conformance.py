@@ -98,6 +98,12 @@ class StoreConformance:
             assert store.sessions(Listing()) == []
             assert store.sweep() is False
 
+    def test_a_write_that_need_not_be_durable_is_seen_at_once(self, make_store: MakeStore) -> None:
+        write = _write("s", 0, durable=False)
+        with _opened(make_store) as writer, _opened(make_store) as reader:
+            assert writer.commit([write]) == {}
+            assert _page(reader, "s").version == write.version
+
     def test_a_commit_is_seen_whole_by_other_objects(self, make_store: MakeStore) -> None:
         write = _write("s", 0, rows=_rows(0, 1, 2, 3, 4), active=0.1 + 0.2, metadata=b"\0\xff")
         write.version, write.touched, write.log = 2**62 + 1, 1798906216.1234567, 2**62 - 1

@@ -102,7 +102,7 @@ DAMAGE = {
         "UPDATE coordinator_rows SET body = body || 'x' WHERE position('BROKEN' IN body) > 0",
     ),
     "corrupt head": (
-        "UPDATE heads SET head = x'c1c1c1c1c1' WHERE id = 'bad'",
+        "UPDATE heads SET head_v3 = x'c1c1c1c1c1' WHERE id = 'bad'",
         "UPDATE coordinator_heads SET head = 'rubbish' WHERE id = 'bad'",
     ),
 }

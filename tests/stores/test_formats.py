@@ -34,12 +34,14 @@ from coordinator.migrations import opening
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import Read, store_for
 from coordinator.stress.footprint import sqlite_children
+from coordinator.testing import texts
 from tests.stores.formats.make import FOLDER, contents, fill
 from tests.support import (
     assert_nothing_lost,
     assistant,
     call,
     chat,
+    gather,
     output,
     sent_to_compactor,
     user,
@@ -152,6 +154,32 @@ async def test_format_2_opens_whole(open_host, service, db):
             assert (await host.session(name).compact()).covers == expected[name]["status"]["items"]
     sent = sent_to_compactor(service)
     assert "card ****" in sent and "card 1234" not in sent and "SECRET" not in sent
+
+
+@asyncio_only
+@pytest.mark.parametrize("db", ["v2-sqlite", "v2-postgres"], indirect=True)
+async def test_workers_that_start_at_once_shut_out_a_format_2_worker(db):
+    old_call = "SELECT coordinator_sweep()" if is_postgres(db) else "SELECT head FROM heads"
+    counts = []
+    with outsider(db) as old:
+        old.execute(old_call).fetchall()
+        if is_postgres(db):
+            old.commit()
+        assert await gather(*(count_sessions(db, counts) for _ in range(3))) == [None] * 3
+        assert counts == [len(expected_of("v2", db))] * 3
+        with pytest.raises((apsw.SQLError, psycopg.errors.UndefinedFunction)):
+            old.execute(old_call)
+
+
+@asyncio_only
+@pytest.mark.parametrize("db", ["v3-sqlite", "v3-postgres"], indirect=True)
+async def test_format_3_opens_whole(service, client, db):
+    expected = expected_of("v3", db)
+    async with Coordinator(db) as host:
+        assert like(await contents(host), expected) == expected
+        reply = await host.session("keyed").respond(client, "once", model="m", key="k")
+    assert reply.output_text == texts(expected["keyed"]["window"])[-1]
+    assert service.requests("create") == []
 
 
 @asyncio_only

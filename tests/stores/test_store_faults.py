@@ -375,7 +375,7 @@ async def test_the_next_worker_finishes_a_dead_ones_sweep(any_db):
         "UPDATE log_slots SET body = 5, used = 'x' WHERE slot = 2",
         "UPDATE log_slots SET used = 1000000 WHERE slot = 2",
         "UPDATE log_slots SET name = CAST(name || 'x' AS BLOB) WHERE slot = 2",
-        "UPDATE heads SET head = 'é', touched = 'x', version = 1.5 WHERE id = 'bad'",
+        "UPDATE heads SET head_v3 = 'é', touched = 'x', version = 1.5 WHERE id = 'bad'",
     ],
 )
 def test_damage_stays_within_its_session(sqlite_path, damage):

@@ -1,7 +1,8 @@
 """The PostgreSQL store's tables, and the functions that work on them.
 
 A function keeps its plans from call to call, which a prepared statement cannot do behind every
-pooler. None of them waits for a row that another transaction holds.
+pooler. None of them waits for a row that another transaction holds. They are named for the
+format, so that a worker of an older one cannot call them.
 """
 
 from coordinator.stores.protocol import ENDED_SECONDS, FORMAT_VERSION, PAGE_BYTES
@@ -43,7 +44,7 @@ _BY_INDEX = """LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit
 # `notes` has each write's new metadata key: NULL to keep the old, and zero for none. Rows and
 # ranges name their write by its place in the batch. Returns an outcome for each write.
 _COMMIT = f"""
-CREATE FUNCTION {{schema}}.coordinator_commit(
+CREATE FUNCTION {{schema}}.coordinator_commit_v3(
     ids bytea[], expected bigint[], versions bigint[], touches float8[], actives float8[],
     logs bigint[], notes bigint[], heads bytea[],
     row_writes int[], row_logs bigint[], row_keys bigint[], row_bodies bytea[],
@@ -141,7 +142,7 @@ _METADATA = f"""coalesce((SELECT m.body FROM {{schema}}.coordinator_rows m
 # Each page is a row with a version, whose key is the log and whose body is the head, and then the
 # page's rows. `ends` says where each read's ranges end. A STABLE function sees one snapshot.
 _READ = f"""
-CREATE FUNCTION {{schema}}.coordinator_read(
+CREATE FUNCTION {{schema}}.coordinator_read_v3(
     ids bytea[], described bool[], ends int[], starts bigint[], stops bigint[]
 ) RETURNS TABLE (key bigint, body bytea, version bigint, touched float8, metadata bytea)
 STABLE {_BY_INDEX} AS $body$
@@ -177,7 +178,7 @@ END $body$;
 # A common prefix soon fills a page from the most recent sessions. A rare one has few sessions, so
 # those are sorted.
 _SESSIONS = f"""
-CREATE FUNCTION {{schema}}.coordinator_list(
+CREATE FUNCTION {{schema}}.coordinator_list_v3(
     prefix bytea, after bytea, most bigint, recent_first bool, before float8
 ) RETURNS TABLE (session bytea, version bigint, touched float8, active float8, head bytea,
     metadata bytea)
@@ -213,7 +214,7 @@ END $body$;
 # What is left of a range goes to the back of the queue, with its locked rows apart from the rest.
 # A step that could do nothing says that none remain, so that its caller does not spin.
 _SWEEP = f"""
-CREATE FUNCTION {{schema}}.coordinator_sweep() RETURNS bool {_BY_INDEX} AS $body$
+CREATE FUNCTION {{schema}}.coordinator_sweep_v3() RETURNS bool {_BY_INDEX} AS $body$
 DECLARE
     rows_left bigint := 2000; bytes_left bigint := 8388608; progress bool := false;
     deadline timestamptz := clock_timestamp() + interval '40 ms';

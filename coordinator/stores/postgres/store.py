@@ -30,7 +30,7 @@ Statement = tuple[str, Sequence[int]]
 
 def _call(function: str, types: str) -> Statement:
     parameters = ", ".join(f"${n + 1}" for n in range(len(types.split())))
-    return f"SELECT * FROM {{schema}}.coordinator_{function}({parameters})", oids(types)
+    return f"SELECT * FROM {{schema}}.coordinator_{function}_v3({parameters})", oids(types)
 
 
 _EXISTS: Statement = (
@@ -53,7 +53,7 @@ _READ = _call("read", "bytea[] bool[] int4[] int8[] int8[]")
 _LIST = _call("list", "bytea bytea int8 bool float8")
 # A sweep that a crash undoes is done again, so the writes behind it need not wait for its flush.
 _SWEEP: Statement = (
-    "SELECT {schema}.coordinator_sweep(), set_config('synchronous_commit', 'off', true)",
+    "SELECT {schema}.coordinator_sweep_v3(), set_config('synchronous_commit', 'off', true)",
     (),
 )
 _REFUSALS = {
@@ -89,7 +89,7 @@ class PostgresStore:
             self._run((tables.CREATE, ()))
         [(version,)] = self._run(_FORMAT)
         where = f"the schema {self._schema}"
-        if version == 1:
+        if version in (1, 2):
             raise Outdated(where, partial(upgrading.begin, self._connection, self._schema))
         check_format(version, where)
 
@@ -102,6 +102,8 @@ class PostgresStore:
             self._connection.interrupt()
 
     def commit(self, writes: Sequence[Write]) -> dict[str, Refusal]:
+        """Every write is flushed: workers outlive a crash of the server, and a version that it had
+        lost could be used again for another write."""
         if not writes:
             return {}
         heads: list[tuple[Any, ...]] = []

@@ -1,4 +1,4 @@
-"""Replace a schema's format 1 tables, in one transaction."""
+"""Bring a schema up to date, in one transaction."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,15 @@ LOCK TABLE {_OLD};
 SAVEPOINT trial; DROP TABLE {_OLD}; ROLLBACK TO trial; RELEASE trial;
 {tables.TABLES}
 {tables.FUNCTIONS}"""
-_FINISH = f"DROP TABLE {_OLD}; UPDATE {{schema}}.coordinator_format SET version = {FORMAT_VERSION}"
+_SET_VERSION = f"UPDATE {{schema}}.coordinator_format SET version = {FORMAT_VERSION}"
+_FINISH = f"DROP TABLE {_OLD}; {_SET_VERSION}"
+
+# This needs no lock. A format 2 commit that is already under way expects a version from before the
+# migration, so it cannot replace a head that holds anything new.
+_FROM_FORMAT_2 = "".join(
+    f"ALTER FUNCTION {{schema}}.coordinator_{name} RENAME TO coordinator_{name}_v3;"
+    for name in ("commit", "read", "list", "sweep")
+)
 
 # A large body is left out and fetched by itself, so that a page of rows is small.
 _SMALL = "CASE WHEN octet_length(body) <= 16384 THEN body END"
@@ -52,7 +60,10 @@ def begin(connection: Connection, schema: str) -> Iterator[Upgrade | None]:
     with connection.transaction() as db:
         db.execute(f"SELECT pg_advisory_xact_lock({tables.SCHEMA_LOCK})".encode())
         format_query = compose("SELECT version FROM {schema}.coordinator_format", schema)
-        if db.execute(format_query).fetchall() != [(1,)]:
+        [(version,)] = db.execute(format_query).fetchall()
+        if version == 2:
+            db.execute(compose(_FROM_FORMAT_2 + _SET_VERSION, schema))
+        if version != 1:
             yield None
             return
         db.execute(compose(_START, schema))

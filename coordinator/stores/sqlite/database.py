@@ -51,6 +51,7 @@ class Database:
         makes the connection's temporary objects. With `file`, no other file will do."""
         self._name, self._path = name, path
         self._committing = False
+        self._flushes = True
         with self._translated(), ExitStack() as undo:
             if path != MEMORY:
                 files.prepare(name, path, create)
@@ -81,11 +82,16 @@ class Database:
             yield self._connection
 
     @contextmanager
-    def writing(self, size: int, *, deleting: bool) -> Iterator[apsw.Connection]:
+    def writing(
+        self, size: int, *, deleting: bool, durable: bool = True
+    ) -> Iterator[apsw.Connection]:
         """For a transaction that adds about `size` bytes.
 
         Even a deletion needs room in the log, and the log can only be emptied into a file that
         has room to grow. So the file stops growing a little before the disk is full.
+
+        One that is not `durable` is flushed with the next that is. Only a crash of the machine can
+        lose it before then, and every worker is on that machine.
         """
         needed = 4 * size + (0 if deleting else _RESERVE_BYTES)
         may_grow = self.room() >= needed + _RESERVE_BYTES
@@ -98,6 +104,9 @@ class Database:
                 most = connection.pragma("max_page_count")
                 restore.callback(connection.pragma, "max_page_count", most)
                 connection.pragma("max_page_count", 1)  # which means its present size
+            if durable != self._flushes:
+                connection.pragma("synchronous", "FULL" if durable else "NORMAL")
+                self._flushes = durable
             yield connection
 
     def room(self) -> float:

@@ -44,7 +44,8 @@ class DirectStore:
         deleting = all(write.doomed or write.head is None for write in writes)
         if any(w.expected and (w.head is None or w.metadata is not None) for w in writes):
             self.database.log = Log.HOLDS_DELETED_TEXT
-        with self.database.writing(size, deleting=deleting) as db:
+        durable = any(write.durable for write in writes)
+        with self.database.writing(size, deleting=deleting, durable=durable) as db:
             return writing.commit(db, writes)
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:

@@ -40,7 +40,7 @@ _READ = f"""
     )
     SELECT * FROM (
         SELECT json_group_array(json_array(n, CAST(version AS INT), {_exact("touched")},
-            CAST(log AS INT), octet_length(head))), {_joined("head")} FROM found
+            CAST(log AS INT), octet_length(head_v3))), {_joined("head_v3")} FROM found
     ), (
         SELECT json_group_array(n), json_group_array(length(text)), {_joined("name")},
             {_joined("text")} FROM parts
@@ -48,8 +48,8 @@ _READ = f"""
 
 _LIST = f"""
     SELECT json_group_array(json_array(id, CAST(version AS INT), {_exact("touched")},
-            {_exact("0 - minus_active")}, octet_length(head), length(metadata))),
-        {_joined("head || metadata")}
+            {_exact("0 - minus_active")}, octet_length(head_v3), length(metadata))),
+        {_joined("head_v3 || metadata")}
     FROM (
         SELECT heads.*, (
             SELECT {_joined(_TEXT)} FROM log_slots WHERE {slots.of_metadata("heads.number")}

@@ -15,11 +15,13 @@ APPLICATION_ID = int.from_bytes(b"CoCo")
 
 # `minus_active` is negated so that the order of recency ascends in both of its columns, and one
 # comparison resumes it. `doomed` holds half-open ranges of slots' names, and `ended` keeps
-# the end of each range that was a whole log.
+# the end of each range that was a whole log. The head's column is named for the format, so that a
+# worker of an older one can neither read nor write it.
 TABLES = """
     CREATE TABLE heads (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, version INTEGER NOT NULL,
-        touched REAL NOT NULL, minus_active REAL NOT NULL, log INTEGER NOT NULL, head BLOB NOT NULL
+        touched REAL NOT NULL, minus_active REAL NOT NULL, log INTEGER NOT NULL,
+        head_v3 BLOB NOT NULL
     );
     CREATE INDEX heads_by_recency ON heads (minus_active, id);
     CREATE TABLE log_slots (
@@ -52,7 +54,7 @@ def _is_empty(name: str, db: apsw.Connection) -> bool:
         " FROM pragma_application_id, pragma_user_version"
     ).get
     if application == APPLICATION_ID:
-        if version == 1:
+        if version in (1, 2):
             raise Outdated(name, partial(upgrading.begin, name, db.filename, TABLES))
         check_format(version, name)
         return False

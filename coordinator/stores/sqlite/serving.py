@@ -117,7 +117,7 @@ class Calls:
         os._exit(0)
 
     def begin_migration(self) -> bool:
-        """False if another worker has done it."""
+        """False if there are no rows to convert."""
         upgrade = self._migration.enter_context(self._begin())
         if upgrade is not None:
             self._upgrade, self._old_rows = upgrade, upgrade.old_rows()

@@ -1,4 +1,4 @@
-"""Replace a file's format 1 tables, in one transaction."""
+"""Bring a file's tables up to date, in one transaction."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -47,7 +47,11 @@ _ROWS_PER_DELETE, _BYTES_PER_DELETE = 2_000, 4 * 2**20
 def begin(name: str, path: str, new_tables: str) -> Iterator[Upgrade | None]:
     database = Database(name, path, lambda _: None, "")
     with closing(database), database.reading() as db, transaction(db):
-        if db.pragma("user_version") != 1:
+        version = db.pragma("user_version")
+        if version == 2:
+            db.execute("ALTER TABLE heads RENAME COLUMN head TO head_v3")
+            db.pragma("user_version", FORMAT_VERSION)
+        if version != 1:
             yield None
             return
         db.execute(new_tables)

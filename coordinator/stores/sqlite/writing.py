@@ -59,7 +59,7 @@ PROCEDURES = f"""
     CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON batch BEGIN
         SELECT RAISE(ABORT, 'conflict') {_STALE.format("new.versions")};
 
-        INSERT INTO heads (id, version, touched, minus_active, log, head)
+        INSERT INTO heads (id, version, touched, minus_active, log, head_v3)
         SELECT w.id, w.version, 1.0 * touched / per,
             coalesce(-1.0 * active / active_per,
                 (SELECT minus_active FROM heads WHERE id = w.id), 0),
@@ -67,7 +67,7 @@ PROCEDURES = f"""
         FROM {_fields("heads", "id version touched per active active_per log at length")} AS w
         WHERE true ON CONFLICT (id) DO UPDATE
         SET version = excluded.version, touched = excluded.touched, log = excluded.log,
-            minus_active = excluded.minus_active, head = excluded.head;
+            minus_active = excluded.minus_active, head_v3 = excluded.head_v3;
 
         INSERT INTO new_parts
         SELECT {slots.name("log", "key", "part")}, size, substr(new.bytes, at, length)

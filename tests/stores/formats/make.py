@@ -35,7 +35,7 @@ async def fill(host, service):
     async with folded.turn("filtered") as turn:
         await turn.record({"output": [assistant("a")]}, sent=turn.input[::2])
     for number in range(3):
-        await folded.respond(client, f"q{number}", model="m")
+        await folded.respond(client, f"q{number}", model="m", key=f"k{number}")
         await folded.compact()
         if number == 0:
             await folded.drop_originals()
@@ -57,6 +57,7 @@ async def fill(host, service):
     async with edited.turn("redacted") as turn:
         await turn.record({"output": [assistant("a")]}, sent=[user("card ****"), *turn.input[1:]])
     await edited.compact()
+    await host.session("keyed").respond(client, "once", model="m", key="k")
     await host.session("followed").follow(chat(2))
 
 

@@ -1,0 +1,33 @@
+"""Which stored items a turn's write stands on. If one is deleted first, the write is refused."""
+
+from collections.abc import Sequence
+
+from coordinator.core import messages as m
+from coordinator.core import spans
+from coordinator.core.spans import Spans
+from coordinator.items.entry import UNSAVED, Entry, Kind
+
+
+def last_question(window: Sequence[Entry]) -> Spans:
+    """For a turn without input, which answers the user's latest message again."""
+    id = next((entry.id for entry in reversed(window) if entry.kind is Kind.USER), 0)
+    return (id, id + 1) if id > 0 else ()
+
+
+def calls_answered(entries: Sequence[Entry], held: Sequence[Entry], own: Spans) -> Spans:
+    """The turn's own calls, to which the entries hold outputs."""
+    if not (links := {link for entry in entries for link in entry.closes}):
+        return ()
+    calls = (entry for entry in held if entry.opens and not links.isdisjoint(entry.opens))
+    return spans.common(spans.of(entry.id for entry in calls), own)
+
+
+def sent_originals(reading: m.Reading, verdict: m.Verdict) -> Spans:
+    """Those that a request made from this reading held, as items or inside a summary."""
+    head = reading.head
+    shown = spans.union(verdict.shown, spans.of(form.id for form in verdict.forms))
+    folded = spans.within(head.log.ids, stop=head.checkpoints.cut)
+    # What was deleted before the reading was left out of the request.
+    read = spans.common(spans.union(shown, folded), head.log.ids)
+    written_since = spans.within(shown, reading.run.read, UNSAVED)
+    return spans.minus(spans.union(read, written_since), verdict.hidden)
