@@ -1,6 +1,7 @@
 """Send one request of an `AgentSession.run` through the agent's model, and read its reply."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import dataclasses
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -8,57 +9,78 @@ from typing import Any
 from agents import FunctionTool, Model, ModelBehaviorError, OpenAIChatCompletionsModel
 from agents.models.chatcmpl_converter import Converter
 
+from coordinator.agents.failures import ErrorInResponse, error_behind
 from coordinator.agents.shortcuts import splicing_copy
 from coordinator.clients.accounts import model_key
 from coordinator.dialects.protocol import ModelReply
+from coordinator.engine import Engine
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import RESPONSES, Style
 from coordinator.requests.request import Request, Target
 from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.sending import adapters
-from coordinator.sending.managed import ManagedCall, ManagedRun
+from coordinator.sending.managed import OnEngine, SdkCall
 
-_PARAMETERS = ("system_instructions", "input", "model_settings", "tools")
+OpenCall = Callable[[Sequence[Any], Target, Engine], Awaitable[SdkCall]]
+
+_PARAMETERS = (
+    "system_instructions",
+    "input",
+    "model_settings",
+    "tools",
+    "output_schema",
+    "handoffs",
+)
 _TOOL_FIELDS = ("name", "description", "params_json_schema")
 _OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
 _FAILURE_EVENTS = ("response.failed", "response.error", "error")
 
 
 class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
-    _call: ManagedCall
+    _call: SdkCall
 
     def __init__(
         self,
-        run: ManagedRun,
+        on_host: OnEngine,
         model: Model,
         args: tuple[Any, ...],
         options: dict[str, Any],
-        on_reply: Callable[[], None],
+        open_call: OpenCall,
+        on_reply: Callable[[], None] = lambda: None,
     ) -> None:
         """`args` and `options` are what the Runner called the model with."""
-        self._run, self._model, self._on_reply = run, model, on_reply
+        self._on_engine, self._model = on_host, model
         self._args, self._options = args, options
-        named = dict(zip(_PARAMETERS, args, strict=False)) | options
-        self.instructions, self.input, self._settings, self._tools = map(
-            named.__getitem__, _PARAMETERS
-        )
+        self._open_call, self._on_reply = open_call, on_reply
+        named = by_name(args, options)
+        self._instructions, self._input = named["system_instructions"], named["input"]
+        self._settings, self._tools = named["model_settings"], named["tools"]
 
     async def get_response(self) -> Any:
         return await adapters.send(await self._open(), self, self._on_host)
 
     async def stream_response(self) -> AsyncIterator[Any]:
-        async with aclosing(adapters.stream(await self._open(), self, self._on_host)) as events:
+        call = await self._open()
+        call.wants_usage = self._wants_usage()
+        async with aclosing(adapters.stream(call, self, self._on_host)) as events:
             async for event in events:
                 yield event
 
-    async def _open(self) -> ManagedCall:
+    def _wants_usage(self) -> bool:
+        """A chat stream reports usage only on request. Without it, dense text outgrows a limit."""
+        cursor, settings = self._call.run.cursor, self._settings
+        extras = {**(settings.extra_args or {}), **(settings.extra_body or {})}
+        is_chosen = settings.include_usage is not None or "stream_options" in extras
+        return cursor.target.becomes_chat and bool(cursor.policy().context_tokens) and not is_chosen
+
+    async def _open(self) -> SdkCall:
         model = self._model
         name = getattr(model, "model", None)
         name = name if isinstance(name, str) else type(model).__name__
         key = model_key(getattr(model, "_client", model), name, vars(self._settings))
         described = (getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS)
         fixed, room = (
-            estimate_of([self.instructions, *described]),
+            estimate_of([self._instructions, *described]),
             reply_limit(vars(self._settings)),
         )
         becomes_chat = (
@@ -72,16 +94,21 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
             becomes_chat=becomes_chat,
             client=getattr(model, "_client", None),
         )
-        self._call = await self._run.on_host(partial(self._run.open_call, self.input, target))
+        self._call = await self._on_engine(partial(self._open_call, self._input, target))
         if becomes_chat:
             self._call.as_sent = partial(_as_chat, name)
         return self._call
 
     def _on_host(self, call: Callable[[], Any]) -> Any:
-        return self._run.on_host(lambda engine: call())
+        return self._on_engine(lambda engine: call())
 
     async def send(self, request: Request) -> Any:
-        return await self._call_model("get_response")
+        try:
+            return await self._call_model("get_response")
+        except Exception as error:
+            if (reported := error_behind(error)) is None:
+                raise
+            raise reported from None
 
     def events(self, request: Request) -> AsyncGenerator[Any, None]:
         events: AsyncGenerator[Any, None] = self._call_model("stream_response")
@@ -92,9 +119,11 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         splicing = splicing_copy(self._model)
         input = self._call.encoded() if splicing else self._call.input()
         send = getattr(splicing or self._model, method)
-        if "input" in self._options:
-            return send(*self._args, **self._options | {"input": input})
-        return send(self._args[0], input, *self._args[2:], **self._options)
+        changed: dict[str, Any] = {"input": input}
+        if self._call.asks_for_usage:
+            changed["model_settings"] = dataclasses.replace(self._settings, include_usage=True)
+        args = [changed.pop(name, arg) for name, arg in zip(_PARAMETERS, self._args, strict=False)]
+        return send(*args, *self._args[len(args) :], **self._options | changed)
 
     def read(self, response: Any) -> ModelReply:
         return self._reply(response.output, response.usage, response.response_id)
@@ -120,7 +149,14 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         """Of a response that began and then failed, the SDK keeps only the error. So we cannot
         tell whether a hosted tool ran in it, unless the agent has none."""
         hosted = not all(isinstance(tool, FunctionTool) for tool in self._tools)
-        return hosted and isinstance(error, ModelBehaviorError)
+        return (
+            hosted and isinstance(error, ModelBehaviorError) and type(error) is not ErrorInResponse
+        )
+
+
+def by_name(args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which the Runner called a model."""
+    return dict(zip(_PARAMETERS, args, strict=False)) | options
 
 
 def _as_chat(model: str, request: Request) -> object:

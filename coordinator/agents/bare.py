@@ -108,6 +108,7 @@ class BareRun:
         shown = set(latest.digests) if latest else set()
         for entry, item in zip(entries, items, strict=True):
             entry.digest = _digest_as_shown(item, shown) if shown else None
+        entries = sdk.less_made_up(entries, run.cursor)
 
         message: m.Opened | m.Added | m.Answered
         if _is_from_model(entries, shown, progress.opening):
@@ -119,6 +120,7 @@ class BareRun:
                 message = m.Opened(run.cursor.run, entries, pause, alone=self._opens_alone())
         # An error from here is our only way to stop the run's next request.
         is_last = isinstance(message, m.Answered) and message.final
+        message = replace(message, question=sdk.question(run.cursor))
         try:
             response = (await run.write(message)).response
         except SessionCleared:
@@ -136,7 +138,7 @@ class BareRun:
         saved = None if self._settling is None else partial(saved_run, self._settling)
         run = await resume(engine, self.session_id, entries, saved)
         run.aim(replace(run.cursor.target, apis=RESPONSES))
-        run.hand_out(held := sdk.history(run.cursor))
+        run.hand_out(held := sdk.resumed_history(run.cursor))
         return Handout(run.setup, run.cursor, Request(held, run.cursor.run.revision, 0, 0))
 
     async def _storing(
@@ -207,7 +209,7 @@ async def _fitted(run: ActiveRun) -> Handout:
     limit = None if may_be_to_blame else suspected_ceiling(cursor.reading, tokens)
     guess = Guess(Trial(limit) if limit else None, uploads=uploads)
     request = await run.prepare(Draft(WayIn.SDK, cursor.held, has_question=False, guess=guess))
-    run.hand_out(sdk.with_spare_call_ids(request.entries), request)
+    run.hand_out(sdk.history_before_any_input(request.entries), request)
     return Handout(run.setup, run.cursor, request)
 
 

@@ -1,5 +1,6 @@
 """The Agents SDK's `Session` protocol, over a host."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -54,9 +55,16 @@ class AgentSession:
         watch_settling()
 
     async def run(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
-        """`Runner.run` on this session, with every request made to fit."""
+        """`Runner.run` on this session, with every request made to fit.
+
+        Cancelling it stores the calls whose tools had started, so that the model learns of them.
+        """
         with self._managed(input, options) as options:
-            return await Runner.run(starting_agent, input, **options)
+            try:
+                return await Runner.run(starting_agent, input, **options)
+            except asyncio.CancelledError:
+                await options["hooks"].on_cancelled()
+                raise
 
     def run_sync(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         """The same for `Runner.run_sync`. It needs a `BlockingCoordinator`."""
@@ -79,7 +87,9 @@ class AgentSession:
         if not isinstance(hooks, RunHooksBase):
             raise TypeError(f"hooks must be RunHooks, not {type(hooks).__name__}")
         resumes = partial(saved_run, input) if isinstance(input, RunState) else None
-        run = ManagedRun(self._session, self.session_settings, self._on_host, resumes)
+        items: list[Any] = input if isinstance(input, list) else []
+        answered = [item.get("call_id", "") for item in items if isinstance(item, dict)]
+        run = ManagedRun(self._session, self.session_settings, self._on_host, resumes, answered)
         interception = Interception(run, hooks, partial(binding.bind_tool_call, self))
         with interception.applied():
             yield options | {"session": run, "hooks": interception}

@@ -34,9 +34,13 @@ def _pattern(source: str) -> re.Pattern[str]:
 
 _MESSAGE_CHARACTERS = 4_000
 _NEVER_FOR_LENGTH = (401, 402, 403, 404, 408)
+_FAILED_IN_THE_SDK = ("Responses stream ended", "ChatCompletion response has no choices")
+"""The Agents SDK keeps nothing of a failed response but a text that starts so."""
 
 _CLASS = re.compile(r"Context(Window|Length)?(Overflow|Exceeded)")
 _TOO_MANY_BYTES = _pattern(r"(array|string) above max length")
+_A_LABEL = _pattern(r"[._](id|name)$")
+"""No shortening of the history makes an item's id or name shorter."""
 _NOT_HISTORY = _pattern(r"^(invalid )?\W?(tools|functions|instructions|stop|metadata)\b")
 _RATE = _pattern(r"rate.?limit|quota|throttl|per.(min|hour|day)|\bTP[MD]\b|please wait")
 _REPLY = _pattern(r"max_(new_|output_|completion_)?tokens|budget_tokens|(output|completion) tokens")
@@ -75,7 +79,7 @@ _OTHER_NUMBERS = _pattern(r"# ?(bytes|[KMG]i?B|char|items|seconds)|(code|status|
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _QUOTED = re.compile(r"""(?<!\w)(['"`]).*?\1(?!\w)""", re.DOTALL)
 _INNER_MESSAGE = re.compile(r"""\bmessage["']?[:=] ?(["'])((?:\\.|(?!\1).)*)\1""", re.DOTALL)
-_INNER_CODE = re.compile(r"\bcode='?(\w+)")
+_INNER_CODE = re.compile(r"\bcode(?:=|': )'?(\w+)")
 
 
 def overflow_of(error: BaseException) -> Overflow | None:
@@ -123,15 +127,12 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def _refusal(error: BaseException, named: bool) -> ServiceSaid | None:
     """What a service said. A tool's own `ValueError` may use the same words, and is not that."""
     text = str(getattr(error, "message", None) or error)[:_MESSAGE_CHARACTERS]
-    # The Agents SDK keeps nothing of a failed response but this text.
-    failed_stream = text.startswith("Responses stream ended")
-    if not (
-        named or failed_stream or any(hasattr(error, a) for a in ("status_code", "body", "code"))
-    ):
+    only_text = text.startswith(_FAILED_IN_THE_SDK)
+    if not (named or only_text or any(hasattr(error, a) for a in ("status_code", "body", "code"))):
         return None
     body = error_body(error)
     codes = [getattr(error, "code", None), body.get("code"), body.get("type")]
-    if failed_stream:
+    if only_text:
         codes += _INNER_CODE.findall(text)[:1]
     message = str(body.get("message") or text)[:_MESSAGE_CHARACTERS]
     if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
@@ -168,7 +169,7 @@ def _judge(refusal: ServiceSaid, named: bool) -> Overflow | None:
     if refusal.status in _NEVER_FOR_LENGTH or _NOT_HISTORY.match(refusal.param or message):
         return None
     if _TOO_MANY_BYTES.search(refusal.codes):
-        return Overflow()
+        return None if _A_LABEL.search(refusal.param) else Overflow()
 
     reply = _first(_REPLY_COUNTS, message) or 0
     counts = _counts(message, reply)

@@ -4,12 +4,17 @@ Where we make the request, the run takes up the window as it is now. It is stopp
 also hold the deleted text somewhere that we cannot take it out of.
 """
 
+from collections import Counter
+
 from coordinator.core import spans
+from coordinator.core.log import refuse_if_question_deleted
 from coordinator.core.spans import Spans
 from coordinator.dialects.envelopes import fingerprint
 from coordinator.errors import HistoryChanged, SessionCleared
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.request import Draft, WayIn
+from coordinator.requests.sdk import question
+from coordinator.requests.swapping import is_made_up
 
 _CLEARED = "the session was cleared or deleted after this run read it"
 _CHANGED = (
@@ -24,6 +29,8 @@ def refuse_deleted(cursor: Cursor, draft: Draft) -> None:
         return  # its caller owns the history, and decides what is in it
     if cursor.was_cleared:
         raise SessionCleared(_CLEARED)
+    if draft.way_in is WayIn.SDK:
+        refuse_if_question_deleted(cursor.head, question(cursor))
     if cursor.holds_deleted:  # the store did not give us the newer window
         raise HistoryChanged(_CHANGED)
     if _unaccounted_for(cursor, draft) and _has_unknown_items(cursor, draft):
@@ -44,14 +51,16 @@ def _unaccounted_for(cursor: Cursor, draft: Draft) -> bool:
         return False  # nothing comes between a turn's entries and its draft
     if not (deleted := _deleted(cursor)) or cursor.reading.is_stale:
         return bool(deleted) or cursor.reading.doubtful
-    absent = {entry.id for entry in cursor.held} - {entry.id for entry in draft.entries}
+    # An item of another API may have become several, and each of them must be there.
+    absent = Counter(e.id for e in cursor.held) - Counter(e.id for e in draft.entries)
     return any(id < 0 or spans.holds(deleted, id) for id in absent)
 
 
 def _has_unknown_items(cursor: Cursor, draft: Draft) -> bool:
     """Those are where its text may be: a filter or a handoff can put one item into another, and a
     resumed run brings items that we no longer recognise."""
-    return not set(map(fingerprint, cursor.held)).issuperset(map(fingerprint, draft.entries))
+    others = (entry for entry in draft.entries if not is_made_up(entry))
+    return not set(map(fingerprint, cursor.held)).issuperset(map(fingerprint, others))
 
 
 def _deleted(cursor: Cursor) -> Spans:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from coordinator.core import spans
 from coordinator.core.messages import Reading
 from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.writing import UNKNOWN_OUTCOME
 from coordinator.items.entry import NO_ID, PINNED, Entry, Kind
 
 
@@ -46,6 +47,8 @@ def swapped(
     after: list[Entry] = []
     past_start = False
     for entry in entries:
+        if entry.id == NO_ID and is_made_up(entry):
+            continue  # it is made again, beside its call, if that is still there
         if entry.id != NO_ID:
             past_start = True
             if entry.id >= boundary and (entry.id >= log.next_id or spans.holds(log.ids, entry.id)):
@@ -81,6 +84,11 @@ def unfolded(entries: Sequence[Entry], originals: Sequence[Entry], reading: Read
         *(entry for entry in carried if entry.kind not in PINNED),
         *(entry for entry in entries[first:] if entry.id == NO_ID or entry.id >= cut),
     ]
+
+
+def is_made_up(entry: Entry) -> bool:
+    """Whether it is our result for a call that has none. A framework's copy holds it as an item."""
+    return bool(entry.closes) and UNKNOWN_OUTCOME.encode() in entry.body
 
 
 def _by_id(entries: Sequence[Entry]) -> dict[int, list[Entry]]:

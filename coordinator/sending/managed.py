@@ -1,6 +1,8 @@
 """`AgentSession.run`: we see each request after every filter, and can change and resend it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,20 +17,25 @@ from coordinator.core.spans import HIGHEST
 from coordinator.dialects.encoding import encode_like
 from coordinator.dialects.envelopes import fingerprint
 from coordinator.dialects.protocol import ModelReply
-from coordinator.dialects.responses.rules import PLACEHOLDER_ID
+from coordinator.dialects.responses.rules import PLACEHOLDER_ID, without_id
 from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
 from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style
 from coordinator.requests import sdk
 from coordinator.requests.coverage import judge
+from coordinator.requests.cursor import Cursor
+from coordinator.requests.known_limits import MOST_MODELS
 from coordinator.requests.request import Draft, Target, WayIn
 from coordinator.runtime.environment import encode
 from coordinator.sending.call import ModelCall
-from coordinator.sending.resuming import SavedRun, last_originals, resume
+from coordinator.sending.resuming import SavedRun, last_originals, recognise_folded, resume
 from coordinator.sending.run import ActiveRun
 
 T = TypeVar("T")
+
+_refusing_stream_options: deque[str] = deque(maxlen=MOST_MODELS)
+"""The models, each with its account, whose servers do not know that option."""
 
 
 class PlainSession(Protocol):
@@ -42,12 +49,21 @@ class OnEngine(Protocol):
     def __call__(self, call: Callable[[Engine], Awaitable[T]], /) -> Awaitable[T]: ...
 
 
-class ManagedCall(ModelCall):
-    verdict: m.Verdict
+class SdkCall(ModelCall):
     given: dict[int, Any]
     """The Runner's own item for each stored entry of the draft, by the entry's identity."""
-    measure: m.Measure | None = None
-    """Once the model has replied."""
+    wants_usage = False
+    """The stream would report none, unless we add `stream_options` to the user's settings."""
+
+    @property
+    def asks_for_usage(self) -> bool:
+        return self.wants_usage and self.run.cursor.target.model not in _refusing_stream_options
+
+    async def refused(self, error: BaseException) -> bool:
+        if self.asks_for_usage and re.search("stream_options|include_usage", str(error)):
+            _refusing_stream_options.append(self.run.cursor.target.model)
+            return self._go_on_with(self.request)
+        return await super().refused(error)
 
     def input(self) -> list[Any]:
         return [self.given.get(id(entry)) or item_of(entry) for entry in self.request.entries]
@@ -60,6 +76,12 @@ class ManagedCall(ModelCall):
         if any("provider_data" in item for item in items):
             return items
         return Encoded(entries, items)
+
+
+class ManagedCall(SdkCall):
+    verdict: m.Verdict
+    measure: m.Measure | None = None
+    """Once the model has replied."""
 
     async def keep(self, reply: ModelReply) -> None:
         run, request = self.run, self.request
@@ -102,14 +124,18 @@ class ManagedRun:
         settings: Any,
         on_host: OnEngine,
         resumes: Callable[[], SavedRun] | None,
+        answered: Container[str] = (),
     ) -> None:
+        """`answered` has the ids of the calls whose outputs the run's input brings."""
         self.session_id, self.session_settings = session.session_id, settings
         self.on_host = on_host
         self._session = session
-        self._resumes = resumes
+        self._resumes, self._answered = resumes, answered
         self.active: ActiveRun | None = None
         self._calls: list[ManagedCall] = []
         """The latest, and before it one whose reply the Runner has yet to write."""
+        self._acting: list[Entry] = []
+        """The latest reply's calls whose tools have started, until the Runner writes them."""
 
     # What the Runner calls
 
@@ -132,34 +158,38 @@ class ManagedRun:
 
     async def _read(self, limit: int | None, engine: Engine) -> list[Any]:
         begin = m.Begin(limit, keep_checkpoint=False)
-        held = (
-            await self._adopt(await ActiveRun.start(engine, self.session_id, begin))
-        ).cursor.held
+        run = await ActiveRun.start(engine, self.session_id, begin)
+        held = (await self._adopt(run, partial(sdk.history, answered=self._answered))).cursor.held
         return await engine.runtime.compute(held, partial(items_of, held))
 
     async def _read_end(self, limit: int | None, engine: Engine) -> list[Any]:
         end = await last_originals(engine, self.session_id, HIGHEST if limit is None else limit)
         return await engine.runtime.compute(end, partial(items_of, end))
 
-    async def _resume(self, engine: Engine, entries: Sequence[Entry]) -> ActiveRun:
-        return await self._adopt(
-            await resume(engine, self.session_id, entries, self._resumes), resumed=True
-        )
+    async def started(self, engine: Engine, entries: Sequence[Entry] = ()) -> ActiveRun:
+        """A run that has not read is a resumed one, which goes on with `entries`."""
+        if self.active is not None:
+            return self.active
+        run = await resume(engine, self.session_id, entries, self._resumes)
+        if self._resumes is not None:
+            await recognise_folded(run, self._resumes)
+        return await self._adopt(run, sdk.resumed_history)
 
-    async def _adopt(self, run: ActiveRun, resumed: bool = False) -> ActiveRun:
+    async def _adopt(self, run: ActiveRun, history: Callable[[Cursor], list[Entry]]) -> ActiveRun:
         refuse_if_followed(run.cursor.head)
         run.aim(replace(run.cursor.target, apis=RESPONSES))
         cursor = run.cursor
-        run.hand_out(
-            await run.engine.runtime.compute(cursor.held, partial(sdk.history, cursor, resumed))
-        )
+        run.hand_out(await run.engine.runtime.compute(cursor.held, partial(history, cursor)))
         self.active = run
         return run
 
     async def _write(self, items: list[Any], engine: Engine) -> None:
         entries = sdk.as_sdk_items(await encode(items, engine.limits))
-        run = self.active or await self._resume(engine, entries)
+        run = await self.started(engine, entries)
         cursor, unwritten = run.cursor, self._last_answered()
+        entries = sdk.less_made_up(entries, cursor)
+        written = {link for entry in entries for link in entry.opens}
+        self._acting = [call for call in self._acting if written.isdisjoint(call.opens)]
         links = sdk.open_links(cursor, entries)
         message: m.Added | m.Answered
         if unwritten is None or all(entry.kind in sdk.INPUT for entry in entries):
@@ -167,7 +197,7 @@ class ManagedRun:
         else:
             message, self._calls = unwritten.storing(entries, links), []
         try:
-            await run.write(message)
+            await run.write(replace(message, question=sdk.question(cursor)))
         except SessionCleared:
             # The run counts as having ended before the clear, and any further request is refused.
             # But the Runner would take a resumed write for stored.
@@ -177,10 +207,33 @@ class ManagedRun:
     def _last_answered(self) -> ManagedCall | None:
         return next((call for call in reversed(self._calls) if call.measure is not None), None)
 
+    # The Runner writes a call only together with its output, so a cancelled run would lose it.
+    # Writing it sooner would cost a commit, and come before guardrails and handoff filters.
+
+    def note_tool_start(self, call_id: str | None) -> None:
+        """The Runner names the call only to a function tool's or a custom tool's hooks."""
+        if (last := self._last_answered()) is not None:
+            self._acting = [
+                entry
+                for entry in last.reply.entries
+                if entry in self._acting or sdk.may_be_call(entry, call_id)
+            ]
+
+    async def keep_started_calls(self) -> None:
+        calls, self._acting = self._acting, []
+        if (run := self.active) is not None and calls:
+            # The service refuses a call that has its id but not its reasoning.
+            entries = sdk.as_sdk_items(
+                [c if c.name in (None, PLACEHOLDER_ID) else without_id(c) for c in calls]
+            )
+            pause, question = sdk.pause(run.cursor, ()), sdk.question(run.cursor)
+            message = m.Added(run.cursor.run, entries, pause, question=question)
+            await self.on_host(lambda _: run.write(message))
+
     # What the model's adapter calls
 
     async def open_call(self, input: Sequence[Any], target: Target, engine: Engine) -> ManagedCall:
-        run = self.active or await self._resume(engine, ())
+        run, self._acting = await self.started(engine), []
         await run.refresh()
         run.aim(target)
         held = run.cursor.held

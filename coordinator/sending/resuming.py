@@ -1,5 +1,6 @@
 """Take up a run of the Agents SDK that was paused, perhaps by another process."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -13,6 +14,7 @@ from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
 from coordinator.items.entry import MODEL_MADE, Entry
 from coordinator.requests import sdk
+from coordinator.requests.swapping import is_made_up
 from coordinator.runtime.environment import encode
 from coordinator.runtime.reading import read_everything, read_originals
 from coordinator.sending.run import ActiveRun
@@ -50,6 +52,38 @@ async def resume(
     return run
 
 
+async def recognise_folded(run: ActiveRun, load_saved: Callable[[], SavedRun]) -> None:
+    """The Runner's copy still has the items that were folded under the run. We must know them by
+    their ids, or we could not send the summary in their place."""
+    engine, reading = run.engine, run.cursor.reading
+    if not (reading.is_stale and reading.on_record):
+        return
+    saved, head = load_saved(), reading.head
+    read = spans.within(head.log.ids, stop=reading.run.read)
+    read = spans.part(read, max(spans.count(read) - len(saved.input), 0))
+    folded = spans.within(spans.union(read, reading.run.own), stop=head.checkpoints.cut)
+    wanted = spans.minus(folded, spans.of(entry.id for entry in reading.entries))
+    _, originals = await read_originals(
+        engine.store, run.session_id, lambda now: spans.common(wanted, now.log.ids)
+    )
+    copies = [*await encode(saved.input, engine.limits), *await encode(saved.made, engine.limits)]
+    run.hand_out(
+        await engine.runtime.compute(
+            copies, partial(_with_copied, reading.entries, originals, copies)
+        )
+    )
+
+
+def _with_copied(held: list[Entry], originals: list[Entry], copies: list[Entry]) -> list[Entry]:
+    """`held`, and an original for each other copy. Of identical originals the latest count."""
+    spare = Counter(map(fingerprint, copies)) - Counter(map(fingerprint, held))
+    found = []
+    for entry in reversed(originals):
+        spare[fingerprint(entry)] -= 1
+        found += [entry] * (spare[fingerprint(entry)] >= 0)
+    return sorted([*held, *found], key=lambda entry: entry.id)
+
+
 async def _belongs(run: ActiveRun, saved: SavedRun) -> bool:
     """Whether the session holds the run's question, or something that the run has made."""
     engine, reading = run.engine, run.cursor.reading
@@ -74,7 +108,9 @@ async def _is_intact(run: ActiveRun, saved: SavedRun, entries: Sequence[Entry]) 
 
 async def _fingerprints(engine: Engine, items: list[Any]) -> set[bytes]:
     entries = await encode(items, engine.limits)
-    return await engine.runtime.compute(entries, lambda: set(map(fingerprint, entries)))
+    return await engine.runtime.compute(
+        entries, lambda: {fingerprint(entry) for entry in entries if not is_made_up(entry)}
+    )
 
 
 def _holds_any(stored: Sequence[Entry], wanted: set[bytes], on_record: bool) -> bool:

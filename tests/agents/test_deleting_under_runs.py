@@ -11,6 +11,7 @@ from agents import (
     OpenAIResponsesModel,
     RunConfig,
     RunContextWrapper,
+    RunHooks,
     Runner,
     RunState,
     SessionSettings,
@@ -126,6 +127,8 @@ async def test_another_worker_deletes_while_a_tool_runs(
     assert SECRET in sent_after(service, 0) and SECRET not in sent_after(service, 1)
     if deletion in ("clear", "delete"):
         assert (outcome, stored) == ("SessionCleared", [])
+    elif deletion == "truncate":  # the run's question went too
+        assert (outcome, stored) == ("HistoryChanged", ["q0", "a0"])
     else:
         assert outcome == ("done" if run.way in MANAGED else "HistoryChanged")
         assert "acted" in stored
@@ -182,19 +185,41 @@ async def test_an_erased_item_that_a_handoff_has_quoted_stops_the_run(
 
 
 @ways("run")  # a streamed run stores its question only after the filter
-async def test_an_old_message_is_not_kept_whole_for_a_deleted_question(
-    open_host, service, agent, run
-):
+async def test_no_request_is_made_for_a_deleted_question(open_host, service, agent, run):
     async def take_back(data):
         assert await session.pop_item() == user("q")
         return data.model_data
 
-    service.context_tokens = 1_000
-    async with open_host(compactor=None) as host:
+    async with open_host(":memory:") as host:
         session = host.session("s")
-        await session.add_items([user("long " * 2_000)])
-        await run(host, agent, "q", run_config=RunConfig(call_model_input_filter=take_back))
-        assert len(await session.transcript()) == 2
+        await session.add_items(chat(1))
+        with pytest.raises(HistoryChanged, match="question"):
+            await run(host, agent, "q", run_config=RunConfig(call_model_input_filter=take_back))
+        assert (await session.transcript(), service.calls["create"]) == (chat(1), 0)
+
+
+@every_way
+@pytest.mark.parametrize("when", ["during the answer", "during a pause"])
+async def test_a_run_stores_no_more_once_its_question_is_erased(
+    open_host, service, agent, run, when
+):
+    async def erase(*_):
+        await session.erase(3)
+        left.extend(await session.transcript())
+
+    left, input, hooks = [], SECRET, RunHooks()
+    async with open_host(":memory:") as host:
+        session = host.session("s")
+        await session.add_items(chat(1))
+        if when == "during a pause":
+            service.script([function_call("risky")])
+            input = await approved(await run(host, agent, input), agent, fresh=False)
+            await erase()
+        else:
+            hooks.on_llm_end = erase
+        with pytest.raises(HistoryChanged, match="question"):
+            await run(host, agent, input, hooks=hooks)
+        assert (await session.transcript(), service.calls["create"]) == (left, 1)
 
 
 @every_way

@@ -4,8 +4,8 @@ import pytest
 from agents import Agent, OpenAIResponsesModel, function_tool
 
 from coordinator import RequestShortened, SummaryCompactor
-from coordinator.testing import function_call, message, reasoning, texts
-from tests.support import of_type
+from coordinator.testing import Rejection, function_call, message, reasoning, texts
+from tests.support import chat, of_type
 from tests.support.frameworks import sent
 from tests.support.sdk import BARE, MANAGED, ways
 from tests.support.ways import RUNS, on, reads, talking, through
@@ -47,11 +47,13 @@ async def test_an_ignored_approval_leaves_the_other_call_valid(open_host, servic
 async def test_an_agent_used_as_a_tool_is_fitted(open_host, service, client, run, told):
     model = OpenAIResponsesModel("m", client)
     reader = Agent(name="reader", model=model, tools=[read])
-    agent = Agent(name="main", model=model, tools=[reader.as_tool("ask", "Ask.", max_turns=40)])
+    desk = Agent(name="desk", model=model, tools=[pay], handoffs=[reader])
+    agent = Agent(name="main", model=model, tools=[desk.as_tool("ask", "Ask.", max_turns=40)])
     service.context_tokens, service.compact_context_tokens = 4_000, 50_000
     rounds = ([function_call("read", {"page_number": n})] for n in range(30))
     scripts = {
         "ask": iter([[function_call("ask", {"input": "Read it all."})], [message("Done.")]]),
+        "pay": iter([[function_call("transfer_to_reader")]]),
         "read": iter([*rounds, [message("It is about tides.")]]),
     }
     service.model = lambda body: next(scripts[body["tools"][0]["name"]])
@@ -60,7 +62,7 @@ async def test_an_agent_used_as_a_tool_is_fitted(open_host, service, client, run
         stored = texts(await host.session("s").transcript())
     assert result.final_output == "Done."
     assert "It is about tides." in texts(sent(service)) and page(0) not in stored
-    assert len(service.rejections) <= (0 if told else 2)
+    assert len(service.rejections) <= (0 if told else 2) and service.calls["compact"] == 0
 
 
 @ways(*MANAGED)
@@ -100,3 +102,22 @@ async def test_dense_text_fits_whether_streamed_or_not(route, service):
         talk.page = read_once_idle
         assert await talk.say("Read on.") == "Done."
     assert (service.rejections, of_type(talk.events, RequestShortened)) == ([], [])
+
+
+@through(*on("chat", ["run_streamed"]))
+async def test_a_server_that_refuses_to_report_usage_is_not_asked_for_it(route, service):
+    refusal = Rejection(422, "extra_forbidden", "Extra inputs are not permitted: stream_options")
+    service.refuse = lambda body: refusal if "stream_options" in body else None
+    service.script(*reads(1))
+    async with talking(route, service, context_tokens=4_000) as talk:
+        talk.model = "strict"
+        assert await talk.say("Read.") == "Done."
+    assert len(service.rejections) == 1
+
+
+@through("run/responses")
+async def test_an_overflow_in_a_response_that_holds_only_an_error_is_repaired(route, service):
+    service.context_tokens, service.overflow_in_reply = 4_000, True
+    async with talking(route, service) as talk:
+        await talk.seed(chat(10, padding=2_000))
+        assert (await talk.say("Go on.")).startswith("Reply")

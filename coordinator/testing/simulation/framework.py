@@ -64,6 +64,7 @@ class _Runner:
         self._history = [i for name, i in zip(names, read, strict=True) if name in call.result]
         self._run.read(call)
         await self.write((self._run.question,))
+        self._run.view = attrs.evolve(self._run.view, question=self._run.question)
 
     def resume(self, visit: Visit, call: Name) -> None:
         run = self._run
