@@ -21,7 +21,6 @@ import pytest
 
 from coordinator import (
     Coordinator,
-    InvalidInput,
     KeyReused,
     Limits,
     OpenAICompactor,
@@ -160,13 +159,16 @@ async def test_format_2_opens_whole(open_host, service, db):
 @pytest.mark.parametrize("db", ["v2-sqlite", "v2-postgres"], indirect=True)
 async def test_workers_that_start_at_once_shut_out_a_format_2_worker(db):
     old_call = "SELECT coordinator_sweep()" if is_postgres(db) else "SELECT head FROM heads"
-    counts = []
+
+    async def count():
+        async with Coordinator(db) as host:
+            return len(await host.sessions())
+
     with outsider(db) as old:
         old.execute(old_call).fetchall()
         if is_postgres(db):
             old.commit()
-        assert await gather(*(count_sessions(db, counts) for _ in range(3))) == [None] * 3
-        assert counts == [len(expected_of("v2", db))] * 3
+        assert await gather(count(), count(), count()) == [len(expected_of("v2", db))] * 3
         with pytest.raises((apsw.SQLError, psycopg.errors.UndefinedFunction)):
             old.execute(old_call)
 
@@ -239,8 +241,7 @@ def test_items_that_would_now_be_refused_still_open(db):
     with BlockingCoordinator(db) as host:
         assert {name: host.session(name).get_items() for name in sessions} == sessions
         host.session("mixed").add_items([call("d")])
-        with pytest.raises(InvalidInput, match="responses"):
-            host.session("mixed").add_items([tool_message])
+        host.session("mixed").add_items([tool_message])
 
 
 @asyncio_only

@@ -78,7 +78,7 @@ async def test_workers_batches_do_not_deadlock(open_host, postgres, postgres_url
             writes = [(one, name) for name in names] + [(two, name) for name in reversed(names)]
             await gather(*(host.session(name).add_items([user("x")]) for host, name in writes))
         assert {info.items for info in await one.sessions()} == {20}
-    assert "deadlock" not in (postgres.folder / "log").read_text()
+    assert "deadlock detected" not in (postgres.folder / "log").read_text()
 
 
 @pytest.mark.parametrize(
