@@ -138,8 +138,11 @@ _TOO_LARGE = "it is larger than Limits.item_bytes"
 
 def _is_plain(item: Any, limits: Limits) -> bool:
     """Most items need no copy. `_copy` converts the rest, or says what is wrong with them."""
-    level, room = [item] * (type(item) is dict), limits.item_bytes
-    for _ in range(limits.item_depth * len(level)):
+    if type(item) is not dict:
+        return False
+    level: list[Any] = [item]
+    room = limits.item_bytes
+    for _ in range(limits.item_depth):
         deeper = []
         for container in level:
             room -= len(container)

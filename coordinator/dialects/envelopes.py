@@ -8,6 +8,8 @@ from coordinator.dialects.parts import (
     Binary,
     Binding,
     Content,
+    Linked,
+    Part,
     ToolCall,
     ToolResult,
     bound,
@@ -36,16 +38,30 @@ def _enveloped(content: Content, id: int, body: bytes) -> Entry:
     if type(name := content.item.get("id")) is str:
         entry.name = name
     for part in content.parts:
+        if isinstance(part, Linked):
+            _add_links(entry, content.parts)
+            break
+    return entry
+
+
+def _add_links(entry: Entry, parts: list[Part]) -> None:
+    opens, closes = [], []
+    waiting = set()
+    for part in parts:
         if type(part) is ToolCall:
-            entry.kind, entry.opens = Kind.CALL, (*entry.opens, part.link)
-        elif type(part) is ToolResult and part.link in entry.opens:  # the service ran it just now
-            entry.opens = tuple(link for link in entry.opens if link != part.link)
-            entry.kind = Kind.CALL if entry.opens else Kind.ASSISTANT
+            opens.append(part.link)
+            waiting.add(part.link)
+            entry.kind = Kind.CALL
+        elif type(part) is ToolResult and part.link in waiting:  # the service ran it just now
+            waiting.remove(part.link)
+            entry.kind = Kind.CALL if waiting else Kind.ASSISTANT
             entry.traits |= HOSTED
         elif type(part) is ToolResult:
-            entry.closes = (*entry.closes, part.link)
+            closes.append(part.link)
             entry.kind = entry.kind if part.hosted else Kind.OUTPUT
-    return entry
+    if entry.traits & HOSTED:
+        opens = [link for link in opens if link in waiting]
+    entry.opens, entry.closes = tuple(opens), tuple(closes)
 
 
 def _tokens(content: Content, body: bytes) -> int:
@@ -92,7 +108,7 @@ def fingerprint(entry: Entry) -> bytes:
         if said.get("type") == "message":
             del said["type"]
         if isinstance(blocks := said.get("content"), list):
-            said["content"] = [_said(b) if isinstance(b, dict) else {"": b} for b in blocks]
+            said["content"] = [_said(b) if isinstance(b, dict) else b for b in blocks]
         match said.get("content"):
             case [{"type": "input_text" | "output_text" | "text", "text": text}]:
                 said["content"] = text

@@ -64,7 +64,7 @@ def read_message(item: Item, known: tuple[str, ...] = ()) -> Content:
     if type(role) is not str:
         return Content(item, Kind.OTHER, [other(item)], label=str(item.get("type") or "item"))
     parts, apis = read_blocks(item, "content")
-    if len(item) > 2:
+    if len(item) > 2 or not parts:
         parts += other_fields(item, (*_REPLY_FIELDS, *known))
     return Content(item, _ROLES.get(role, Kind.OTHER), parts, apis or ANY_API, role)
 
@@ -101,6 +101,14 @@ def text_block(block: Item, field: str = "text") -> Part:
     return Text(text, block=block, slot=(block, field), parts=extras)
 
 
+def string_at(holder: Item, field: str) -> str | None:
+    return value if type(value := holder.get(field)) is str else None
+
+
+def object_at(holder: Item, field: str) -> Item:
+    return value if type(value := holder.get(field)) is dict else {}
+
+
 def bound_block(kind: Binding, block: Item) -> Bound:
     return Bound(kind, block=block, parts=inside(block))
 
@@ -109,7 +117,7 @@ def other(value: Item, is_block: bool = True) -> Other:
     return Other(str(value.get("type")), block=value if is_block else None, parts=inside(value))
 
 
-def other_fields(holder: Item, known: Container[str]) -> list[Part]:
+def other_fields(holder: Item, known: Container[object]) -> list[Part]:
     return [
         Bound(
             _BINDINGS.get(field, Binding.FIELD),

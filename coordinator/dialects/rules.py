@@ -1,7 +1,8 @@
 """The rules of validity that several APIs share. They work on envelopes and parts."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 
 import msgspec
 from msgspec.structs import replace
@@ -75,12 +76,13 @@ def calls_have_results(result_for: Callable[[str], Item | None]) -> Rule:
         if not (conditions.for_a_turn and any(entry.opens for entry in window)):
             return window
         results: dict[int, list[Entry]] = defaultdict(list)
+        end = -1
         for index, link in sorted(pair_calls(window).unanswered):
             call = window[index]
             if call.traits & (LEFT_OUT | MAY_STAY_OPEN) or conditions.keep_open(call):
                 continue
             if (result := result_for(link)) is not None:
-                end = _end_of_round(window, index)
+                end = end if index <= end else _end_of_round(window, index)
                 results[end].append(replace(entry_of(result, NO_ID), time=call.time))
         if not results:
             return window
@@ -121,53 +123,53 @@ def results_follow_calls(window: list[Entry], conditions: Conditions) -> list[En
 def _without_links(entry: Entry, links: list[str]) -> list[Entry]:
     """Of calls that share an id, the first ones were answered."""
     content, spare = content_of(entry), Counter(links)
-    linked = (part for part in reversed(content.parts) if isinstance(part, Linked))
     gone = []
-    for part in linked:
-        spare[part.link] -= 1
-        gone += [part] * (spare[part.link] >= 0)
+    for part in reversed(content.parts):
+        if isinstance(part, Linked) and spare[part.link]:
+            spare[part.link] -= 1
+            gone.append(part)
     content.remove(gone)
     return if_anything_is_left(entry, content.item)
 
 
 def call_ids_are_unique(window: list[Entry], conditions: Conditions) -> list[Entry]:
-    renamed = list(window)
-    for call, output, link, unique, after in _repeated_ids(window):
-        result = with_call_id(renamed[output], link, unique, output in after)
-        if result is not renamed[output]:
-            renamed[output] = result
-            renamed[call] = with_call_id(renamed[call], link, unique, call in after)
-    return renamed
-
-
-def _repeated_ids(window: Sequence[Entry]) -> Iterator[tuple[int, int, str, str, tuple[int, ...]]]:
-    """Each pair whose link an earlier pair has, a new id for it, and where that earlier pair is.
-
-    The first pair keeps its id, so that a request starts as the one before it did.
-    """
+    """The first pair keeps its id, so that a request starts as the one before it did."""
     links = [link for entry in window for link in entry.opens]
     taken = set(links)
     if len(taken) == len(links):
-        return
+        return window
     pairs = pair_calls(window)
-    uses = Counter(link for _, link in pairs.unanswered)  # the caller will answer by that id
-    first: dict[str, tuple[int, ...]] = {}
+    used = {link for _, link in pairs.unanswered}  # the caller will answer by that id
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
+    ids: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    renamed = set()
     for call, output, link in sorted(pairs.answered):
-        uses[link] += 1
         family, _, call_id = link.partition(":")
-        if uses[link] == 1:
-            first[link] = (call, output)
-        elif call_id:
-            while f"{family}:{(unique := f'{call_id[:_LONGEST_STEM]}_{uses[link]}')}" in taken:
-                uses[link] += 1
-            yield call, output, link, unique, first.get(link, ())
+        if call_id and link in used:
+            stem = call_id[:_LONGEST_STEM]
+            while f"{family}:{call_id}" in taken:
+                call_id = f"{stem}_{next(numbers[stem])}"
+            renamed |= {call, output}
+        used.add(link)
+        ids[call].append((link, call_id))
+        ids[output].append((link, call_id))
+    return [_with_ids(e, ids[index]) if index in renamed else e for index, e in enumerate(window)]
 
 
-def with_call_id(entry: Entry, link: str, call_id: str, skip: int = 0) -> Entry:
-    """The entry with another id on one call or result. Unchanged if that id cannot be set."""
+def with_call_id(entry: Entry, link: str, call_id: str) -> Entry:
+    """The entry with another id on one call or result, if that id can be set."""
+    return _with_ids(entry, [(link, call_id)])
+
+
+def _with_ids(entry: Entry, ids: list[tuple[str, str]]) -> Entry:
+    """`ids` has a link and its new id for each call or result to change, in their order."""
     content = content_of(entry)
-    part = [p for p in content.parts if isinstance(p, Linked) and p.link == link][skip]
-    if part.slot is None:
-        return entry
-    part.put(call_id)
+    waiting: dict[str, deque[str]] = defaultdict(deque)
+    for link, call_id in ids:
+        waiting[link].append(call_id)
+    for part in content.parts:
+        if isinstance(part, Linked) and waiting[part.link]:
+            if part.slot is None:
+                return entry
+            part.put(waiting[part.link].popleft())
     return changed(entry, content.item)

@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-import msgspec
-
-from coordinator.items.bodies import Item, decode_item
+from coordinator.items.bodies import Item
 
 
 class Assembler(ABC):
@@ -31,11 +29,3 @@ class Assembler(ABC):
         Until the stream is finished, it holds only what is safe to store and send again. It may
         share values with the events, so copy it before changing it.
         """
-
-
-def whole_arguments(text: str) -> Item | None:
-    """A call's arguments, or None if they are not a whole JSON object."""
-    try:
-        return decode_item(text)
-    except msgspec.DecodeError:
-        return None

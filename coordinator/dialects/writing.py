@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from coordinator.dialects.parts import Linked, Media, Part, Text, ToolCall
-from coordinator.items.bodies import Item
+from coordinator.items.bodies import Item, decode_item
 
 ACKNOWLEDGEMENT = "Understood."
 """The assistant's answer to a summary or a notice of ours, which keeps the roles alternating."""
@@ -17,6 +17,8 @@ NO_REPLY = "[No reply was given.]"
 """Stands for the assistant's part of a turn that failed."""
 UNKNOWN_OUTCOME = "[No result was recorded. The call may have run or not: its outcome is unknown.]"
 
+_DEEPEST_ARGUMENTS = 100
+"""JSON inside a string has passed no limit on depth, and items are read by recursion."""
 _TAKEN_EVERYWHERE = re.compile(r"[A-Za-z0-9_-]{1,36}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -32,14 +34,30 @@ def portable_name(call: ToolCall) -> str:
     return _NOT_IN_A_NAME.sub("_", call.name)[:64] or "tool"
 
 
+def whole_arguments(text: str) -> Item | None:
+    """A call's arguments, or None if they are not a whole JSON object."""
+    try:
+        return decode_item(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
 def arguments_object(arguments: Any) -> Item:
     """An object, whatever the model wrote."""
     if isinstance(arguments, str):
-        try:
-            return msgspec.json.decode(arguments or "{}", type=Item)
-        except (msgspec.DecodeError, RecursionError):
-            pass
+        parsed = whole_arguments(arguments or "{}")
+        if parsed is not None and not _is_too_deep(parsed):
+            return parsed
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def _is_too_deep(arguments: Item) -> bool:
+    level: list[Any] = [arguments]
+    for _ in range(_DEEPEST_ARGUMENTS):
+        members = (m for outer in level for m in (outer.values() if type(outer) is dict else outer))
+        if not (level := [member for member in members if type(member) in (dict, list)]):
+            return False
+    return True
 
 
 def media_notice(media: Media, why: str) -> str:

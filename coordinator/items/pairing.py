@@ -1,6 +1,6 @@
 """Which entries of a window belong together, and where it can be parted."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def pair_calls(entries: Sequence[Entry]) -> Pairs:
     the later counts.
     """
     pairs = Pairs([], [], [])
-    waiting: dict[str, tuple[int, list[int]]] = {}
+    waiting: dict[str, tuple[int, deque[int]]] = {}
     last_answer: dict[str, int] = {}
     response = 0
     for index, entry in enumerate(entries):
@@ -44,7 +44,7 @@ def pair_calls(entries: Sequence[Entry]) -> Pairs:
             if link in waiting:
                 calls = waiting[link][1]
                 last_answer[link] = len(pairs.answered)
-                pairs.answered.append((calls.pop(0), index, link))
+                pairs.answered.append((calls.popleft(), index, link))
                 if not calls:
                     del waiting[link]
             elif link in last_answer and not link.endswith(":"):
@@ -54,11 +54,12 @@ def pair_calls(entries: Sequence[Entry]) -> Pairs:
             else:
                 pairs.orphans.append((index, link))
         for link in entry.opens:
-            made_in, calls = waiting.get(link) or (response, [])
+            made_in, calls = waiting.get(link) or (response, deque())
             if made_in != response:
                 pairs.unanswered.extend((call, link) for call in calls)
-                calls = []
-            waiting[link] = (response, [*calls, index])
+                calls.clear()
+            calls.append(index)
+            waiting[link] = (response, calls)
         if entry.kind not in MODEL_MADE:
             response += 1
     pairs.unanswered.extend((call, link) for link, (_, calls) in waiting.items() for call in calls)

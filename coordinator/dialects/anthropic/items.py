@@ -24,12 +24,10 @@ _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "applicati
 
 
 def _media(kind: Any, block: Item) -> Media:
-    source = block.get("source")
-    source = source if isinstance(source, dict) else {}
-    is_text, inner = source.get("type") in ("text", "content"), reading.inside(block)
-    return Media(
-        kind, source.get("media_type"), block.get("title"), is_text, block=block, parts=inner
-    )
+    source = reading.object_at(block, "source")
+    media_type, name = reading.string_at(source, "media_type"), reading.string_at(block, "title")
+    is_text = source.get("type") in ("text", "content")
+    return Media(kind, media_type, name, is_text, block=block, parts=reading.inside(block))
 
 
 _BLOCKS: dict[str, BlockReader] = {

@@ -23,10 +23,11 @@ BETA_OPTIONS = {"betas", "context_management", "mcp_servers"}
 
 def only_role_and_content(content: Content) -> None:
     """A whole reply may have been stored, with its id, model and usage."""
-    if content.label in ("user", "assistant"):
+    role = content.item.get("role")
+    if role in ("user", "assistant"):
         for field in content.item.keys() - {"role", "content"}:
             del content.item[field]
-    elif content.label == "developer":
+    elif role == "developer":
         content.item["role"] = "system"
 
 
@@ -40,7 +41,7 @@ def no_blank_text(content: Content) -> None:
         if result.failed and result.block is not None and not result.block.get("content"):
             result.block["content"] = "[The tool failed.]"
     if not (blocks.strip() if isinstance(blocks, str) else blocks):
-        if content.label == "user":
+        if item.get("role") == "user":
             item["content"] = "[An empty message.]"
         elif item.keys() <= {"role", "content"}:
             item.clear()
@@ -102,7 +103,8 @@ def system_messages_are_placed(window: list[Entry], conditions: Conditions) -> l
             continue
         is_users = entry.kind in (Kind.USER, Kind.OUTPUT)
         if after_user and not is_users:
-            placed, waiting = placed + waiting, []
+            placed += waiting
+            waiting.clear()
             last_place = len(placed)
         placed.append(entry)
         after_user = is_users
@@ -118,5 +120,6 @@ def resource(client: Any, options: Item, window: Sequence[Entry]) -> tuple[Any, 
         if entry.kind is Kind.COMPACTION
     ]
     if needed:
-        options = options | {"betas": list(dict.fromkeys([*options.get("betas", ()), *needed]))}
+        given = options.get("betas") or ()
+        options = options | {"betas": list(dict.fromkeys([*given, *needed]))}
     return (client.beta if options.keys() & BETA_OPTIONS else client).messages, options

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import attrs
 
-from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.dialects.streams import Assembler
+from coordinator.dialects.writing import whole_arguments
 from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 

@@ -9,6 +9,7 @@ from coordinator.dialects.parts import (
     Binding,
     Content,
     Media,
+    Other,
     Part,
     Text,
     ToolCall,
@@ -21,24 +22,21 @@ from coordinator.items.entry import CHAT, THINKS
 _OWN_FIELDS = frozenset(
     {
         *("name", "refusal", "annotations", "audio", "function_call", "tool_calls"),
-        *(
-            "reasoning",
-            "reasoning_content",
-            "reasoning_details",
-            "thinking_blocks",
-            "extra_content",
-        ),
+        *("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks"),
+        "extra_content",
     }
 )
 """Those of a message that no other API has."""
+SAID_FIELDS = ("refusal", "tool_calls", "function_call", "audio")
+"""Those that hold what the assistant said or did, which another API must be told."""
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
 
 
 def _media(kind: Any, block: Item) -> Media:
-    source = block.get(block["type"])
-    source = source if isinstance(source, dict) else {}
+    source = reading.object_at(block, block["type"])
     media_type = f"audio/{source.get('format')}" if kind == "audio" else "application/pdf"
-    return Media(kind, media_type, source.get("filename"), block=block, parts=reading.inside(block))
+    name = reading.string_at(source, "filename")
+    return Media(kind, media_type, name, block=block, parts=reading.inside(block))
 
 
 BLOCKS: dict[str, BlockReader] = {
@@ -52,35 +50,44 @@ BLOCKS: dict[str, BlockReader] = {
 
 
 def read(item: Item) -> Content | None:
-    calls = item.get("tool_calls")
-    if item.get("role") == "tool":
+    role = item.get("role")
+    if role == "tool":
         content = reading.read_message(item)
-        link, failed = _link(item.get("tool_call_id")), "status" in item
+        link, failed = _link(item.get("tool_call_id")), item.get("status") == "error"
         slot = (item, "tool_call_id")
         content.parts = [ToolResult(link, failed, block=item, slot=slot, parts=content.parts)]
-    elif calls and type(calls) is list and all(type(call) is dict for call in calls):
-        content = reading.read_message(item, ("tool_calls",))
-        content.parts += map(_call, calls)
-    elif "role" in item and not _OWN_FIELDS.isdisjoint(item):
-        content = reading.read_message(item, ("refusal",))
-        if type(item.get("refusal")) is str:
-            content.parts.append(Text(item["refusal"], slot=(item, "refusal")))
+    elif type(role) is str and not _OWN_FIELDS.isdisjoint(item):
+        content = reading.read_message(item, SAID_FIELDS)
+        for field in SAID_FIELDS:
+            if item.get(field):
+                content.parts += _said_in(item, field)
     else:
         return None
     content.apis, content.traits = CHAT, THINKS if item.get("thinking_blocks") else 0
     return content
 
 
+def _said_in(item: Item, field: str) -> list[Part]:
+    value = item[field]
+    if field == "tool_calls" and type(value) is list and all(type(v) is dict for v in value):
+        return list(map(_call, value))
+    if field == "refusal" and type(value) is str:
+        return [Text(value, slot=(item, field))]
+    return [Other(field, parts=reading.strings_in(item, field))]
+
+
 def _call(call: Item) -> ToolCall:
-    kind, field = ("custom", "input") if "custom" in call else ("function", "arguments")
-    tool = call[kind] if isinstance(call.get(kind), dict) else {}
-    arguments = tool.get(field) or ""
-    inner = reading.strings_in(tool, field, any_names=True) if field in tool else []
-    if field in tool and type(tool[field]) is str:
+    kind, field = ("custom", "input") if call.get("custom") else ("function", "arguments")
+    tool = reading.object_at(call, kind)
+    arguments = tool.get(field)
+    inner: list[Part] = []
+    if type(arguments) is str:
         inner = [Text(arguments, is_json=kind == "function", slot=(tool, field))]
-    inner += reading.other_fields(call, (kind,))
+    elif arguments:
+        inner = reading.strings_in(tool, field, any_names=True)
+    inner += reading.other_fields(call, (kind,) if tool else ())
     link, name = _link(call.get("id")), str(tool.get("name") or "")
-    return ToolCall(link, name, arguments, block=call, slot=(call, "id"), parts=inner)
+    return ToolCall(link, name, arguments or "", block=call, slot=(call, "id"), parts=inner)
 
 
 def _link(call_id: object) -> str:
@@ -116,7 +123,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     content = _content([*attached, *parts])
     if calls := [_written_call(part) for part in parts if isinstance(part, ToolCall)]:
         return [*messages, {"role": role, "content": content or None, "tool_calls": calls}]
-    return [*messages, *[{"role": role, "content": content}] * bool(content)]
+    return [*messages, {"role": role, "content": content}] if content else messages
 
 
 def _written_call(call: ToolCall) -> Item:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from coordinator.dialects.chat.items import SAID_FIELDS, text_block
 from coordinator.dialects.protocol import ModelReply, construct, count_at, without_nulls
+from coordinator.dialects.writing import simplest
 from coordinator.items.bodies import Item
 from coordinator.usage import Usage
 
@@ -20,10 +22,10 @@ def read(reply: Item) -> ModelReply:
     said: Item = {"role": "assistant", "content": None} | without_nulls(choice["message"])
     if calls := said.pop("tool_calls", None):
         said["tool_calls"] = [
-            call | {"function": without_nulls(call["function"])} if "function" in call else call
+            call | {"function": without_nulls(call["function"])} if call.get("function") else call
             for call in calls
         ]
-    is_empty = not (said["content"] or said.keys() & {"tool_calls", "refusal", "audio"})
+    is_empty = not any(map(said.get, ("content", *SAID_FIELDS)))
     return ModelReply(
         [] if is_empty else [said],
         count_at(reply, "usage", "total_tokens"),
@@ -50,10 +52,18 @@ def usage(reply: Item) -> Usage:
 def reply_from(items: list[Item], model: str) -> Item:
     """Another API's reply may have become several messages."""
     message: Item = {"role": "assistant", "content": None}
-    for item in items:
-        calls = [*message.get("tool_calls", ()), *item.get("tool_calls", ())]
-        message |= without_nulls(item) | ({"tool_calls": calls} if calls else {})
-    reason = "tool_calls" if "tool_calls" in message else "stop"
+    blocks: list[Item] = []
+    calls: list[Item] = []
+    for item in map(without_nulls, items):
+        if content := item.get("content"):
+            blocks += [text_block("assistant", content)] if type(content) is str else content
+        calls += item.get("tool_calls", ())
+        message |= item
+    if blocks:
+        message["content"] = simplest(blocks)
+    if calls:
+        message["tool_calls"] = calls
+    reason = "tool_calls" if calls else "stop"
     choice = {"index": 0, "message": message, "finish_reason": reason}
     return {"object": "chat.completion", "model": model, "choices": [choice]}
 

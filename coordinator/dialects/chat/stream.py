@@ -6,7 +6,8 @@ join, objects merge and lists grow.
 
 from typing import Any
 
-from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.dialects.streams import Assembler
+from coordinator.dialects.writing import whole_arguments
 from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 

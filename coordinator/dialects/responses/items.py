@@ -35,11 +35,12 @@ _IRREGULAR_PAIRS = {
 }
 _OWN_FIELDS = frozenset({"id", "status", "phase"})
 _HOSTED_FAMILIES = ("tool_search_call", "clock_call", "program", "video_")
+_RUN_BY_THE_SERVICE = (*_HOSTED_FAMILIES, "mcp_")
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "actions", "operation", "code")
 
 
 def _media(kind: Any, block: Item) -> Media:
-    name = block.get("filename")
+    name = reading.string_at(block, "filename")
     return Media(kind, "application/pdf", name, block=block, parts=reading.inside(block))
 
 
@@ -60,10 +61,11 @@ def read(item: Item) -> Content | None:
         return content
     if type(item_type) is not str or item_type == "message":
         return None
-    id_field = "id" if item_type == "local_shell_call_output" and not item.get("call_id") else ""
+    is_named_by_id = item_type == "local_shell_call_output" and not item.get("call_id")
+    id_field = "id" if is_named_by_id else "call_id"
     if item_type in _IRREGULAR_PAIRS:
         kind, family, id_field = _IRREGULAR_PAIRS[item_type]
-    elif item.get(id_field := id_field or "call_id") and item_type.endswith("_call"):
+    elif item.get(id_field) and item_type.endswith("_call"):
         kind, family = Kind.CALL, item_type
     elif item.get(id_field) and item_type.endswith("_call_output"):
         kind, family = Kind.OUTPUT, item_type.removesuffix("_output")
@@ -72,7 +74,8 @@ def read(item: Item) -> Content | None:
 
     link = f"{family}:{item.get(id_field) or ''}"
     part = _call(item, family, link) if kind is Kind.CALL else _result(item, link)
-    part.block, part.slot = item, (item, id_field) if id_field == "call_id" else None
+    # The service knows a request for approval by its id, so we cannot give it another.
+    part.block, part.slot = item, None if family == "mcp_approval_request" else (item, id_field)
     content = Content(item, kind, [part], RESPONSES, item_type)
     if kind is Kind.CALL and (item.get("async") is True or item.get("execution") == "server"):
         content.traits |= MAY_STAY_OPEN
@@ -97,30 +100,27 @@ def _unpaired(item: Item, item_type: str) -> Content:
 
 
 def _call(item: Item, family: str, link: str) -> ToolCall:
-    field = next((field for field in _ARGUMENT_FIELDS if field in item), "")
-    arguments = item.get(field, {})
+    field = next((field for field in _ARGUMENT_FIELDS if item.get(field) is not None), None)
+    arguments = item[field] if field else {}
     inner: list[Part] = []
-    if type(arguments) is str:
+    if field and type(arguments) is str:
         inner = [Text(arguments, is_json=field == "arguments", slot=(item, field))]
     elif field:
         inner = reading.strings_in(item, field)
+    inner += reading.other_fields(item, (field, "name"))
     name = str(item.get("name") or family.removesuffix("_call"))
-    hosted = family.startswith((*_HOSTED_FAMILIES, "mcp_"))
-    return ToolCall(link, name, arguments, hosted, parts=inner + _extras(item, field, "name"))
+    return ToolCall(link, name, arguments, link.startswith(_RUN_BY_THE_SERVICE), parts=inner)
 
 
 def _result(item: Item, link: str) -> ToolResult:
-    output = item.get("output")
-    if isinstance(output, dict) and output.get("type") == "computer_screenshot":
+    output = reading.object_at(item, "output")
+    if output.get("type") == "computer_screenshot":
         inner: list[Part] = [Media("image", parts=reading.inside(output))]  # it cannot be left out
     else:
         inner, _ = reading.read_blocks(item, "output")
-    hosted = link.startswith((*_HOSTED_FAMILIES, "mcp_"))
-    return ToolResult(link, item.get("status") == "failed", hosted, parts=inner + _extras(item))
-
-
-def _extras(item: Item, *known: str) -> list[Part]:
-    return reading.other_fields(item, ("output", *known))
+    inner += reading.other_fields(item, ("output",))
+    failed = item.get("status") == "failed"
+    return ToolResult(link, failed, link.startswith(_RUN_BY_THE_SERVICE), parts=inner)
 
 
 def text_block(role: str, text: str) -> Item:
@@ -151,8 +151,8 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     ]
     # llama.cpp takes an assistant's message only if it states its type.
     typed = {"type": "message"} if role == "assistant" else {}
-    content = _content(parts)
-    return [*results, *[{**typed, "role": role, "content": content}] * bool(content), *calls]
+    said = [{**typed, "role": role, "content": content}] if (content := _content(parts)) else []
+    return [*results, *said, *calls]
 
 
 def _content(parts: Sequence[Part]) -> str | list[Item]:

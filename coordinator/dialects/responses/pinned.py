@@ -1,9 +1,9 @@
 """The items that outlive every compaction: instructions, tool declarations and configuration."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
 from coordinator.dialects.envelopes import entry_of, fingerprint
+from coordinator.dialects.reading import object_at
 from coordinator.items.bodies import Item, item_of
 from coordinator.items.entry import Entry, Kind
 
@@ -31,7 +31,7 @@ def merged_configuration(entries: Sequence[Entry]) -> list[Entry]:
     for update in updates:
         for setting, value in item_of(update).items():
             if setting == "tools" and isinstance(value, dict):
-                merged[setting] = _merge_tools(merged.get(setting, {}), value)
+                merged[setting] = _merge_tools(object_at(merged, setting), value)
             elif value and setting != "id":
                 merged[setting] = value  # whole, since `effort` and `persistent` exclude each other
     return [entry_of(merged, updates[-1].id)]
@@ -39,26 +39,32 @@ def merged_configuration(entries: Sequence[Entry]) -> list[Entry]:
 
 def _merge_tools(earlier: Item, later: Item) -> Item:
     known = _by_name(earlier.get("replace") or earlier.get("add"))
-    added = {} if "replace" in later else known.copy()
-    removed = _by_name(earlier.get("remove"))
-    for name, reference in _by_name(later.get("remove")).items():
-        added = _without(added, name)
-        removed[name] = reference
-    for name, entry in _by_name(later.get("replace") or later.get("add")).items():
-        removed = _without(removed, name)
+    going = _by_name(later.get("remove"))
+    coming = _by_name(later.get("replace") or later.get("add"))
+    added = {} if "replace" in later else _without(known, going)
+    for name, entry in coming.items():
         added[name] = entry if "definition" in entry else known.get(name, entry)
+    removed = _without(_by_name(earlier.get("remove")) | going, coming)
     if "replace" in earlier or "replace" in later:
         return {"replace": list(added.values())}
     changes = {"add": added, "remove": removed}
     return {change: list(tools.values()) for change, tools in changes.items() if tools}
 
 
-def _without(tools: dict[ToolName, Item], name: ToolName) -> dict[ToolName, Item]:
-    return {other: tool for other, tool in tools.items() if other[: len(name)] != name}
+def _without(tools: dict[ToolName, Item], names: Container[ToolName]) -> dict[ToolName, Item]:
+    return {
+        name: tool
+        for name, tool in tools.items()
+        if not any(name[: end + 1] in names for end in range(len(name)))
+    }
 
 
-def _by_name(entries: Any) -> dict[ToolName, Item]:
-    return {_name(e.get("definition") or e.get("reference") or e): e for e in entries or ()}
+def _by_name(entries: object) -> dict[ToolName, Item]:
+    return {
+        _name(object_at(entry, "definition") or object_at(entry, "reference") or entry): entry
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+    }
 
 
 def _name(tool: Item) -> ToolName:

@@ -35,11 +35,13 @@ def usage(reply: Item) -> Usage:
 
 
 def reply_from(items: list[Item], model: str) -> Item:
-    def with_blocks(item: Item) -> Item:
-        text = item.get("content")
-        return item | {"content": [text_block("assistant", text)]} if type(text) is str else item
-
-    output = list(map(with_blocks, items))
+    """A plain message, as another API may have left it, is not in the shape of an output."""
+    output = [
+        item | {"type": "message", "content": [text_block("assistant", item["content"])]}
+        if type(item.get("content")) is str
+        else item
+        for item in items
+    ]
     return {"object": "response", "status": "completed", "model": model, "output": output}
 
 

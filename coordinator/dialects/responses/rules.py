@@ -29,7 +29,7 @@ ID_REQUIRED = frozenset(
         *("video_metadata_call", "video_read_call", "reasoning_deadline", "current_time_reminder"),
     }
 )
-ID_IS_LINK = frozenset({"mcp_approval_request", "local_shell_call_output", "item_reference", None})
+ID_IS_LINK = frozenset({"mcp_approval_request", "local_shell_call_output", "item_reference"})
 """These name another item by their id, or are named by it. A reference may have no type."""
 PLACEHOLDER_ID = "__fake_id__"  # the Agents SDK gives it to every item of a chat model
 
@@ -124,26 +124,28 @@ def _is_unsendable(entry: Entry, conditions: Conditions) -> bool:
     """A spent request for compaction, or reasoning that the service can neither look up nor
     decrypt, or that is another provider's."""
     if entry.kind is Kind.OTHER:
-        return b'"compaction_trigger"' in entry.body and "_trigger" in item_of(entry).get(
-            "type", ""
-        )
+        is_named = b'"compaction_trigger"' in entry.body
+        return is_named and item_of(entry).get("type") == "compaction_trigger"
     if b'"provider_data"' in entry.body and item_of(entry).get("provider_data"):
         return not conditions.for_sdk
     return conditions.style.unstored and not re.search(rb'"encrypted_content":"[^"]', entry.body)
 
 
 def without_id(entry: Entry) -> Entry:
-    """An item that must have one gets another."""
     item = item_of(entry)
-    item_type = item.get("type") or ("message" if "role" in item else None)
-    if item_type in ID_IS_LINK:
-        return entry
-    if item_type in ID_REQUIRED:
-        digest = blake2b(f"{item['id']}{entry.id}".encode(), digest_size=16).hexdigest()
-        item["id"] = f"{item['id'].partition('_')[0]}_{digest}"
-    else:
-        del item["id"]
-    return changed(entry, item)
+    detached = without_its_id(item, str(entry.id))
+    return entry if detached is item else changed(entry, detached)
+
+
+def without_its_id(item: Item, salt: str = "") -> Item:
+    """An item that must have an id gets another. `salt` keeps those of two copies apart."""
+    item_type = str(item.get("type") or ("message" if "role" in item else "item_reference"))
+    if item_type in ID_IS_LINK or "id" not in item:
+        return item
+    if item_type not in ID_REQUIRED:
+        return {field: value for field, value in item.items() if field != "id"}
+    digest = blake2b(f"{item['id']}{salt}".encode(), digest_size=16).hexdigest()
+    return item | {"id": f"{str(item['id']).partition('_')[0]}_{digest}"}
 
 
 def without_output_fields(content: Content) -> None:

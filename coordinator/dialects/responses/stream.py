@@ -4,17 +4,16 @@ Each item arrives whole when it is done, so only the deltas of messages are coll
 """
 
 from collections import defaultdict
-from hashlib import blake2b
 
 import attrs
 
-from coordinator.dialects.streams import Assembler, whole_arguments
+from coordinator.dialects.responses.rules import without_its_id
+from coordinator.dialects.streams import Assembler
+from coordinator.dialects.writing import whole_arguments
 from coordinator.errors import ErrorInReply
 from coordinator.items.bodies import Item
 
 _MESSAGE = {"type": "message", "role": "assistant"}
-_ID_OPTIONAL = ("message", "function_call", "custom_tool_call")
-_ID_MUST_STAY = ("compaction", "mcp_approval_request")
 
 
 @attrs.define
@@ -150,7 +149,9 @@ class ResponsesAssembler(Assembler):
                 orphaned = not (signed and draft.done)
                 output += [] if orphaned else [r.item for r in reasoning]
                 reasoning = []
-            output.append(_detached(item) if orphaned else item)
+            # A compaction item is valid only with its own id.
+            keeps_id = not orphaned or item.get("type") == "compaction"
+            output.append(item if keeps_id else without_its_id(item))
         return output
 
 
@@ -187,16 +188,6 @@ def _is_usable(item: Item) -> bool:
     if item.get("type") == "function_call" and whole_arguments(item["arguments"] or "{}") is None:
         return False
     return item.get("status") != "incomplete"
-
-
-def _detached(item: Item) -> Item:
-    """The item without the id by which the service would ask for its reasoning."""
-    if item.get("type") in _ID_OPTIONAL or not item.get("id"):
-        return _without_id(item)
-    if item.get("type") in _ID_MUST_STAY:
-        return item
-    prefix = item["id"].partition("_")[0]
-    return item | {"id": f"{prefix}_{blake2b(item['id'].encode(), digest_size=16).hexdigest()}"}
 
 
 def _without_id(fields: Item) -> Item:
