@@ -192,6 +192,10 @@ def _numbered(verdict: m.Verdict, first: int | None) -> m.Verdict:
 
 def _note_size(state: State, measure: m.Measure, current: bool) -> None:
     size = state.head.size
+    # A turn that overlapped another must not undo what that one learned.
+    lowering, known = measure.lowering, size.lowerings.get(measure.model)
+    if known is not None and (lowering is None or lowering.until < known.until):
+        lowering = known
     correction = size.correction
     if current and measure.correction is not None:
         correction = measure.correction
@@ -205,7 +209,7 @@ def _note_size(state: State, measure: m.Measure, current: bool) -> None:
         largest=max(size.largest, measure.tokens),
         model=measure.model,
         ceilings=_by_model(size.ceilings, measure.model, measure.ceiling),
-        lowerings=_by_model(size.lowerings, measure.model, measure.lowering),
+        lowerings=_by_model(size.lowerings, measure.model, lowering),
         shortened=measure.shortened,
     )
 
