@@ -115,7 +115,8 @@ class Stream:
         try:
             piece = await anext(self._pieces)
         except StopAsyncIteration:
-            await self._store()
+            with anyio.CancelScope(shield=True):
+                await self._store()
             raise
         except Exception:
             if not self._has_given_output:  # a turn that fails before any output leaves no trace

@@ -1,5 +1,6 @@
 """`session.stream` and `turn.stream`, on each API."""
 
+import asyncio
 import json
 
 import anyio
@@ -135,6 +136,38 @@ async def test_cancelling_keeps_the_text_and_closes_the_response(open_host, serv
         assert scope.cancelled_caught and upstream.closed
         assert texts(await session.transcript()) == ["q", "The tide turns"]
         assert stream.response.choices[0].message.content == "The tide turns"
+
+
+async def test_cancelling_at_the_very_end_keeps_the_reply(open_host, service, api):
+    client, options = connect(service, api)
+    service.script([message(ANSWER)], [message(ANSWER)])
+    async with open_host(":memory:") as host:
+        async with host.session("count").stream(client, "q", **options) as stream:
+            left = len([event async for event in stream])
+        with anyio.CancelScope() as scope:
+            async with host.session("s").stream(client, "q", **options) as stream:
+                async for _ in stream:
+                    if not (left := left - 1):
+                        scope.cancel()
+        assert texts(await host.session("s").transcript()) == ["q", ANSWER]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_the_task_keeps_the_text(open_host, service):
+    async def read():
+        async with session.stream(upstream.client(service), "q", model="m", api="chat") as stream:
+            await read_all(stream)
+
+    async def cancel_and_hang():
+        reader.cancel()
+        await anyio.sleep_forever()
+
+    upstream = Upstream(cancel_and_hang)
+    async with open_host(":memory:") as host:
+        session = host.session("s")
+        await asyncio.wait([reader := asyncio.create_task(read())])
+        assert reader.cancelled() and upstream.closed
+        assert texts(await session.transcript()) == ["q", "The tide turns"]
 
 
 async def test_a_consumer_that_goes_away_keeps_only_what_it_was_given(open_host, service):
