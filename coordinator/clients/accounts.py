@@ -25,8 +25,11 @@ def account_of(client: Any, *per_request: Mapping[str, object] | None) -> str | 
         *per_request,
     )
     named = (pair for extra in extras if isinstance(extra, Mapping) for pair in extra.items())
+    # On Anthropic's client, `organization` is a part of the API and not a name.
+    owners = (getattr(client, name, None) for name in ("organization", "project"))
     parts = [
-        *(str(getattr(client, name, None)) for name in ("base_url", "organization", "project")),
+        str(getattr(client, "base_url", None)),
+        *(owner if isinstance(owner, str) else "None" for owner in owners),
         *sorted(f"{name}: {value}" for name, value in named if _CREDENTIAL.search(name)),
     ]
     return hashlib.sha256("\n".join([key, *parts]).encode()).hexdigest()[:32]
