@@ -223,7 +223,7 @@ async def test_moving_to_another_provider_needs_a_rebuild(open_host, client):
     async with open_host() as host:
         await host.session("s").add_items(chat(2))
         await host.session("s").compact()
-    async with open_host(compactor=SummaryCompactor(client, "llama")) as host:
+    async with open_host(compactor=SummaryCompactor(client, "llama"), auto_rebuild=False) as host:
         await host.session("s").add_items(chat(1, 2))
         with pytest.raises(UnreadableSummary, match="rebuild"):
             await host.session("s").compact()

@@ -174,6 +174,7 @@ async def test_a_change_of_account_is_repaired_by_a_rebuild(
                 await session.compact(mode="input")
             assert isinstance(await session.rebuild(), Compacted)
         await session.respond(client, "d", **options)
+        await host.idle()
         assert (await session.status()).checkpoints == 1
         await assert_nothing_lost(session)
 

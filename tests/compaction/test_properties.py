@@ -107,7 +107,13 @@ async def test_every_request_and_window_is_valid(open_host, seed):
         window = await session.get_items()
     assert service.rejections == []
     kept = {text.partition(".")[0] for text in [*texts(window), *folded_texts(window)]}
-    assert {text.partition(".")[0] for text in texts(history)} <= kept
+    # A long system message amid the history may fold, and simulated summaries record none.
+    lasting = [
+        item
+        for item in history
+        if item.get("role") not in ("system", "developer") or len(item.get("content", "")) < 400
+    ]
+    assert {text.partition(".")[0] for text in texts(lasting)} <= kept
 
 
 def without_output_only_fields(items):
