@@ -7,15 +7,20 @@ from collections.abc import Coroutine
 from typing import Any, Protocol
 
 import anyio
+import attrs
 from anyio.abc import TaskGroup
 
 from coordinator.compaction.jobs import Jobs
+from coordinator.compaction.lookups import Lookups
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.compaction.services import Services
+from coordinator.compaction.sharing import SharedContexts
 from coordinator.compaction.tenants import Tenants
 from coordinator.core.context import Context, Due, Effect
+from coordinator.core.records import Head
 from coordinator.errors import WrongLoop
 from coordinator.limits import Limits
+from coordinator.policy import Policy
 from coordinator.requests.known_limits import KnownLimits
 from coordinator.requests.windows import assemble
 from coordinator.runtime.environment import Runtime
@@ -47,6 +52,20 @@ class WatchedCommit(GroupCommit):
         super().write(write, waiter)
 
 
+@attrs.define
+class InformedContext(Context):
+    """A look-up may end after the turn that began it, and should count without another turn."""
+
+    known_limits: KnownLimits = attrs.field(kw_only=True)
+
+    def policy(self, head: Head) -> Policy:
+        policy = super().policy(head)
+        if policy.context_tokens is not None:
+            return policy
+        ceiling = self.known_limits.ceiling(head.size.model, policy, self.now)
+        return policy if ceiling is None else policy.within(ceiling.tokens)
+
+
 class Engine:
     def __init__(
         self,
@@ -66,9 +85,13 @@ class Engine:
         self._graceful = False
         self.started = anyio.Event()
 
-        self.known_limits = KnownLimits()
+        self.known_limits = KnownLimits(limits.relearn_seconds)
+        self.lookups = Lookups(self.known_limits, runtime, self.spawn)
+        self.shared_contexts = SharedContexts()
         self.hooks = Hooks(runtime, limits)
-        context = Context(tenants.default, limits, runtime.draw, assemble)
+        context = InformedContext(
+            tenants.default, limits, runtime.draw, assemble, known_limits=self.known_limits
+        )
         self.store = WatchedCommit(store, runtime, limits.store_seconds, landed)
         self.listener = Listener(on_event, runtime, limits.events)
         self.registry = Registry(
@@ -77,7 +100,15 @@ class Engine:
         self.readers = Readers(self.registry)
         self.scheduler = Scheduler(limits.compactions, tenants.many, runtime.new_reply)
         self.services = services = Services(
-            tenants, limits, self.registry, self.store, self.scheduler, runtime, self.hooks
+            tenants,
+            limits,
+            self.registry,
+            self.store,
+            self.scheduler,
+            runtime,
+            self.hooks,
+            self.lookups,
+            self.shared_contexts,
         )
         self.jobs = Jobs(services, self.listener, lambda run: self._spawn(self._compactions, run))
         self.turns = TurnQueue(runtime.new_reply, limits.wait_seconds)
@@ -91,6 +122,7 @@ class Engine:
         self._spawn(self._tasks, run)
 
     async def idle(self) -> None:
+        await self.lookups.idle()
         await self.registry.flush_all()
         await self.jobs.idle()
         await self.listener.flush()
@@ -104,8 +136,11 @@ class Engine:
         else:
             self.listener.emit(effect)
 
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
     def check_loop(self) -> None:
-        if threading.get_ident() != self._thread or not self.runtime.loop.is_running():
+        if not self.is_own_thread() or not self.runtime.loop.is_running():
             raise WrongLoop(
                 "this host runs on another thread or event loop; for Runner.run_sync and other "
                 "blocking code, use coordinator.blocking.BlockingCoordinator"

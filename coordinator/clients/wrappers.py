@@ -5,7 +5,11 @@ are taken only when every method on the way is known to be that. Tracing can be 
 time, so the question is asked again for each request.
 """
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from inspect import unwrap
 from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
@@ -36,6 +40,25 @@ def is_direct(client: Any, resource: Any) -> bool:
         # The Agents SDK streams through this one, which the resource keeps once it is made.
         and _holds_only_own_methods(vars(resource).get("with_streaming_response"))
     )
+
+
+def is_replaced(method: Any) -> bool:
+    """Whether it is a mock. A tracer's wrapper says that it leads to the client's own method."""
+    inner = None if method is None else unwrap(method)
+    return inner is None or not _is_written_in(inner, ("openai.", "anthropic."))
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """OpenTelemetry's instrumentations would report any request of a client as a model call."""
+    context: Any = sys.modules.get("opentelemetry.context")
+    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", None)
+    token = context.attach(context.set_value(key, True)) if key else None
+    try:
+        yield
+    finally:
+        if token is not None:
+            context.detach(token)
 
 
 def is_unchanged(instance: object, modules: tuple[str, ...]) -> bool:

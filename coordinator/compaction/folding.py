@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -10,12 +11,15 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
+from coordinator.clients.servers import address_of
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.selection import Selection, Selector, live_request, select
 from coordinator.compaction.services import Services
+from coordinator.compaction.sharing import Displaced, Guest
 from coordinator.compaction.tenants import Tenant
 from coordinator.compactors.openai import entry_taker
 from coordinator.compactors.protocol import ResponseCompactor, Summary
+from coordinator.compactors.summary import SummaryCompactor
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import ResponseRef
@@ -33,6 +37,7 @@ from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
 from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.clipping import clamp
+from coordinator.requests.too_large import USUAL_ERROR
 from coordinator.requests.windows import assemble, valid
 from coordinator.runtime.reading import Snapshot, read_rows
 from coordinator.usage import NO_USAGE, Usage
@@ -68,6 +73,8 @@ class Folding:
             forms={},
         )
         self._applied: m.Applied | None = None
+        self._guest: Guest | None = None
+        """If requests to the compactor's server share its context."""
         self.unreported = self.total = NO_USAGE
 
     async def run(self) -> Compacted | Reason | CoordinatorError:
@@ -149,7 +156,7 @@ class Folding:
     async def _fold_input(
         self, base: Sequence[Entry], entries: Sequence[Entry]
     ) -> Compacted | Reason:
-        capacity = getattr(self._compactor, "max_input_tokens", None) or math.inf
+        capacity = await self._capacity()
         pieces = await self._compute(entries, lambda: Pieces(entries, capacity))
         old_cut, paid = self._assignment.head.checkpoints.cut, False
         while True:
@@ -172,6 +179,9 @@ class Folding:
                 except ContextOverflow as error:
                     pieces.refused(size_of(new) // BYTES_PER_TOKEN, may_be_busy(error))
                     continue
+                except Displaced:
+                    pieces.displaced()
+                    continue
             if pieces.is_last and not paid:
                 return Reason.NOTHING_TO_FOLD
             following = self._assignment.following if pieces.is_last else entries[pieces.stop]
@@ -186,6 +196,19 @@ class Folding:
                 base = applied.base
             pieces.advance()
 
+    async def _capacity(self) -> float:
+        """The most to send at once. A `SummaryCompactor`'s server may say that it takes less."""
+        compactor = self._compactor
+        declared = getattr(compactor, "max_input_tokens", None) or math.inf
+        if not isinstance(compactor, SummaryCompactor) or compactor._server is None:
+            return declared
+        client, model = compactor._server
+        if (context := await self._services.lookups.context_of(client, model)) is None:
+            return declared
+        if context.shared and (address := address_of(client)):
+            self._guest = Guest(address, context.tokens)
+        return min(declared, compactor._capacity_in(context.tokens))
+
     async def _select(self, prefix: Sequence[Entry]) -> Selection:
         input_filter = self._tenant.setup.policy.input_filter
         return await select(self._selector, prefix, input_filter, self._services)
@@ -198,13 +221,25 @@ class Folding:
             items = await self._compute(sent, partial(items_of, sent))
             call = partial(self._compactor.compact, items)
         try:
-            return await self._pay(call)
+            async with await self._room_for(sent):
+                return await self._pay(call)
         except UnreadableSummary:
             # The originals' reasoning was encrypted for the old account too.
             reasoning = {index for index, entry in enumerate(sent) if entry.kind is Kind.REASONING}
             if not (self._order.rebuild and reasoning):
                 raise
         return await self._send(valid(sent, Conditions(self._apis), reasoning))
+
+    async def _room_for(self, sent: list[Entry]) -> AbstractAsyncContextManager[None]:
+        compactor, services, assignment = self._compactor, self._services, self._assignment
+        if self._guest is None or not isinstance(compactor, SummaryCompactor):
+            return nullcontext()
+        # The session's usage shows whether its text is denser than we estimate.
+        size, estimate = assignment.head.size, tokens_of([*assignment.base, *assignment.entries])
+        density = min(1 + max(size.correction - size.fixed, 0) / max(estimate, 1), USUAL_ERROR)
+        tokens = await self._compute(sent, lambda: compactor._tokens_for(items_of(sent), density))
+        seconds = services.limits.compaction_seconds
+        return services.shared_contexts.room_for(self._guest, tokens, seconds)
 
     async def _pay(self, call: Callable[[], Awaitable[Summary]]) -> list[Entry]:
         """Make one paid call, unless the attempt is void."""

@@ -61,6 +61,10 @@ class Pieces:
             if self.clamp < max(self._retained * LEAST_ROOM, LEAST_CLAMP_TOKENS):
                 raise self._no_room()
 
+    def displaced(self) -> None:
+        """A smaller piece leaves turns more room, and is done sooner."""
+        self._halve()
+
     def advance(self) -> None:
         self.start, self.clamp = self.stop, math.inf
 

@@ -2,7 +2,9 @@
 
 import attrs
 
+from coordinator.compaction.lookups import Lookups
 from coordinator.compaction.scheduler import Scheduler
+from coordinator.compaction.sharing import SharedContexts
 from coordinator.compaction.tenants import Tenants
 from coordinator.limits import Limits
 from coordinator.runtime.environment import Runtime
@@ -20,3 +22,5 @@ class Services:
     scheduler: Scheduler
     runtime: Runtime
     hooks: Hooks
+    lookups: Lookups
+    shared_contexts: SharedContexts

@@ -1,12 +1,14 @@
-"""One question to a chat model, through an OpenAI or an Anthropic client."""
+"""One question to a chat model, through an OpenAI or an Anthropic client or a function."""
 
 import re
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable
+from typing import Any, Literal, Protocol
 
 import attrs
 
 from coordinator.clients.overflow import overflow_of
-from coordinator.compactors.api import DEFAULT_PAUSE, usage_of
+from coordinator.compactors.api import DEFAULT_PAUSE, as_compaction_errors, usage_of
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.dialects import anthropic, chat
 from coordinator.dialects.parts import Binding, Text, bound
@@ -39,6 +41,32 @@ class Completion:
     thought: bool
     """Whether the server says that part of the reply's tokens went on thinking."""
     usage: Usage
+
+
+class Chat(Protocol):
+    async def ask(self, system: str, text: str, max_tokens: int) -> Completion: ...
+
+
+@attrs.frozen
+class FunctionChat:
+    _function: Callable[[str], Awaitable[str | None]]
+
+    async def ask(self, system: str, text: str, max_tokens: int) -> Completion:
+        try:
+            with as_compaction_errors():
+                if not isawaitable(asked := self._function(f"{system}\n\n{text}")):
+                    raise CompactionError("the summary function must be async", permanent=True)
+                reply = await asked
+        except CompactionError:
+            raise
+        except Exception as error:
+            if overflow_of(error):
+                raise ContextOverflow("the model refused the prompt as too long") from error
+            raise
+        if not isinstance(reply, str | None):
+            said = f"the summary function returned {type(reply).__name__}, not text"
+            raise CompactionError(said, usage=Usage())
+        return Completion(reply or "", "unstated", False, Usage())
 
 
 class OpenAIChat:

@@ -7,7 +7,7 @@ import attrs
 from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.compactors import truncation
 from coordinator.compactors.budget import LEAST_TOKENS, Budget, budget_for
-from coordinator.compactors.chat import AnthropicChat, Completion, Ending, OpenAIChat
+from coordinator.compactors.chat import Chat, Completion, Ending
 from coordinator.compactors.excerpt import Excerpt, excerpt_of
 from coordinator.compactors.form import FoundSummary, form_for
 from coordinator.compactors.judging import LONG_REPLY_BYTES, TINY_BYTES, fault_of
@@ -43,9 +43,7 @@ class _Outcome:
 
 
 class Summarising:
-    def __init__(
-        self, chat: OpenAIChat | AnthropicChat, settings: Settings, memory: Memory, excerpt: Excerpt
-    ) -> None:
+    def __init__(self, chat: Chat, settings: Settings, memory: Memory, excerpt: Excerpt) -> None:
         self._chat, self._settings, self._memory, self._excerpt = chat, settings, memory, excerpt
         self._form = form_for(excerpt)
         lessons = memory.take(excerpt)

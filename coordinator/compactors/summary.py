@@ -1,18 +1,20 @@
 """Compaction by asking any chat model for a summary: vLLM, Ollama, llama.cpp, Claude and others."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Hashable
+from typing import TYPE_CHECKING, Any, Self
 
 from coordinator.clients.errors import check_client
 from coordinator.compactors.api import account_of
-from coordinator.compactors.chat import AnthropicChat, OpenAIChat
+from coordinator.compactors.budget import budget_for
+from coordinator.compactors.chat import AnthropicChat, Chat, FunctionChat, OpenAIChat
 from coordinator.compactors.excerpt import excerpt_of
-from coordinator.compactors.lessons import Memory
+from coordinator.compactors.lessons import KnownContext, Memory
 from coordinator.compactors.protocol import Summary
 from coordinator.compactors.summarising import Settings, Summarising
 from coordinator.dialects import anthropic
 from coordinator.dialects.responses.trimming import is_compaction
 from coordinator.errors import InvalidInput, UnreadableSummary
-from coordinator.items.bodies import Item
+from coordinator.items.bodies import BYTES_PER_TOKEN, Item
 from coordinator.policy import Mode, check_mode
 
 if TYPE_CHECKING:
@@ -27,11 +29,20 @@ DEFAULT_PROMPT = (
     "and what is still to do. Write in the language that the user writes in. Reply with the "
     "summary alone."
 )
+_FUNCTION_PROMPT = DEFAULT_PROMPT.replace("The next message is", "What follows is")
+_FRAME_TOKENS = 80
+"""For the closing instruction and the server's template."""
 
 
 class SummaryCompactor:
-    """`options` go into every request. Set `max_input_tokens` to about three quarters of the
-    context that the server really runs the model with; otherwise refusals teach it."""
+    """`options` go into every request. If the server does not report the context that it runs the
+    model with, set `max_input_tokens` to about three quarters of that; otherwise refusals teach it.
+    """
+
+    account: Hashable = None
+    mode: Mode = "auto"
+    _server: tuple[object, str] | None = None
+    """The client and the model's name, by which the host looks up its context."""
 
     def __init__(
         self,
@@ -47,16 +58,40 @@ class SummaryCompactor:
         if check_mode(mode) == "previous_response_id":
             raise InvalidInput("a chat endpoint cannot compact by previous_response_id")
         field = "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
-        self._chosen_limit: int | None = options.pop(field, None)
+        chosen_limit = options.pop(field, None)
         options["model"] = model
-        self._chat = (
+        chat: Chat = (
             AnthropicChat(client, options)
             if anthropic.DIALECT.serves(client)
             else OpenAIChat(client, options, field)
         )
-        self._prompt = prompt
+        self._set_up(chat, prompt, max_input_tokens, chosen_limit)
+        self._server = (client, model)
         self.account = account_of(client)
         self.mode = mode
+
+    @classmethod
+    def from_function(
+        cls,
+        ask: Callable[[str], Awaitable[str | None]],
+        *,
+        prompt: str = _FUNCTION_PROMPT,
+        max_input_tokens: int | None = 24_000,
+    ) -> Self:
+        """Summarise with any async function from a prompt to the model's text.
+
+        It should let its client's errors through, so that one for length brings a smaller piece.
+        """
+        if not callable(ask):
+            raise InvalidInput(f"expected an async function, not {type(ask).__name__}")
+        compactor = cls.__new__(cls)
+        compactor._set_up(FunctionChat(ask), prompt, max_input_tokens, None)
+        return compactor
+
+    def _set_up(
+        self, chat: Chat, prompt: str, max_input_tokens: int | None, chosen_limit: int | None
+    ) -> None:
+        self._chat, self._prompt, self._chosen_limit = chat, prompt, chosen_limit
         self.max_input_tokens = max_input_tokens
         self._memory = Memory()
 
@@ -65,3 +100,23 @@ class SummaryCompactor:
             raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
         settings = Settings(self._prompt, self.max_input_tokens, self._chosen_limit)
         return await Summarising(self._chat, settings, self._memory, excerpt_of(items)).run()
+
+    def _capacity_in(self, context_tokens: int) -> int:
+        """Take note of the context that the server reports, unless a refusal has stated one."""
+        memory = self._memory
+        memory.context = memory.context or KnownContext(context_tokens, stated=True)
+        return context_tokens * 3 // 4
+
+    def _tokens_for(self, items: list[Item], density: float) -> int:
+        """What a request for their summary may come to hold, with its reply."""
+        excerpt, memory = excerpt_of(items), self._memory
+        budget = budget_for(
+            excerpt,
+            context=memory.context.tokens if memory.context else None,
+            longest=None,
+            thinks=memory.thinks,
+            chosen=self._chosen_limit,
+            setbacks=0,
+        )
+        size = len(self._prompt.encode()) + len(excerpt.text.encode()) * density
+        return int(size / BYTES_PER_TOKEN) + _FRAME_TOKENS + budget.max_tokens

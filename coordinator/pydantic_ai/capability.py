@@ -20,14 +20,18 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import (
     AbstractCapability,
     CapabilityOrdering,
+    WrapModelRequestHandler,
     WrapOutputProcessHandler,
     WrapToolExecuteHandler,
 )
 from pydantic_ai.durable_exec import conversation_id_from_run_id
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
 
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.clients.accounts import model_key
+from coordinator.clients.servers import tables_apply_to
 from coordinator.errors import InvalidInput
 from coordinator.frameworks import nesting
 from coordinator.frameworks.history import STAMP, FrameworkHistory, check_host
@@ -38,6 +42,7 @@ from coordinator.pydantic_ai.messages import Piece, PydanticAI, messages_of, pie
 from coordinator.recall.tools import TOOLS
 from coordinator.requests.request import Target
 from coordinator.requests.sizing import reply_limit
+from coordinator.sending.flight import Flight
 
 _CONVERTER = PydanticAI()
 
@@ -59,6 +64,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
     _nested: nesting.NestedRun | None = field(default=None, init=False, repr=False)
     _step: str = field(default="", init=False, repr=False)
     _history: FrameworkHistory[Piece] | None = field(default=None, init=False, repr=False)
+    _flight: Flight | None = field(default=None, init=False, repr=False)
     _retrying: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -106,9 +112,26 @@ class BackgroundCompaction(AbstractCapability[Any]):
         own._step = _now()
         return own
 
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        try:
+            return await handler(request_context)
+        finally:
+            self._end_flight()  # a request that is cancelled reaches no other hook
+
+    def _end_flight(self) -> None:
+        if self._flight is not None:
+            self._flight.end()
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        self._end_flight()
         client = getattr(request_context.model, "client", None)
         settings = request_context.model_settings or {}
         history, model = (
@@ -119,10 +142,18 @@ class BackgroundCompaction(AbstractCapability[Any]):
         retrying, self._retrying = self._retrying, False
         if history is None or not retrying or history.model != model:
             pieces, fixed = pieces_of(request_context.messages), _fixed(request_context)
-            target = Target(model, fixed=fixed, reply_tokens=reply_limit(settings))
+            target = Target(
+                model,
+                fixed=fixed,
+                reply_tokens=reply_limit(settings),
+                client=client,
+                context_tokens=_context_tokens(request_context.model),
+            )
             history = FrameworkHistory(_CONVERTER, self._session_id(ctx), pieces, target)
             await on_host(self.host, history.open)
             self._history = history
+        flight = self._flight = Flight(history.call)
+        await on_host(self.host, lambda _: flight.begin())
         return replace(request_context, messages=messages_of(history.window()))
 
     # pydantic-ai has its own loop of tries, so these two hooks take the place of `adapters.send`.
@@ -130,6 +161,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
+        self._end_flight()
         history = self._history
         if history is not None and await on_host(self.host, lambda _: history.call.refused(error)):
             self._retrying = True
@@ -142,6 +174,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        self._end_flight()
         history, piece = self._history, (response, None)
         if history is None:
             return response
@@ -201,6 +234,18 @@ def _is_anonymous(ctx: RunContext[Any]) -> bool:
         return False
     earlier = [m for m in ctx.messages if m.kind == "response" and m.run_id != ctx.run_id]
     return bool(earlier) and not any(message.conversation_id for message in earlier)
+
+
+def _context_tokens(model: Model) -> int | None:
+    """Its figure is the user's own, or else that of a table, for the model's name."""
+    if isinstance(model, WrapperModel):
+        return _context_tokens(model.wrapped)
+    if isinstance(model, FallbackModel):
+        return min(filter(None, map(_context_tokens, model.models)), default=None)
+    given = getattr(model, "_profile", None)
+    is_own = isinstance(given, Mapping) and given.get("context_window")
+    is_trusted = is_own or tables_apply_to(getattr(model, "client", None))
+    return model.context_window if is_trusted else None
 
 
 def _fixed(request: ModelRequestContext) -> int:

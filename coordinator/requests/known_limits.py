@@ -4,7 +4,9 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from coordinator.clients.accounts import names_an_account
+from coordinator.clients.servers import ModelContext
 from coordinator.core.records import Ceiling
+from coordinator.policy import Policy
 from coordinator.requests.sizing import Trial
 
 T = TypeVar("T")
@@ -15,12 +17,35 @@ _ANY_INPUT = object()
 
 
 class KnownLimits:
-    def __init__(self) -> None:
+    def __init__(self, relearn_seconds: float) -> None:
+        self._relearn_seconds = relearn_seconds
         self._stated: dict[str, Ceiling] = {}
+        self._lookups: dict[str, tuple[ModelContext | None, float]] = {}
+        """What each found, and when."""
         self._waiting: dict[str, tuple[Hashable, Trial]] = {}
 
-    def stated_by(self, model: str) -> Ceiling | None:
-        return self._stated.get(model)
+    def ceiling(
+        self, model: str, policy: Policy, now: float, profile_tokens: int | None = None
+    ) -> Ceiling | None:
+        """For a session that has none of its own. What a refusal stated comes first, and then the
+        user's word, a framework's profile of the model, and a look-up."""
+        if (stated := self._stated.get(model)) and stated.until > now:
+            return stated
+        found = self.looked_up(model)
+        tokens = profile_tokens or (found and found.tokens)
+        if policy.context_tokens or not tokens:
+            return None
+        return Ceiling(tokens, now + self._relearn_seconds)
+
+    def looked_up(self, model: str) -> ModelContext | None:
+        """An old answer serves until the next has come."""
+        return self._lookups.get(model, (None, 0))[0]
+
+    def needs_lookup(self, model: str, now: float) -> bool:
+        return model not in self._lookups or self._lookups[model][1] + self._relearn_seconds <= now
+
+    def note_lookup(self, model: str, found: ModelContext | None, now: float) -> None:
+        _put(self._lookups, model, (found, now), MOST_MODELS)
 
     def share(self, model: str, ceiling: Ceiling) -> None:
         """For the sessions that have yet to meet it, if we know whose model it is."""

@@ -12,6 +12,7 @@ from typing import Any
 from coordinator.dialects.protocol import ModelReply
 from coordinator.requests.request import Request
 from coordinator.sending.call import ModelCall
+from coordinator.sending.flight import Flight
 
 OnHost = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """Runs a coroutine function on the host's loop."""
@@ -54,7 +55,9 @@ class StreamAdapter(ABC):
 async def send(call: ModelCall, adapter: Adapter, on_host: OnHost = here) -> Any:
     while True:
         try:
-            response = await adapter.send(call.request)
+            with Flight(call) as flight:
+                await on_host(flight.begin)
+                response = await adapter.send(call.request)
             reply = adapter.read(response)
         except Exception as error:
             if adapter.may_have_acted(error) or not await on_host(partial(call.refused, error)):
@@ -71,16 +74,19 @@ async def stream(
     while True:
         waiting: list[Any] | None = []
         try:
-            async with aclosing(adapter.events(call.request)) as events:
-                async for event in events:
-                    if waiting is not None and not adapter.shows_output(event):
-                        waiting.append(event)
-                        continue
-                    if (reply := adapter.reply_in(event)) is not None:
-                        await on_host(partial(call.keep, reply))
-                    ready, waiting = [*(waiting or ()), event], None
-                    for each in ready:
-                        yield each
+            with Flight(call) as flight:
+                await on_host(flight.begin)
+                async with aclosing(adapter.events(call.request)) as events:
+                    async for event in events:
+                        if waiting is not None and not adapter.shows_output(event):
+                            waiting.append(event)
+                            continue
+                        if (reply := adapter.reply_in(event)) is not None:
+                            flight.end()
+                            await on_host(partial(call.keep, reply))
+                        ready, waiting = [*(waiting or ()), event], None
+                        for each in ready:
+                            yield each
         except Exception as error:
             may_repeat = waiting is not None and not adapter.failed_with_output()
             if may_repeat and await on_host(partial(call.refused, error)):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compaction.unfolding import originals_behind
 from coordinator.core import messages as m
+from coordinator.core.records import Ceiling
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError
@@ -38,6 +39,8 @@ class ActiveRun:
     _is_first_request: bool = True
     _gave_up_at: int | None = None
     """The revision at which a wait timed out. The run does not wait for that window again."""
+    _waits_until: float | None = None
+    """For the request in hand, once it has begun to wait."""
     _outdated: bool = False
     """Its own server-side compaction has replaced its window."""
     _originals: tuple[int, Sequence[Entry]] | None = None
@@ -59,7 +62,7 @@ class ActiveRun:
     def aim(self, target: Target) -> None:
         """Say what the next request is for."""
         cursor, model, now = self._cursor, target.model, self.engine.runtime.now()
-        known = [cursor.head.size.ceilings.get(model), self.engine.known_limits.stated_by(model)]
+        known = [cursor.head.size.ceilings.get(model), self._hosts_ceiling(target)]
         if model == cursor.target.model:
             known.insert(0, cursor.ceiling)
         ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
@@ -69,6 +72,10 @@ class ActiveRun:
             lowering = cursor.lowering or lowering
         lowering = lowering if lowering and lowering.until > now else None
         self._cursor = replace(cursor, target=target, ceiling=ceiling, lowering=lowering)
+
+    def _hosts_ceiling(self, target: Target) -> Ceiling | None:
+        policy, now = self._cursor.reading.policy, self.engine.runtime.now()
+        return self.engine.known_limits.ceiling(target.model, policy, now, target.context_tokens)
 
     def hand_out(self, entries: list[Entry], request: Request | None = None) -> None:
         """A framework keeps its own copy of the history, and this is what it was given.
@@ -92,6 +99,7 @@ class ActiveRun:
     async def prepare(self, draft: Draft) -> Request:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
         first, self._is_first_request = self._is_first_request, False
+        self._waits_until = None
         request = await self.catch_up(draft) or await self.compile(draft)
         if self._needs_room(request, first):
             request = await self._make_room(draft, request, first)
@@ -162,7 +170,7 @@ class ActiveRun:
                 else:
                     if began is None:
                         began = anyio.current_time()
-                        patience.deadline = began + engine.limits.wait_seconds
+                        patience.deadline = self.waits_until()
                     if not await engine.jobs.hurry(self.session_id):
                         await anyio.sleep(next(polls))  # another worker has it
                 await self.read_again()
@@ -176,6 +184,14 @@ class ActiveRun:
             self._gave_up_at = self._cursor.revision
             return await self.compile(draft)
         return request
+
+    def waits_until(self) -> float:
+        """A request has one allowance for all its waits, and a run one for each window."""
+        if self._waits_until is None:
+            has_given_up = self._gave_up_at == self._cursor.revision
+            seconds = 0 if has_given_up else self.engine.limits.wait_seconds
+            self._waits_until = anyio.current_time() + seconds
+        return self._waits_until
 
     def _is_compacting(self) -> bool:
         lease = self._cursor.head.compaction.lease_left(self.engine.runtime.now())
@@ -194,7 +210,11 @@ class ActiveRun:
         """The model took the request, so whatever was guessed for it is now known."""
         engine, trial = self.engine, request.guess.trial
         until = engine.runtime.now() + engine.limits.relearn_seconds
-        self._cursor = cursor = self._cursor.learning(request, reply, until)
+        cursor = self._cursor
+        # A look-up may have ended while the request was in flight.
+        if cursor.ceiling is None and (found := self._hosts_ceiling(cursor.target)):
+            cursor = replace(cursor, ceiling=found)
+        self._cursor = cursor = cursor.learning(request, reply, until)
         engine.known_limits.forget_postponed(self.session_id)
         # A guess may be due to what one session holds, so only a stated limit serves others.
         if trial and trial.stated and cursor.ceiling:

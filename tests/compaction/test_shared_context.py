@@ -1,9 +1,12 @@
 """Where requests share one context, as on llama.cpp, our summary never costs a turn its place."""
 
+import asyncio
+
 import anyio
 import pytest
 
 from coordinator import Limits
+from coordinator.events import TurnWaited
 from coordinator.testing import SimulatedService
 from tests.support import chat, gather
 from tests.support.virtual import Inline, on_virtual_time
@@ -31,8 +34,8 @@ async def test_nine_turns_on_a_small_server_all_succeed_and_a_summary_lands(
             started = anyio.current_time()
             await talk.say(f"Note {n}: " + "word " * 560)
             assert anyio.current_time() - started <= 14 + Limits().wait_seconds + 1
+        assert (await talk.session.status()).checkpoints  # though the turns left it no pause
         await talk.host.idle()
-        assert (await talk.session.status()).checkpoints
     assert service.rejections == []
 
 
@@ -77,3 +80,33 @@ async def test_a_summary_does_not_end_a_stream_that_is_under_way(route, service)
         assert service.rejections == [] and answer.startswith("Reply")
         await talk.host.idle()
         assert (await talk.session.status()).checkpoints
+
+
+@on_virtual_time
+async def test_one_summary_is_waited_for_once_and_lands_after_it_was_displaced(service):
+    async with talking("respond/chat", service, summarises=True, runtime=Inline) as talk:
+        await nearly_due(talk)
+        service.latency, service.compact_latency = 1, 100
+        await talk.session.compact(wait=False)
+        for name in "ab":
+            await anyio.sleep(1)
+            async with talk.host.session(name).turn("word " * 2_600) as turn:
+                await turn.respond(talk.client, model="m", api="chat")
+        await talk.host.idle()
+        assert (await talk.session.status()).checkpoints
+    assert [event.timed_out for event in talk.events if isinstance(event, TurnWaited)] == [True]
+    assert service.rejections == []
+
+
+@pytest.mark.anyio
+@through(*STREAMED[1:], "respond/chat")
+async def test_a_cancelled_turn_gives_its_room_back(route, service):
+    async with talking(route, service, summarises=True) as talk:
+        await nearly_due(talk)
+        request = service.hold("create")
+        turn = asyncio.create_task(talk.say("word " * 800))
+        await request.arrived()
+        turn.cancel()
+        await asyncio.wait([turn])
+        with anyio.fail_after(5):
+            assert (await talk.session.compact()).covers

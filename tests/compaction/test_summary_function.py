@@ -4,7 +4,7 @@ import pytest
 
 from coordinator import CompactionError, InvalidInput, SummaryCompactor
 from coordinator.testing import texts
-from tests.support import assistant
+from tests.support import assistant, chat
 from tests.support.canned import GOOD, TRIP
 from tests.support.frameworks import sent
 
@@ -48,3 +48,18 @@ async def test_a_function_that_gives_no_summary_changes_nothing(open_host, reply
 def test_what_cannot_be_called_is_refused_at_once():
     with pytest.raises(InvalidInput):
         SummaryCompactor.from_function("gpt-5.4-mini")
+
+
+async def test_an_error_for_length_brings_smaller_pieces(open_host):
+    class ContextWindowExceededError(Exception):
+        pass
+
+    async def ask(prompt):
+        if len(prompt) > 8_000:
+            raise ContextWindowExceededError
+        return GOOD
+
+    history = chat(12, padding=1_000)
+    async with open_host(":memory:", compactor=SummaryCompactor.from_function(ask)) as host:
+        await host.session("s").add_items(history)
+        assert (await host.session("s").compact()).covers == len(history)

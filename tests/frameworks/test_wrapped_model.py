@@ -2,17 +2,19 @@
 
 import anyio
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk, SystemMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langsmith import tracing_context
+from pydantic import BaseModel
 
 from coordinator import InvalidInput
 from coordinator.blocking import BlockingCoordinator
 from coordinator.langchain import CompactionMiddleware
-from coordinator.testing import Rejection, texts
+from coordinator.testing import Rejection, function_call, texts
 from tests.support import chat
 from tests.support.frameworks import sent
 from tests.support.ways import history_of, parts, reads, talking, through
@@ -120,3 +122,68 @@ async def test_invoke_works_with_a_blocking_host(service):
         state = await anyio.to_thread.run_sync(converse, url)
     assert len(state["messages"]) == 26 and "Go on." in texts(sent(service))
     assert len(service.rejections) == 1
+
+
+class Page(BaseModel):
+    page: int
+
+
+class Runs(BaseCallbackHandler):
+    def __init__(self):
+        self.started = []
+
+    def on_chat_model_start(self, serialized, messages, *, tags, **_):
+        self.started.append(tags)
+
+
+@through("langchain/chat")
+@pytest.mark.parametrize("include_raw", [False, True])
+async def test_structured_output_is_fitted_too(route, service, include_raw):
+    service.context_tokens = 4_000
+    service.script([function_call("Page", {"page": 7})])
+    async with talking(route, service) as talk:
+        model = wrapped(talk).with_structured_output(
+            Page, method="function_calling", include_raw=include_raw
+        )
+        output = await model.ainvoke([*chat(12, padding=2_000), "Which page?"], THREAD)
+    assert (output["parsed"] if include_raw else output) == Page(page=7)
+    assert len(service.rejections) == 1
+
+
+@through("langchain/chat")
+async def test_callbacks_see_each_request_once(route, service):
+    runs = Runs()
+    config = {**THREAD, "callbacks": [runs], "tags": ["mine"]}
+    async with talking(route, service) as talk:
+        await graph_of(wrapped(talk)).ainvoke({"messages": ["Hello."]}, config)
+        assert [chunk async for chunk in wrapped(talk).astream("Hello.", config)]
+    assert ["mine" in tags for tags in runs.started] == [True, True]
+
+
+@through("langchain/anthropic")
+async def test_streamed_thinking_stays_valid_in_a_shortened_window(route, service):
+    service.script(*reads(1))
+    messages = [*chat(12, padding=2_000), "Read."]
+    async with talking(route, service, context_tokens=4_000) as talk:
+        model = wrapped(talk).bind_tools([read])
+        for _ in range(2):
+            first, *rest = [chunk async for chunk in model.astream(messages, THREAD)]
+            reply = first + rest
+            messages += [reply, *[await read.ainvoke(call) for call in reply.tool_calls]]
+    assert reply.text == "Done." and service.rejections == []
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_stream_works_with_a_blocking_host(service):
+    def converse(url):
+        model = ChatOpenAI(model="m", base_url=url, api_key="simulated", max_retries=0)
+        with BlockingCoordinator(":memory:") as host, tracing_context(enabled=False):
+            model = CompactionMiddleware(host).wrap(model)
+            next(model.stream("Hello.", THREAD))
+            return [c.text for c in model.stream([*chat(12, padding=2_000), "Go on."], THREAD)]
+
+    service.context_tokens = 4_000
+    async with service.serve() as url:
+        pieces = await anyio.to_thread.run_sync(converse, url)
+    assert "".join(pieces).startswith("Reply") and len(service.rejections) == 1
+    assert service.requests("models") == []  # the async client is not the host's to use

@@ -1,6 +1,9 @@
 """A model's limit is known before any refusal, where its server, framework or a package has it."""
 
+from unittest.mock import AsyncMock
+
 import anyio
+import httpx2
 import pytest
 
 from coordinator.testing import Fault, SimulatedService
@@ -124,3 +127,69 @@ async def test_a_frameworks_own_figure_serves_from_the_first_request(route, serv
         await talk.seed(LONG)
         assert await limit_after_a_turn(talk) == 4_000
     assert service.rejections == []
+
+
+@through("langchain/chat", "pydantic_ai/chat")
+@pytest.mark.parametrize(
+    ("address", "given"),
+    [("http://service.invalid/v1", None), ("https://api.openai.com/v1", 64_000)],
+)
+async def test_a_tables_figure_yields_to_another_server_and_to_the_user(
+    route, service, address, given
+):
+    history = chat(30, padding=2_000)
+    async with talking(route, service, context_tokens=given) as talk:
+        talk.model, talk.client = "gpt-4", service.client(base_url=address)
+        await talk.seed(history)
+        assert [await limit_after_a_turn(talk) for _ in range(2)] == [given, given]
+    assert len(sent(service)) > len(history)
+
+
+@through("respond/chat")
+async def test_a_larger_request_that_is_answered_corrects_it(route, service):
+    service.context_tokens, service.reports_limit = 4_000, "vllm"
+    async with talking(route, service) as talk:
+        assert await limit_after_a_turn(talk) == 4_000
+        service.context_tokens = None
+        await talk.say("word " * 8_000)
+        assert (await talk.session.status()).context_tokens > 8_000
+
+
+@through("respond/chat")
+async def test_nothing_is_asked_if_the_limit_is_given_or_the_client_is_mocked(route, service):
+    async with talking(route, service, context_tokens=4_000) as talk:
+        await limit_after_a_turn(talk)
+    async with talking(route, service) as talk:
+        completions = talk.client.chat.completions
+        reply = await completions.create(model="m", messages=chat(1)[:1])
+        completions.create = AsyncMock(return_value=reply)
+        await limit_after_a_turn(talk)
+    assert service.requests("models") == []
+
+
+@through("respond/chat")
+async def test_a_look_up_follows_no_redirect(route, service):
+    def answer(request):
+        hosts.append(request.url.host)
+        if request.method == "GET":
+            return httpx2.Response(307, headers={"location": "http://other.invalid/v1/models"})
+        return httpx2.Response(200, json=reply.to_dict())
+
+    hosts, reply = (
+        [],
+        await service.client().chat.completions.create(model="m", messages=chat(1)[:1]),
+    )
+    http = httpx2.AsyncClient(transport=httpx2.MockTransport(answer), follow_redirects=True)
+    async with talking(route, service) as talk:
+        talk.client = service.client(http_client=http)
+        assert await limit_after_a_turn(talk) is None
+    assert hosts == ["service.invalid"] * 2
+
+
+@through("respond/chat")
+async def test_a_summary_compactor_knows_its_own_servers_limit(route, service):
+    service.compact_context_tokens, service.reports_limit = 4_000, "vllm"
+    async with talking(route, service, summarises=True) as talk:
+        await talk.seed(LONG)
+        assert (await talk.session.compact()).covers == len(LONG)
+    assert service.calls["chat"] > 1 and service.rejections == []
