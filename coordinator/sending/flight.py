@@ -81,6 +81,8 @@ class Flight:
             await run.refresh()  # an item may have been deleted meanwhile
             call.request = await run.catch_up(call.draft) or await run.compile(call.draft)
             refuse_deleted(run.cursor, call.draft)
+            if patience.cancelled_caught:
+                run.stop_waiting()
         if self._address is None:  # the caller, on another thread, was cancelled
             return
         shared.enter(address, self, self._demand(call.request))

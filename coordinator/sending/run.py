@@ -181,7 +181,7 @@ class ActiveRun:
             engine.listener.emit(TurnWaited(self.session_id, waited, patience.cancelled_caught))
         if patience.cancelled_caught:
             await self.read_again()
-            self._gave_up_at = self._cursor.revision
+            self.stop_waiting()
             return await self.compile(draft)
         return request
 
@@ -192,6 +192,10 @@ class ActiveRun:
             seconds = 0 if has_given_up else self.engine.limits.wait_seconds
             self._waits_until = anyio.current_time() + seconds
         return self._waits_until
+
+    def stop_waiting(self) -> None:
+        """A wait has timed out, so the run waits no more until there is a newer window."""
+        self._gave_up_at = self._cursor.revision
 
     def _is_compacting(self) -> bool:
         lease = self._cursor.head.compaction.lease_left(self.engine.runtime.now())

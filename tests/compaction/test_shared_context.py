@@ -10,7 +10,7 @@ from coordinator.events import TurnWaited
 from coordinator.testing import SimulatedService
 from tests.support import chat, gather
 from tests.support.virtual import Inline, on_virtual_time
-from tests.support.ways import on, talking, through
+from tests.support.ways import on, reads, talking, through
 
 STREAMED = on("chat", ("run_streamed", "langchain_streamed", "pydantic_ai_streamed"))
 IMPATIENT = Limits(wait_seconds=0.05)
@@ -110,3 +110,17 @@ async def test_a_cancelled_turn_gives_its_room_back(route, service):
         await asyncio.wait([turn])
         with anyio.fail_after(5):
             assert (await talk.session.compact()).covers
+
+
+@on_virtual_time
+async def test_a_tool_loop_waits_once_for_a_slow_summary(service):
+    service.latency, service.compact_latency = 1, 500
+    async with talking("turn/chat", service, summarises=True, runtime=Inline) as talk:
+        talk.page = lambda number: "word " * 560
+        await nearly_due(talk)
+        await talk.session.compact(wait=False)
+        await anyio.sleep(1)
+        service.script(*reads(*range(5)))
+        assert await talk.say("Read on.") == "Done."
+    assert [event.timed_out for event in talk.events if isinstance(event, TurnWaited)] == [True]
+    assert service.rejections == []
