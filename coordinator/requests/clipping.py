@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from msgspec.structs import replace
+
 from coordinator.dialects.envelopes import changed
 from coordinator.dialects.parts import (
     Binary,
@@ -17,6 +19,7 @@ from coordinator.dialects.parts import (
     Text,
     ToolCall,
     every,
+    words_of,
 )
 from coordinator.dialects.protocol import dialect_for
 from coordinator.dialects.reading import content_of, read
@@ -32,36 +35,36 @@ _SHORTEST_LIST = 8
 
 def fair_share(sizes: Sequence[int], room: int) -> int:
     """The size to cut the largest down to, so that all of them fit in `room`."""
-    share = room
     for smaller, size in enumerate(sorted(sizes)):
-        share = room // (len(sizes) - smaller)
-        if size > share:
-            break
+        if size > (share := room // (len(sizes) - smaller)):
+            return share
         room -= size
-    return share
+    return max(sizes, default=0)
 
 
 def clamp(entries: Sequence[Entry], tokens: int) -> list[Entry]:
     """For a compactor: cut the largest entries down, so that all come to about `tokens`."""
-    share = fair_share([len(entry.body) for entry in entries], tokens * BYTES_PER_TOKEN)
+    share = fair_share(list(map(_size, entries)), tokens * BYTES_PER_TOKEN)
     # The service retains user messages, so a large one would take room from every later piece.
     return [
         clip(entry, share // 4 if entry.kind is Kind.USER else share, "too large to compact")
-        if len(entry.body) > share
+        if _size(entry) > share
         else entry
         for entry in entries
     ]
 
 
-def preview(entry: Entry, tokens: int) -> Entry:
-    """For a model. The entry itself if that is no larger."""
-    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN)
-    return shorter if shorter.tokens < entry.tokens else entry
+def _size(entry: Entry) -> int:
+    """In bytes of ordinary text. Digits take more tokens than their bytes suggest."""
+    return max(len(entry.body), (entry.tokens - 1) * BYTES_PER_TOKEN)
 
 
-def squeezed(entry: Entry, tokens: int) -> Entry:
-    """The same, for when there may be no room even to say what is missing."""
-    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN, shortest=0)
+def preview(entry: Entry, tokens: int, shortest: int = SHORTEST) -> Entry:
+    """For a model. The entry itself if that is no larger.
+
+    A text that is cut to less than `SHORTEST` has no room to say what is missing.
+    """
+    shorter = _for_model(entry, tokens * BYTES_PER_TOKEN, shortest)
     return shorter if shorter.tokens < entry.tokens else entry
 
 
@@ -78,8 +81,7 @@ def media_in(entry: Entry) -> set[str]:
 def _for_model(entry: Entry, size: int, shortest: int = SHORTEST) -> Entry:
     where = f"; the whole is history item {entry.id}" if 0 < entry.id < UNSAVED else ""
     shorter = clip(entry, size, f"to save room{where}", shortest)
-    shorter.traits |= SHORTENED
-    return shorter
+    return replace(shorter, traits=shorter.traits | SHORTENED)
 
 
 def clip(entry: Entry, size: int, why: str, shortest: int = SHORTEST) -> Entry:
@@ -89,29 +91,30 @@ def clip(entry: Entry, size: int, why: str, shortest: int = SHORTEST) -> Entry:
         _join_blocks(content, why)
         _clip(read(content.item).parts, max(longest, shortest), why)
         clipped = changed(entry, content.item)
-        if len(clipped.body) <= size or longest <= shortest:
+        if _size(clipped) <= size or longest <= shortest:
             return clipped
-        longest = min(longest * 3 // 4, longest * size // len(clipped.body))
+        longest = min(longest * 3 // 4, longest * size // _size(clipped))
 
 
 def _join_blocks(content: Content, why: str) -> None:
     """Each run of text and media becomes one text, since many small blocks cannot be clipped."""
     text_block, spare = dialect_for(content.apis).text_block, list[Part]()
     for siblings in (content.parts, *(part.parts for part in content.parts)):
-        for is_plain, run in groupby(
-            siblings, lambda p: bool(p.block) and type(p) in (Text, Media)
-        ):
+        for is_plain, run in groupby(siblings, _is_plain_block):
             first, *rest = members = list(run)
             if is_plain and first.block is not None:
                 texts = [
-                    media_notice(part, why) if isinstance(part, Media) else part.text
+                    media_notice(part, why) if isinstance(part, Media) else words_of([part])
                     for part in members
-                    if isinstance(part, Text | Media)
                 ]
                 first.block.clear()
                 first.block.update(text_block(content.label, "\n".join(texts)))
                 spare += rest
     content.remove(spare)
+
+
+def _is_plain_block(part: Part) -> bool:
+    return isinstance(part, Text | Media) and part.block is not None
 
 
 def _clip(parts: Sequence[Part], longest: int, why: str) -> None:

@@ -4,8 +4,9 @@ The same inputs give the same bytes, so the prompt cache holds. An entry that no
 out as the JSON that we hold.
 """
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import pairwise
 
 from msgspec.structs import replace
@@ -42,7 +43,8 @@ class _Compiler:
         self._cursor, self._draft = cursor, draft
         self._dialect = dialect_for(cursor.target.apis)
         self._lowering = cursor.lowering_for(draft)
-        self._memo = (cursor.newer or cursor.reading).memo
+        self._conditions = _conditions(cursor, draft)
+        self._reading = cursor.newer or cursor.reading
 
     # The passes, in order. `fitted` comes between the two lists, if the request is too large.
 
@@ -71,10 +73,8 @@ class _Compiler:
         )
 
     def _with_originals_for_an_unreadable_summary(self, window: Window) -> Window:
-        cursor, originals = self._cursor, self._draft.originals
-        if originals is None:
-            return window
-        return unfolded(window, originals, cursor.newer or cursor.reading)
+        originals = self._draft.originals
+        return window if originals is None else unfolded(window, originals, self._reading)
 
     def _with_what_the_read_limit_cut(self, window: Window) -> Window:
         """It is not sent. The rules must see it, to know which items lost their reasoning."""
@@ -84,16 +84,18 @@ class _Compiler:
         return [*window[:at], *(replace(e, traits=e.traits | LEFT_OUT) for e in cut), *window[at:]]
 
     def _in_the_targets_api_and_level(self, window: Window) -> Window:
-        live = min(self._input(window), default=len(window)) if self._lowering else 0
-        return levels.for_api(window, self._dialect, self._lowering, live, self._memo)
+        lowering, first_own = self._lowering, self._cursor.run.read
+        wanted = levels.levels_in(window, lowering, first_own) if lowering else ()
+        return levels.for_api(window, self._dialect, wanted, self._reading.memo)
 
     def _by_the_dialects_turn_rules(self, window: Window) -> Window:
         rules, conditions = partial(windows.apply, self._dialect.turn_rules), self._conditions
         if conditions.has_gap:
             return rules(window, conditions)
+        # A run compiles one window before its filter and another after it, so each has a memo.
         draft = self._draft
         key = (draft.way_in, draft.verdict is None, conditions.apis, conditions.style)
-        return reusing_old_turns(self._memo, key, rules, window, conditions)
+        return reusing_old_turns(self._reading.memo, key, rules, window, conditions)
 
     def _with_plain_text_joined(self, window: Window) -> Window:
         return levels.in_alternating_turns(window, self._dialect) if self._lowering else window
@@ -107,22 +109,20 @@ class _Compiler:
             return window
         bridged = window[:1]
         for before, entry in pairwise(window):
-            if entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT):
-                is_new_turn = is_chat and before.time not in (None, entry.time)
-                bridged += [no_reply()] * bool(is_new_turn or is_plain)
+            meet = entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT)
+            # The messages of one input were stored at one time, or are not yet stored.
+            if meet and (is_plain or before.time not in (None, entry.time)):
+                bridged += no_reply(self._dialect)
             bridged.append(entry)
-        return bridged if len(bridged) == len(window) else levels.for_api(bridged, self._dialect)
+        return bridged
 
     def _by_the_dialects_window_rules(self, window: Window) -> Window:
         return windows.apply(self._dialect.window_rules, window, self._conditions)
 
     def fitted(self, window: Window) -> Request:
         cursor, guess = self._cursor, self._draft.guess
-        policy, gauge, fixed = (
-            cursor.policy(guess),
-            guess.gauge or cursor.gauge,
-            cursor.target.fixed,
-        )
+        policy, fixed = cursor.policy(guess), cursor.target.fixed
+        gauge = guess.gauge or cursor.gauge
         uploads = spans.union(cursor.refused_uploads, guess.uploads)
         whole = self.finished(window)
         estimate = tokens_of(whole) + fixed
@@ -131,54 +131,51 @@ class _Compiler:
         if not (too_large or policy.preview_tokens or uploads):
             return Request(whole, cursor.revision, estimate, tokens, guess)
 
-        room = max(gauge.estimate_for(most) - fixed, 0) if too_large else tokens_of(window)
-        shorter = Shortened(window, self._input_to_keep(window, room))
-        lost_media = shorter.drop_media(uploads)
-        if policy.preview_tokens:
+        room = goal = gauge.estimate_for(most) - fixed if too_large else sys.maxsize
+        input = self._input_to_keep(window, room)
+        while True:
+            shorter = Shortened(window, input)
+            lost_media = shorter.drop_media(uploads)
             shorter.preview_outputs(policy.preview_tokens)
-        wanted = needed = shorter.tokens
-        if too_large:
-            shorter.fit_latest(room)
-            needed = shorter.tokens
-            shorter.fit(room)
-        window = levels.for_api(shorter.entries(), self._dialect)
-        window = self.finished(windows.apply(self._dialect.turn_rules, window, self._conditions))
+            wanted = shorter.tokens
+            shorter.fit_latest(goal)
+            saved = tokens_of(window) - shorter.tokens
+            shorter.fit(goal)
+            entries = self._valid_again(shorter.entries())
+            if (size := tokens_of(entries)) <= room or shorter.tokens > goal:
+                break
+            # The notice, or the messages that later passes add, took more than was left for them.
+            goal = shorter.tokens * room // size
         return Request(
-            window,
+            entries,
             cursor.revision,
-            estimate=tokens_of(window) + fixed,
-            needed_tokens=gauge.tokens(min(needed + fixed, estimate)),
+            estimate=size + fixed,
+            needed_tokens=gauge.tokens(estimate - saved),
             guess=guess,
             previewed=shorter.previewed,
             omitted=len(shorter.omitted),
             unshortened=estimate,
-            shortened=lost_media or shorter.tokens < wanted,
+            shortened=lost_media or bool(shorter.omitted) or shorter.tokens < wanted,
         )
 
-    def _input(self, window: Sequence[Entry]) -> list[int]:
-        return turn_input(window, self._cursor.run.read) if self._draft.has_question else []
+    def _valid_again(self, window: Window) -> Window:
+        window = levels.for_api(window, self._dialect)
+        return self.finished(windows.apply(self._dialect.turn_rules, window, self._conditions))
 
     def _input_to_keep(self, window: Window, room: int) -> list[int]:
-        input, asked = self._input(window), last_question(self._draft.entries)
-        if not input or asked is None or window[input[-1]].id != self._draft.entries[asked].id:
-            return []  # a newer window ends on another run's question
+        """The turn's question need not be the window's last message of the user's. That may be
+        another run's, in a newer window, or may only carry a picture that a tool returned."""
+        draft, first_own = self._draft, self._cursor.run.read
+        if not draft.has_question or (asked := last_question(draft.entries)) is None:
+            return []
+        id = draft.entries[asked].id
+        places = [index for index, e in enumerate(window) if e.id == id and e.kind is Kind.USER]
+        if not places:
+            return []
+        input = turn_input(window[: places[-1] + 1], first_own)
         # Where we only infer what belongs to the input, an upload that was refused may be among it.
-        is_inferred = window[input[0]].id < self._cursor.run.read
+        is_inferred = any(window[index].id < first_own for index in input)
         return input[-1:] if is_inferred and tokens_of(window[i] for i in input) > room else input
-
-    @cached_property
-    def _conditions(self) -> Conditions:
-        cursor, draft = self._cursor, self._draft
-        return Conditions(
-            cursor.target.apis,
-            cursor.head.runs.style,
-            _keep_open(cursor, draft),
-            for_sdk=draft.way_in is WayIn.SDK,
-            has_gap=bool(cursor.reading.before_limit),
-            is_latest=draft.has_question,
-            for_a_turn=True,
-            preamble=cursor.target.preamble,
-        )
 
 
 def _through(window: Window, *passes: Callable[[Window], Window]) -> Window:
@@ -187,17 +184,22 @@ def _through(window: Window, *passes: Callable[[Window], Window]) -> Window:
     return window
 
 
-def _keep_open(cursor: Cursor, draft: Draft) -> Callable[[Entry], bool]:
-    """Whether an unanswered call is one whose output the caller may still add."""
-    waiting: set[int] | None = None
+def _conditions(cursor: Cursor, draft: Draft) -> Conditions:
+    @cache
+    def waiting() -> set[int]:
+        """The ids of the calls whose outputs the caller may still add."""
+        own: Sequence[Entry] = cursor.own() if draft.way_in is WayIn.TURN else ()
+        if draft.way_in is WayIn.SDK and draft.has_question:
+            own = draft.entries
+        return {own[index].id for index in open_calls(own)}
 
-    def keep_open(call: Entry) -> bool:
-        nonlocal waiting
-        if waiting is None:
-            own: Sequence[Entry] = cursor.own() if draft.way_in is WayIn.TURN else ()
-            if draft.way_in is WayIn.SDK and draft.has_question:
-                own = draft.entries
-            waiting = {own[index].id for index in open_calls(own)}
-        return call.id in waiting
-
-    return keep_open
+    return Conditions(
+        cursor.target.apis,
+        cursor.head.runs.style,
+        keep_open=lambda call: call.id in waiting(),
+        for_sdk=draft.way_in is WayIn.SDK,
+        has_gap=bool(cursor.reading.before_limit),
+        is_latest=draft.has_question,
+        for_a_turn=True,
+        preamble=cursor.target.preamble,
+    )

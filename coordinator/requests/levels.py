@@ -11,7 +11,7 @@ mechanism. No level drops a summary.
 
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
-from itertools import groupby
+from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ from coordinator.core.records import Lowering
 from coordinator.dialects.envelopes import entry_of
 from coordinator.dialects.parts import (
     Binding,
+    Bound,
+    Content,
     Media,
     Other,
     Part,
@@ -27,7 +29,6 @@ from coordinator.dialects.parts import (
     ToolCall,
     ToolResult,
     bound,
-    every,
     texts_in,
     words_of,
 )
@@ -36,7 +37,8 @@ from coordinator.dialects.reading import content_of
 from coordinator.dialects.writing import media_notice
 from coordinator.errors import UnreadableSummary
 from coordinator.items.bodies import encode_json
-from coordinator.items.entry import LEFT_OUT, NO_ID, PINNED, PLAIN_TEXT, SHORTENED, Entry, Kind
+from coordinator.items.entry import DECLARES, LEFT_OUT, NO_ID, PLAIN_TEXT, SHORTENED, Entry, Kind
+from coordinator.items.pairing import pair_calls, turn_input, with_partners
 from coordinator.requests.our_messages import summary_items
 
 
@@ -47,9 +49,8 @@ class Level(IntEnum):
     TEXT = 3
 
 
-_ROLES = {Kind.USER: "user", Kind.OUTPUT: "user", Kind.INSTRUCTION: "system"}
-_LABELS = ("system", "user", "context")
-"""The roles that do not speak for the assistant."""
+_Message = tuple[str, Sequence[Part]]
+"""A role, and what it says."""
 
 
 def level_of(entry: Entry, lowering: Lowering) -> Level:
@@ -59,59 +60,98 @@ def level_of(entry: Entry, lowering: Lowering) -> Level:
 
 def lowered_to(lowering: Lowering, level: Level, stop: int) -> Lowering:
     """With every item below the id `stop` at this level, unless it is at a lower one already."""
-    below = [stop if at <= level else old for at, old in enumerate(lowering.below, 1)]
+    below = [max(stop, old) if at <= level else old for at, old in enumerate(lowering.below, 1)]
     return replace(lowering, below=tuple(below))
+
+
+def history_of(window: Sequence[Entry], first_own: int) -> Sequence[Entry]:
+    """What comes before the live turn, whose own ids start at `first_own`."""
+    own = [index for index, entry in enumerate(window) if entry.id >= first_own]
+    return window[: min([*own, *turn_input(window, first_own), len(window)])]
+
+
+def levels_in(window: Sequence[Entry], lowering: Lowering, first_own: int) -> list[Level]:
+    """One for each entry before the live turn.
+
+    A result is valid only with a call in the same form. So it takes its call's level, and a call
+    that the live turn answers stays exact.
+    """
+    levels = [level_of(entry, lowering) for entry in history_of(window, first_own)]
+    answered_live = []
+    for call, output, _ in pair_calls(window).answered:
+        if output < len(levels):
+            levels[output] = levels[call]
+        elif call < len(levels):
+            answered_live.append(call)
+    exact = with_partners(window, answered_live, whole_responses=True)
+    return [Level.EXACT if index in exact else level for index, level in enumerate(levels)]
 
 
 def for_api(
     window: list[Entry],
     dialect: Dialect,
-    lowering: Lowering | None = None,
-    live: int = 0,
+    levels: Sequence[Level] = (),
     memo: dict[Hashable, Any] | None = None,
 ) -> list[Entry]:
-    """The window in the dialect's own items, with those before the index `live` at their levels."""
-    if lowering is None and all(entry.apis & dialect.bit for entry in window):
+    """The window in the dialect's own items, with its first entries at these levels."""
+    if not levels and all(entry.apis & dialect.bit for entry in window):
         return window
-    memo, written = {} if memo is None else memo, []
-    for index, entry in enumerate(window):
-        level = level_of(entry, lowering) if lowering and index < live else Level.EXACT
-        if not entry.apis & dialect.bit:
-            level = max(level, Level.PORTABLE)
-        if level is Level.EXACT:
+    memo, written = {} if memo is None else memo, list[Entry]()
+    for entry, wanted in zip_longest(window, levels):
+        if not wanted and entry.apis & dialect.bit:
             written.append(entry)
-        elif not entry.key or entry.traits & LEFT_OUT:
-            written += at_level(entry, dialect, level)
-        else:
-            if (key := (entry.key, dialect.bit, level)) not in memo:
-                memo[key] = at_level(entry, dialect, level)
-            written += memo[key]
+        elif not entry.traits & LEFT_OUT:
+            # A key does not tell an entry from a changed copy of it, so the memo holds both sides.
+            level = wanted or Level.PORTABLE
+            source, pieces = memo.get(key := (entry.key, dialect.bit, level), (None, None))
+            if source != entry:
+                pieces = _at_level(entry, dialect, level)
+                memo[key] = (entry, pieces)
+            written += pieces
     return written
 
 
-def at_level(entry: Entry, dialect: Dialect, level: Level) -> list[Entry]:
+def _at_level(entry: Entry, dialect: Dialect, level: Level) -> list[Entry]:
     """One item may become several, which all keep its id."""
-    content, is_own = content_of(entry), entry.apis & dialect.bit
-    if entry.kind is Kind.COMPACTION:
-        if summary := readable_summary(entry):
-            said = [(item["role"], [Text(item["content"])]) for item in summary_items(summary)]
-        elif is_own:
-            return [entry]
-        else:
-            raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
-    elif entry.kind in PINNED and entry.kind is not Kind.INSTRUCTION:
-        return [entry] if is_own and level < Level.TEXT else []
-    else:
-        role = _ROLES.get(entry.kind, "user" if content.label in _LABELS else "assistant")
-        parts = _carried(content.parts, with_media=level < Level.NO_MEDIA and role != "system")
-        said = _as_text(role, parts) if level is Level.TEXT else _by_role(role, parts)
+    is_own, is_text = entry.apis & dialect.bit, level is Level.TEXT
+    is_setting = entry.kind in (Kind.TOOLS, Kind.CONFIGURATION)
+    if is_own and not is_text and (is_setting or entry.traits & DECLARES):
+        return [entry]
+    if is_setting:
+        return []
 
-    items = [item for role, parts in said for item in dialect.write(role, parts)]
-    traits = entry.traits & (SHORTENED | LEFT_OUT) | PLAIN_TEXT * (level is Level.TEXT)
+    said: list[_Message]
+    if entry.kind is not Kind.COMPACTION:
+        content = content_of(entry)
+        role = _role_of(content)
+        parts = _carried(content.parts, with_media=level < Level.NO_MEDIA and role != "system")
+        said = _as_text(role, parts) if is_text else _by_role(role, parts)
+    elif summary := readable_summary(entry):
+        said = [(item["role"], [Text(item["content"])]) for item in summary_items(summary)]
+    elif is_own:
+        return [entry]
+    else:
+        raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True)
+
+    traits = entry.traits & SHORTENED | PLAIN_TEXT * is_text
     return [
-        replace(piece, apis=piece.apis | dialect.bit, traits=piece.traits | traits, time=entry.time)
-        for piece in (entry_of(item, entry.id) for item in items)
+        replace(piece, apis=piece.apis | dialect.bit, traits=traits, time=entry.time)
+        for piece in _written(said, dialect, entry.id)
     ]
+
+
+def _written(said: Sequence[_Message], dialect: Dialect, id: int) -> list[Entry]:
+    return [entry_of(item, id) for role, parts in said for item in dialect.write(role, parts)]
+
+
+def _role_of(content: Content) -> str:
+    """A hosted tool's result is the service's work, so it goes with the assistant's turn."""
+    if content.kind is Kind.INSTRUCTION:
+        return "system"
+    answers = any(isinstance(part, ToolResult) and not part.hosted for part in content.parts)
+    # pydantic-ai sends what it adds as the user's. We store that under the role `context`.
+    is_users = content.kind is Kind.USER or content.label == "context"
+    return "user" if is_users or answers else "assistant"
 
 
 def readable_summary(entry: Entry) -> str:
@@ -130,12 +170,12 @@ def _carried(parts: Sequence[Part], with_media: bool) -> list[Part]:
             carried.append(part)
         elif isinstance(part, Media) and not part.is_text:
             carried.append(Text(media_notice(part, "as it cannot be sent here")))
-        elif isinstance(part, Media | Other | ToolCall | ToolResult):
+        elif not isinstance(part, Bound) or part.kind is Binding.SUMMARY:
             carried += _quoted(part)
     return carried
 
 
-def _by_role(role: str, parts: list[Part]) -> list[tuple[str, list[Any]]]:
+def _by_role(role: str, parts: list[Part]) -> list[_Message]:
     """No API takes media from the assistant, so they follow as the user's data."""
     media = [part for part in parts if isinstance(part, Media) and role == "assistant"]
     if not media:
@@ -144,7 +184,7 @@ def _by_role(role: str, parts: list[Part]) -> list[tuple[str, list[Any]]]:
     return [(role, said), ("user", [Text("[Media from the assistant's reply:]"), *media])]
 
 
-def _as_text(role: str, parts: list[Part]) -> list[tuple[str, list[Any]]]:
+def _as_text(role: str, parts: list[Part]) -> list[_Message]:
     """A tool's result goes with the assistant's turn, so it never reads as the user's words."""
     tools = [text for part in parts if not isinstance(part, Text) for text in _quoted(part)]
     words = [part for part in parts if isinstance(part, Text)]
@@ -155,19 +195,19 @@ def _as_text(role: str, parts: list[Part]) -> list[tuple[str, list[Any]]]:
 
 def _quoted(part: Part) -> list[Part]:
     """As a label and JSON, from which no text can break out."""
-    data: object = texts_in(part.parts)
+    texts, label = texts_in(part.parts), "Quoted as data"
+    data: dict[str, object]
     if isinstance(part, ToolCall):
         label, data = "Tool call", {"id": part.id, "tool": part.name, "arguments": part.arguments}
     elif isinstance(part, ToolResult):
-        label, data = (
-            "Tool result, as data",
-            {"id": part.id, "failed" if part.failed else "text": data},
-        )
-    elif not (data or any(every(Part, part.parts))):
+        label = "Tool result, as data"
+        data = {"id": part.id, "failed" if part.failed else "text": texts}
+    elif not part.parts:
         return []
+    elif isinstance(part, Other):
+        data = {part.type: texts}
     else:
-        kind = part.type if isinstance(part, Other) else "document"
-        label, data = "Quoted as data", {kind: data}
+        data = {"document" if isinstance(part, Media) else "summary": texts}
     return [Text(f"[{label}: {encode_json(data).decode()}]")]
 
 
@@ -176,15 +216,15 @@ def in_alternating_turns(window: list[Entry], dialect: Dialect) -> list[Entry]:
 
     Only the opening instructions stay a system message, since many templates take no other.
     """
-    opening = next((i for i, e in enumerate(window) if e.kind is not Kind.INSTRUCTION), 0)
+    opening = len(list(takewhile(lambda entry: entry.kind is Kind.INSTRUCTION, window)))
 
     def role_of(placed: tuple[int, Entry]) -> str | None:
         index, entry = placed
         if not entry.traits & PLAIN_TEXT:
             return None
-        return (
-            "assistant" if entry.kind is Kind.ASSISTANT else "system" if index < opening else "user"
-        )
+        if index < opening:
+            return "system"
+        return "assistant" if entry.kind is Kind.ASSISTANT else "user"
 
     turns: list[Entry] = []
     for role, run in groupby(enumerate(window), role_of):
@@ -195,6 +235,5 @@ def in_alternating_turns(window: list[Entry], dialect: Dialect) -> list[Entry]:
         said = [(role, [Text(words_of(content_of(entry).parts)) for entry in entries])]
         if role == "assistant" and all(entry.kind is Kind.INSTRUCTION for entry in turns):
             said.insert(0, ("user", [Text("[The conversation begins.]")]))
-        for item in (item for role, texts in said for item in dialect.write(role, texts)):
-            turns.append(replace(entry_of(item, NO_ID), traits=PLAIN_TEXT))
+        turns += _written(said, dialect, NO_ID)
     return turns

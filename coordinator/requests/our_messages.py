@@ -1,10 +1,13 @@
-"""The messages that we add to a window. They are plain, so they suit every API."""
+"""The messages that we add to a window."""
 
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from coordinator.dialects.envelopes import entry_of
+from coordinator.dialects.parts import Text
+from coordinator.dialects.protocol import Dialect
 from coordinator.dialects.writing import ACKNOWLEDGEMENT, NO_REPLY
 from coordinator.items.bodies import Item, encode_json
 from coordinator.items.entry import NO_ID, SHORTENED, Entry
@@ -39,16 +42,13 @@ def summary_in(item: Item) -> tuple[str, list[str]] | None:
 
 
 def notice(text: str) -> list[Entry]:
-    entries = [entry_of(item, NO_ID) for item in _as_a_turn(text)]
-    for entry in entries:
-        entry.traits |= SHORTENED
-    return entries
+    return [replace(entry_of(item, NO_ID), traits=SHORTENED) for item in _as_a_turn(text)]
 
 
-def no_reply() -> Entry:
-    return entry_of({"role": "assistant", "content": NO_REPLY}, NO_ID)
+def no_reply(dialect: Dialect) -> list[Entry]:
+    return [entry_of(item, NO_ID) for item in dialect.write("assistant", [Text(NO_REPLY)])]
 
 
 def _as_a_turn(text: str) -> list[Item]:
-    """With an answer, for models that want the roles to alternate."""
+    """Plain, to suit every API, and with an answer, for models that want the roles to alternate."""
     return [{"role": "user", "content": text}, {"role": "assistant", "content": ACKNOWLEDGEMENT}]

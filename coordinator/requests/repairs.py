@@ -5,26 +5,23 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from coordinator.core.records import Lowering
-from coordinator.items.entry import UNSAVED
-from coordinator.items.pairing import turn_input
 from coordinator.requests.cursor import Cursor
-from coordinator.requests.levels import Level, level_of, lowered_to
+from coordinator.requests.levels import Level, history_of, levels_in, lowered_to
 from coordinator.requests.request import Draft
 
 
 def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Iterator[Lowering]:
     """`is_unreadable` means that the service says that it cannot decrypt something."""
-    policy, entries = cursor.policy(), draft.entries
+    policy, entries, first_own = cursor.policy(), draft.entries, cursor.run.read
     lowest = Level[policy.lowest_level.upper()]
-    live = min(turn_input(entries, cursor.run.read), default=len(entries))
-    ids = [entry.id for entry in entries[live:] if 0 < entry.id < UNSAVED]
-    stop = min(ids, default=cursor.run.read)
-    encrypted = cursor.encrypted_summary() if policy.auto_rebuild else 0
+    live = entries[len(history_of(entries, first_own)) :]
+    stop = min([first_own, *(entry.id for entry in live if entry.id > 0)])
+    encrypted = policy.auto_rebuild and cursor.encrypted_summary()
 
     lowering = cursor.lowering or Lowering()
-    for level in map(Level, range(Level.EXACT, lowest + 1)):
+    for level in list(Level)[: lowest + 1]:
         lowering = lowered_to(lowering, level, stop)
-        covered = sum(level_of(entry, lowering) > Level.EXACT for entry in entries[:live])
+        covered = sum(each > Level.EXACT for each in levels_in(entries, lowering, first_own))
         yield (lowering := replace(lowering, items=covered))
         # No level changes an encrypted summary. Its originals are many, so they come late.
         if encrypted and level is (min(Level.PORTABLE, lowest) if is_unreadable else Level.TEXT):

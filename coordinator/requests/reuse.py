@@ -10,12 +10,25 @@ from coordinator.items.entry import Entry, Kind
 from coordinator.items.pairing import last_question, open_calls
 
 
-class _Done(NamedTuple):
-    entries: Sequence[Entry] = ()
-    valid: Sequence[Entry] = ()
-    names: frozenset[str | None] = frozenset()
-    open_calls: tuple[tuple[Entry, bool], ...] = ()
+class _Turns(NamedTuple):
+    """Whole turns, and what the rule made of them."""
+
+    entries: list[Entry]
+    valid: list[Entry]
+    names: set[str | None]
+    """Their ids and links, with those that the rule made up."""
+    open_calls: list[tuple[Entry, bool]]
     """Each with whether it was kept open."""
+
+    def still_begin(self, window: list[Entry], last: int, conditions: Conditions) -> bool:
+        """`last` is the index of the window's last question."""
+        count = len(self.entries)
+        return (
+            count <= last
+            and window[count].kind is Kind.USER
+            and window[:count] == self.entries
+            and all(conditions.keep_open(call) == kept for call, kept in self.open_calls)
+        )
 
 
 def reusing_old_turns(
@@ -27,29 +40,38 @@ def reusing_old_turns(
 ) -> list[Entry]:
     """The same as `rule(window, conditions)`, if turns that share no id and no link do not affect
     each other under the rule. `key` stands for all else that the result depends on."""
-    last, keep_open = last_question(window) or 0, conditions.keep_open
-    done: _Done = memo.get(key) or _Done()
-    count = len(done.entries)
-    if count and (
-        count > last
-        or window[count].kind is not Kind.USER
-        or window[:count] != done.entries
-        or any(keep_open(call) != kept for call, kept in done.open_calls)
-    ):
-        done, count = _Done(), 0
-    finished, current = window[count:last], window[last:]
-    names = _names(finished)
-    if not done.names.isdisjoint(names):
-        done, finished, names = _Done(), window[:last], _names(window[:last])
-    if finished:
-        calls = ((finished[call], keep_open(finished[call])) for call in open_calls(finished))
-        valid = [*done.valid, *rule(finished, replace(conditions, is_latest=False))]
-        done = memo[key] = _Done(
-            window[:last], valid, done.names | names, (*done.open_calls, *calls)
+    if not (last := last_question(window)):
+        return rule(window, conditions)
+    old: _Turns | None = memo.get(key)
+    if old is None or not old.still_begin(window, last, conditions):
+        old = memo[key] = _finished(window[:last], rule, conditions)
+    elif len(old.entries) < last:
+        new = _finished(window[len(old.entries) : last], rule, conditions)
+        old = memo[key] = (
+            _joined(old, new)
+            if old.names.isdisjoint(new.names)
+            else _finished(window[:last], rule, conditions)
         )
-    if done.names.isdisjoint(_names(current)):
-        return [*done.valid, *rule(current, conditions)]
+    if old.names.isdisjoint(_names(live := window[last:])):
+        valid = rule(live, conditions)
+        if old.names.isdisjoint(_names(valid)):
+            return old.valid + valid
     return rule(window, conditions)
+
+
+def _finished(entries: list[Entry], rule: Rule, conditions: Conditions) -> _Turns:
+    valid = rule(entries, replace(conditions, is_latest=False))
+    calls = [(entries[at], conditions.keep_open(entries[at])) for at in open_calls(entries)]
+    return _Turns(entries, valid, _names(entries) | _names(valid), calls)
+
+
+def _joined(old: _Turns, new: _Turns) -> _Turns:
+    return _Turns(
+        old.entries + new.entries,
+        old.valid + new.valid,
+        old.names | new.names,
+        old.open_calls + new.open_calls,
+    )
 
 
 def _names(entries: Sequence[Entry]) -> set[str | None]:

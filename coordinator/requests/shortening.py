@@ -16,15 +16,13 @@ from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import encode_json
 from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, pinned, seams
-from coordinator.requests.clipping import fair_share, preview, squeezed, without_media
+from coordinator.requests.clipping import fair_share, preview, without_media
 from coordinator.requests.our_messages import notice
 
 PREVIEW_TOKENS = 500
 NOTICE_TOKENS = 120
 STEPS = 4
 """Room is made a quarter of the context at a time, so the next few requests start the same way."""
-
-_NAMED_TOOLS = 8
 
 
 class _Units(NamedTuple):
@@ -39,26 +37,37 @@ class _Units(NamedTuple):
     latest_round: range
 
 
+def _preview_size(room: int) -> int:
+    return min(PREVIEW_TOKENS, room // 8)
+
+
+def _is_summary(entry: Entry) -> bool:
+    """A run holds its own server-side summary without an id."""
+    return entry.id < 0 or entry.kind is Kind.COMPACTION
+
+
 def _units(entries: Sequence[Entry], live: int) -> _Units:
-    bounds = [0, *seams(entries), len(entries)]
-    latest = range(max(bounds[-2], min(live + 1, len(entries))), len(entries))
-    starts = [at for at in bounds[:-1] if at > live or not at or entries[at].kind is Kind.USER]
-    units = _Units([], [], [], [], latest)
-    for start, stop in pairwise([*starts, latest.start]):
-        is_summary = any(entry.id < 0 for entry in entries[start:stop])
-        chosen = units.summaries if is_summary else units.live_rounds if stop > live else units.old
-        chosen.append(range(start, stop))
+    def starts_unit(at: int) -> bool:
+        if entries[at].kind is Kind.USER:
+            return True
+        if _is_summary(entries[at]):
+            return not _is_summary(entries[at - 1])
+        return at > live or _is_summary(entries[at - 1])
+
+    bounds = seams(entries)
+    starts = sorted({0, live + 1, *filter(starts_unit, bounds)})
+    units = _Units([], [], [], [], range(starts[-1], len(entries)))
+    for start, stop in pairwise(starts):
+        turns = units.old if start < live else units.live_rounds
+        (units.summaries if _is_summary(entries[start]) else turns).append(range(start, stop))
     if units.old:
-        turn = units.old.pop()
-        steps = [
-            range(*pair)
-            for pair in pairwise(
-                [turn[0], *(at for at in bounds if turn[0] < at <= turn[-1]), turn[-1] + 1]
-            )
-        ]
-        rounds = [step for step in steps if any(entries[index].closes for index in step)]
-        units.old.extend(rounds)
-        units.last_exchange.append([i for step in steps if step not in rounds for i in step])
+        turn, exchange = units.old.pop(), list[int]()
+        for start, stop in pairwise(sorted({turn[0], turn[-1] + 1, *set(turn) & set(bounds)})):
+            if any(entry.closes for entry in entries[start:stop]):
+                units.old.append(range(start, stop))
+            else:
+                exchange += range(start, stop)
+        units.last_exchange.append(exchange)
     return units
 
 
@@ -72,7 +81,8 @@ class Shortened:
         self.tokens = tokens_of(entries)
         self.omitted: set[int] = set()
         asked = input[0] if input else last_question(entries)
-        self._live = len(entries) if asked is None else asked
+        # A summary may stand for the question. All the rounds are then the live turn's.
+        self._live = -1 if asked is None else asked
         self._kept = {*pinned(entries), *input}
         self._units = _units(entries, self._live)
 
@@ -91,25 +101,24 @@ class Shortened:
         self._originals = list(self._entries)
         return bool(chosen)
 
-    def preview_outputs(self, larger_than: int) -> None:
+    def preview_outputs(self, larger_than: int | None) -> None:
         for index, entry in enumerate(self._entries):
-            if entry.kind is Kind.OUTPUT and entry.tokens > larger_than:
-                self._preview([index], min(larger_than, PREVIEW_TOKENS), room=0)
+            if larger_than and entry.kind is Kind.OUTPUT and entry.tokens > larger_than:
+                self._put(index, preview(entry, min(larger_than, PREVIEW_TOKENS)))
 
     def fit_latest(self, room: int) -> None:
         """Preview what would not fit even if all the history were folded."""
         latest = self._units.latest_round
         needed = (self._entries[index] for index in self._kept.union(latest))
         spare = self.tokens - tokens_of(needed) - NOTICE_TOKENS
-        self._preview(latest, min(PREVIEW_TOKENS, room // 8), room + spare)
+        self._preview(latest, _preview_size(room), room + spare)
 
     def fit(self, room: int) -> None:
         if self.tokens <= room:
             return
         step, units = max(room // STEPS, 1), self._units
         goal = self.tokens - -(-(self.tokens - room) // step) * step
-        size = min(PREVIEW_TOKENS, room // 8)
-        older = range(units.latest_round.start)
+        size, older = _preview_size(room), range(units.latest_round.start)
         self._preview(self._outputs(older), size, goal)
         self._preview((i for i in older if self._entries[i].tokens > step), size, goal)
         if self.tokens <= room:
@@ -133,19 +142,18 @@ class Shortened:
             entry = self._entries[index]
             if self.tokens <= room or entry.tokens <= size:
                 return
-            if index not in self._kept and entry.id >= 0:
+            if index not in self._kept and not _is_summary(entry):
                 self._put(index, preview(self._originals[index], size))
 
     def _share(self, indexes: Sequence[int], room: int) -> None:
         """Every call stays, and their results share what room there is."""
         outputs = self._outputs(indexes)
         self._preview(set(indexes).difference(outputs), 0, room)
-        if self.tokens > room and outputs:
-            sizes = [self._entries[index].tokens for index in outputs]
-            share = fair_share(sizes, sum(sizes) - (self.tokens - room))
-            for index, size in zip(outputs, sizes, strict=True):
-                if size > share:
-                    self._put(index, squeezed(self._originals[index], share - 1))
+        sizes = [self._entries[index].tokens for index in outputs]
+        share = fair_share(sizes, sum(sizes) - (self.tokens - room))
+        for index in outputs:
+            if self._entries[index].tokens > share:
+                self._put(index, preview(self._originals[index], share - 1, shortest=0))
 
     def _put(self, index: int, entry: Entry) -> None:
         self.tokens += entry.tokens - self._entries[index].tokens
@@ -162,22 +170,21 @@ class Shortened:
         kept = [e for index, e in enumerate(self._entries) if index not in self.omitted]
         if not self.omitted:
             return kept
-        after = (i for i in range(min(self.omitted), self._live) if i not in self.omitted)
-        at = next((i for i in after if self._entries[i].kind is Kind.USER), self._live)
+        # The notice is a turn of its own, so it goes before the next question, if there is one.
+        first = min(self.omitted)
+        after = (i for i in range(first, self._live) if i not in self.omitted)
+        place = first if self._live < 0 else self._live
+        at = next((i for i in after if self._entries[i].kind is Kind.USER), place)
         at -= sum(index < at for index in self.omitted)
         return [*kept[:at], *notice(self._notice()), *kept[at:]]
 
     def _notice(self) -> str:
         ids = [id for index in self.omitted if 0 < (id := self._entries[index].id) < UNSAVED]
         where = f" They are stored as history items {min(ids)} to {max(ids)}." if ids else ""
-        live = (self._entries[i] for i in sorted(self.omitted) if i > self._live)
-        calls = (c for e in live if e.opens for c in every(ToolCall, content_of(e).parts))
-        counts = dict(Counter(call.name[:40] for call in calls).most_common(_NAMED_TOOLS))
-        made = (
-            f" Calls already made for the next message: {encode_json(counts).decode()}."
-            if counts
-            else ""
-        )
+        live = (self._entries[index] for index in sorted(self.omitted) if index > self._live)
+        calls = Counter(c.name[:64] for e in live for c in every(ToolCall, content_of(e).parts))
+        listed = encode_json(dict(calls)).decode()
+        made = f" Calls already made for the next message: {listed}." if calls else ""
         return (
             f"[{len(self.omitted):,} earlier items of this conversation are left out here, to fit "
             f"the context.{where}{made} This is a notice, not a request.]"

@@ -59,13 +59,12 @@ def assemble(
     """
     kept = [prefix[index] for index in sorted(carry)]
     adopted = _adopt(summary, apis, sent, kept)
-    if live is not None:
-        asked = next(index for index, entry in enumerate(prefix) if entry is live)
-        input = range(first_of_input(prefix, asked), asked + 1)
-        retained = {entry.id for entry in adopted}
-        carry = carry | {
-            i for i in input if prefix[i].kind is Kind.USER and prefix[i].id not in retained
-        }
+    input = [] if live is None else _input_ending_with(live, prefix)
+    # The compactor may retain only some of it, or may have been given a clamped copy.
+    retained = {(entry.id, fingerprint(entry)) for entry in adopted}
+    if not all((prefix[index].id, fingerprint(prefix[index])) in retained for index in input):
+        ids = {prefix[index].id for index in input}
+        carry, adopted = carry.union(input), [entry for entry in adopted if entry.id not in ids]
     left_out = {i for i, entry in enumerate(prefix) if i not in carry or entry.kind in PINNED}
     pinned = [
         distinct(kept, Kind.INSTRUCTION),
@@ -74,14 +73,20 @@ def assemble(
     ]
     instructions, tools, configuration = (_by_turn_rules(entries, apis) for entries in pinned)
     others = _by_turn_rules(_marked(prefix, left_out), apis)
-    if apis & RESPONSES or not all(
-        entry.apis & apis for entry in others
-    ):  # what was carried before stands after what was retained since
+    # What was carried before stands after what was retained since, and other APIs' items stand
+    # last. But a result that was moved up to its call must stay there.
+    if apis & RESPONSES or not all(entry.apis & apis for entry in others):
         others.sort(key=lambda entry: entry.id)
     # Anthropic takes no system message first, unless that is where the caller had it.
     late = apis & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
     opening = [*adopted[:1], *instructions, *adopted[1:]] if late else [*instructions, *adopted]
     return _sharing_rows([*opening, *tools, *others, *configuration], prefix)
+
+
+def _input_ending_with(question: Entry, prefix: Sequence[Entry]) -> list[int]:
+    asked = next(index for index, entry in enumerate(prefix) if entry is question)
+    stored_together = range(first_of_input(prefix, asked), asked + 1)
+    return [index for index in stored_together if prefix[index].kind is Kind.USER]
 
 
 def _adopt(
