@@ -1,5 +1,6 @@
 """The simulation can fail: each bug is patched in from here, and must be named for what it is."""
 
+from contextlib import aclosing
 from itertools import count, islice
 from random import Random
 from unittest.mock import Mock
@@ -10,17 +11,30 @@ from msgspec.structs import replace
 from coordinator import CompactionError, Session, Turn, engine
 from coordinator.compaction import folding, selection
 from coordinator.compaction.scheduler import Scheduler
-from coordinator.core import attempts, checkpoints, cuts, marks, phases, rewrite, runs, spans, step
+from coordinator.core import (
+    attempts,
+    checkpoints,
+    cuts,
+    log,
+    marks,
+    phases,
+    rewrite,
+    runs,
+    spans,
+    step,
+    turns,
+)
 from coordinator.core import messages as m
-from coordinator.core.records import Compacting, Marks
+from coordinator.core.records import Compacting, Lease, Marks
 from coordinator.core.state import State
 from coordinator.items import pairing
 from coordinator.items.entry import UNSAVED
 from coordinator.requests.shortening import Shortened
 from coordinator.runtime.group_commit import GroupCommit
+from coordinator.sending import adapters, grounds
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
-from coordinator.testing.simulation.scenario import Scenario
+from coordinator.testing.simulation.scenario import CHANCES, Scenario
 
 MOST_SEEDS = 200
 
@@ -35,6 +49,11 @@ def breaks(guarantee, needs="turn"):
         return plant
 
     return register
+
+
+def often(patch, fault):
+    """A bug that shows only under a rare fault is then found in fewer seeds."""
+    patch.setitem(CHANCES, fault, 0.5)
 
 
 def wrap(patch, owner, name):
@@ -131,7 +150,11 @@ def a_failed_compaction_fails_the_next_turn(patch):
 
 @breaks("5 failures")
 def an_empty_reply_is_accepted(patch):
-    patch.setattr(folding, "replay", lambda entries, apis: True)
+    often(patch, "compactor malformed")
+
+    @wrap(patch, folding, "valid")
+    def _(valid, entries, *rest):
+        return valid(entries, *rest) or (not entries and [None])
 
 
 @breaks("6 withheld")
@@ -245,6 +268,66 @@ def shortening_never_leaves_a_turn_out(patch):
     patch.setattr(Shortened, "_omit", lambda self, unit, room: None)
 
 
+@breaks("14 one at a time")
+def a_turn_ignores_the_lease_of_another(patch):
+    patch.setattr(turns, "must_wait", lambda head, claim, now: False)
+
+
+@breaks("14 one at a time")
+def a_turn_that_was_taken_over_writes_on(patch):
+    often(patch, "pause while the model answers")
+    patch.setattr(turns, "refuse_if_taken_over", lambda head, claim: None)
+
+
+@breaks("14 takeover")
+def a_live_lease_is_taken_over(patch):
+    patch.setattr(Lease, "left", lambda self, now: 0)
+
+
+@breaks("14 keys", needs="submit twice")
+def a_key_is_forgotten(patch):
+    for message_type in (m.Added, m.Answered):
+        spare(patch, message_type, "keyed_turns")
+
+
+@breaks("14 first turn", needs="new chat")
+def a_failed_first_turn_keeps_its_claim(patch):
+    often(patch, "refusal on grounds of policy")
+    patch.setitem(step.HANDLERS, m.EndTurn, lambda state, message, context: None)
+
+
+@breaks("8 deleted", needs="new chat")
+def a_first_turn_survives_a_delete(patch):
+    def delete(state, message, context):
+        return state.head.exists and rewrite.delete(state, message, context)
+
+    patch.setitem(step.HANDLERS, m.Delete, delete)
+
+
+@breaks("linearizable", needs="erase")
+def a_reply_to_an_erased_item_is_stored(patch):
+    patch.setattr(grounds, "sent_originals", lambda reading, verdict: ())
+
+
+@breaks("streams", needs="stream")
+def a_stream_stores_more_than_it_gave(patch):
+    @wrap(patch, adapters, "stream")
+    async def _(stream, *arguments):
+        ahead = []
+        async with aclosing(stream(*arguments)) as pieces:
+            async for piece in pieces:
+                ahead.append(piece)
+                if len(ahead) > 1:
+                    yield ahead.pop(0)
+        for piece in ahead:
+            yield piece
+
+
+@breaks("progress")
+def a_dead_workers_turn_is_never_taken_over(patch):
+    patch.setattr(Lease, "left", lambda self, now: self.seconds)
+
+
 @breaks("linearizable")
 def no_version_check(patch):
     @wrap(patch, Disk, "commit")
@@ -261,6 +344,8 @@ def a_commit_whose_answer_was_lost_is_made_again(patch):
 @breaks("linearizable", needs="clear")
 def a_run_writes_across_a_clear(patch):
     patch.setattr(runs, "_same_incarnation", lambda head, run: True)
+    # A clear takes the run's question too, which would refuse most such writes by itself.
+    patch.setattr(log, "any_deleted", lambda head, ids: False)
 
 
 @breaks("linearizable", needs="fork")

@@ -1,13 +1,17 @@
 """The three APIs as the simulation plays them: their rules, their replies and their clients."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, get_args
+from unittest.mock import patch
 
 from coordinator.testing.service import Rejection, check_chat, check_messages, check_window
 from coordinator.testing.service.signatures import read_prefix
 from coordinator.testing.simulation.names import Api, Item, Names, group, is_summary, item, items
 
 MODEL = "simulated"
+
+Answer = Callable[[list[Item]], Awaitable[Any]]
 
 
 def check(api: Api, request: list[Item], signatures: bool) -> None:
@@ -57,19 +61,29 @@ def output_of(response: Item) -> list[Item]:
 
 
 class _OpenAI:
-    """As much of a client as `respond` uses."""
+    """As much of a client as `respond` and `stream` use."""
 
-    def __init__(self, answer: Callable[[list[Item]], Item]) -> None:
+    def __init__(self, answer: Answer) -> None:
         self.responses = self.chat = self.completions = self.beta = self.messages = self
         self._answer = answer
 
-    async def create(self, **body: Any) -> Item:
-        return self._answer(body["input"] if "input" in body else body["messages"])
+    async def create(self, **body: Any) -> Any:
+        return await self._answer(body["input"] if "input" in body else body["messages"])
 
 
 class _Anthropic(_OpenAI):
     __module__ = "anthropic.simulated"  # the library tells the clients apart by their package
 
 
-def client(api: Api, answer: Callable[[list[Item]], Item]) -> object:
+def client(api: Api, answer: Answer) -> object:
     return (_Anthropic if api == "anthropic" else _OpenAI)(answer)
+
+
+@contextmanager
+def plain_replies() -> Iterator[None]:
+    """A reply that is given again stays JSON, so that neither client's package is needed."""
+    with ExitStack() as patches:
+        for api in get_args(Api):
+            builder = f"coordinator.dialects.{api}.replies.construct"
+            patches.enter_context(patch(builder, lambda path, value: value))
+        yield

@@ -25,6 +25,7 @@ from coordinator.testing.simulation.names import (
     original,
     tokens_of,
 )
+from coordinator.testing.simulation.rivals import Rivals
 from coordinator.testing.simulation.scenario import Scenario
 
 COMPACTS = frozenset({"compact", "compact-all", "rebuild"})
@@ -39,6 +40,9 @@ _EXPECTED = (
     errors.HistoryChanged,
     errors.OriginalsDropped,
     errors.InvalidInput,
+    errors.TurnTakenOver,
+    errors.TurnIncomplete,
+    errors.AlreadyAnswered,
 )
 
 
@@ -73,6 +77,7 @@ def check(history: History, scenario: Scenario) -> list[Violation]:
         if violation := check_linearizable(history, exact, commits):
             found.append(violation)
         found += Folds(history, scenario, session, commits).check()
+        found += Rivals(history, scenario, session, commits).check()
         for call in operations:
             for guarantee, what in _check_call(call, history, scenario):
                 found.append(Violation(guarantee, f"`{call}` {what}", session, call.ended))
@@ -91,6 +96,8 @@ def _check_call(call: Operation, history: History, scenario: Scenario) -> Iterat
             yield "5 failures", "failed because a compaction did"
     elif isinstance(call.error, errors.SessionDamaged):
         yield "1 durable", "found the session damaged"
+    elif isinstance(call.error, errors.ErrorInReply) and call.cut:
+        pass  # the upstream broke before any output
     elif call.error is not None and not isinstance(call.error, (*_EXPECTED, TooLong, Refused)):
         yield "10 reasons", f"raised {call.error!r}, caused by {call.error.__cause__!r}"
 
@@ -107,11 +114,15 @@ def _check_call(call: Operation, history: History, scenario: Scenario) -> Iterat
     if call.verb in COMPACTS:
         if isinstance(call.result, int) and not _may_have_folded(call, history):
             yield "1 durable", f"reported a checkpoint over {call.result} items that was not stored"
-    elif call.waited > ROUNDING and not call.queued:
+    elif call.waited > ROUNDING and not _may_queue(call):
         if not _may_wait(call, history, scenario):
             yield "4 no waiting", f"waited {call.waited:.3f} s for something other than the store"
         elif call.waited > scenario.wait_seconds * (1 + call.refusals) + ROUNDING:
             yield "4 no waiting", f"waited {call.waited:.3f} s, which is past wait_seconds"
+
+
+def _may_queue(call: Operation) -> bool:
+    return call.opens and call.turn is not None and (call.turn.queued or call.turn.keyed)
 
 
 def _may_have_folded(call: Operation, history: History) -> bool:
@@ -132,7 +143,7 @@ def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
     """A new turn may wait past `wait_tokens`, and any request for a model that it may not fit."""
     if scenario.context_tokens is not None:
         return call.verb in ("open", "write", "request", "follow")
-    if scenario.wait_tokens is None or call.verb not in ("open", "request", "follow"):
+    if scenario.wait_tokens is None or not (call.opens or call.verb in ("request", "follow")):
         return False
     states = history.states(call.session, call.began, call.ended)
     names = {name for state in states for name in state.window}.union(call.shows or (), call.names)
@@ -146,8 +157,8 @@ def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
 def _most_tokens(name: Name, apis: tuple[Api, ...]) -> int:
     if name[0] in "nx":
         return UNNAMED_TOKENS
-    # A call may bring a made-up result, and any reply but on Responses its reasoning.
-    brings_more = name[0] in ("c" if apis == ("responses",) else "ac")
+    # A call may bring a made-up result, and a reply its reasoning or the rest of a streamed text.
+    brings_more = name[0] in "ac"
     return max(tokens_of([item(name, api)]) for api in apis) + UNNAMED_TOKENS * brings_more
 
 

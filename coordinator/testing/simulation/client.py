@@ -8,6 +8,7 @@ from functools import partial
 import trio
 
 from coordinator.testing.simulation import following, framework, turns
+from coordinator.testing.simulation.conversation import Conversation
 from coordinator.testing.simulation.names import Name, Names, group
 from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.scenario import FORKS
@@ -46,8 +47,14 @@ class Client:
         visit, world = self._visit(session), self._world
         limit = world.random.randint(0, 5) if world.chance(0.3) else None
         match action:
-            case "turn" | "respond":
-                await turns.converse(visit, limit, self._unanswered[session], action == "respond")
+            case "turn" | "respond" | "stream":
+                await turns.converse(Conversation(visit), limit, self._unanswered[session], action)
+            case "submit twice":
+                await self._submit_twice(Conversation(visit), limit)
+            case "new chat" if world.new_chats:
+                await self._new_chat(world.new_chats.pop())
+            case "new chat":
+                pass
             case "run":
                 await framework.run(visit, limit, partial(self._visit, session))
             case "follow":
@@ -69,6 +76,34 @@ class Client:
                 await visit.simply(action)
                 if action in ("compact", "drop") and world.chance(0.4):  # at a checkpoint's edge
                     await visit.simply(world.random.choice(("pop", "undo")))
+
+    async def _turn(self, run: Conversation, limit: int | None, keyed: bool = False) -> None:
+        way = self._world.random.choice(("turn", "respond", "stream"))
+        with suppress(Abandoned):
+            await turns.converse(run, limit, self._unanswered[run.visit.name], way, keyed)
+
+    async def _submit_twice(self, first: Conversation, limit: int | None) -> None:
+        """The same question under the same key, on any host, during the first turn or after it."""
+        world = self._world
+        async with trio.open_nursery() as submits:
+            submits.start_soon(self._turn, first, limit, True)
+            await world.sleep(0, world.random.choice((5, 150)))
+            await self._turn(Conversation(self._visit(first.visit.name), first), limit, True)
+        world.history.counts["turn repeated with its key"] += 1
+
+    async def _new_chat(self, session: str) -> None:
+        """A first turn, which its user may delete before the reply is there."""
+        world, visit = self._world, self._visit(session)
+        disturbed = visit.process.watch()
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(self._turn, Conversation(visit), None)
+            if world.chance(0.5):
+                await world.sleep(0, 20)
+                with suppress(Abandoned):
+                    await self._visit(session).simply(world.random.choice(("delete", "clear")))
+        await visit.get()  # a turn lets go without waiting, but before its host's next call
+        if not disturbed():
+            world.history.settled.add(session)
 
     async def _add(self, session: str) -> None:
         world, api = self._world, self._world.pick_api()

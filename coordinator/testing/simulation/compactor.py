@@ -39,7 +39,7 @@ class NamingCompactor:
         world.history.counts["compaction by response id"] += 1
         if world.strikes(call.host, "response id expired"):
             raise ResponseNotFound("the response has expired")
-        return await self._answer(call, items(call.given))
+        return await self._answer(call, items(call.given), by_name=True)
 
     async def _receive(self, given: Names) -> Call:
         machine, history = self._machine, self._world.history
@@ -53,7 +53,7 @@ class NamingCompactor:
         self._world.summary_requests.unpark_all()
         return call
 
-    async def _answer(self, call: Call, given: list[Item]) -> Summary:
+    async def _answer(self, call: Call, given: list[Item], by_name: bool = False) -> Summary:
         world, scenario = self._world, self._world.scenario
         if not world.calm and len(call.given) > (scenario.compactor_items or len(call.given)):
             world.history.fault(call.host, "compactor overflows")
@@ -83,7 +83,8 @@ class NamingCompactor:
         call.succeeded = True
         world.history.log(call.host, call.session, call.summary, "returned")
         retained = [each for each in given if scenario.retains and name_of(each)[0] == "u"][-1:]
-        if retained and len(scenario.apis) > 1:  # it may be a translation, and stays one
+        # A translation stays one, and an item that is made from its name has only its text.
+        if retained and (by_name or len(scenario.apis) > 1):
             world.made.pop(name_of(retained[0]), None)
         summary = item(call.summary, scenario.apis[-1])
         return Summary([*retained, summary], Usage(len(call.given), 1))

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.checker import TooLong
-from coordinator.testing.simulation.history import Call, Operation, Request, TurnView
+from coordinator.testing.simulation.history import Call, Operation, Request, TurnRecord, TurnView
 from coordinator.testing.simulation.names import (
     NOTICE,
+    Api,
     Item,
     Name,
     Names,
@@ -38,25 +39,34 @@ class Filtered(NamedTuple):
 class Conversation:
     """One run."""
 
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: Visit, repeats: "Conversation | None" = None) -> None:
         world = self._world = visit.world
-        self.visit, self.api = visit, world.pick_api()
-        if world.scenario.twins and world.chance(0.5):
+        self.visit = visit
+        self.api: Api = repeats.api if repeats else world.pick_api()
+        self._input: list[Item] = repeats.input() if repeats else []
+        if repeats:
+            self.question: Name = repeats.question
+        elif world.scenario.twins and world.chance(0.5):
             self.question = "t" + world.history.new_group(visit.name)
         else:
             self.question = ("p" if world.chance(0.1) else "u") + world.new_group(visit.name)
         self.view = TurnView(0, 0, had_items=False)
+        self.record: TurnRecord | None = None
         self.resumed = False
         self._informed = 0
+        self._written: Names = ()
         self._question_stands = True
         self._last_request: list[Item] = []
         self._summaries: set[Name] = set()
 
     def input(self) -> list[Item]:
+        if self._input:
+            return self._input
         world, message = self._world, item(self.question)
         if (part := world.scenario.user_part) and self.question[0] != "t" and world.chance(0.4):
             message = with_part(message, part, self.api)
-        return world.note([message], self.api)
+        self._input = world.note([message], self.api)
+        return self._input
 
     def read(self, call: Operation) -> None:
         self.view = TurnView(call.began, call.ended, had_items=bool(call.result))
@@ -67,7 +77,11 @@ class Conversation:
         self._informed = call.began
 
     def wrote(self, call: Operation) -> None:
-        self.view = TurnView(self.view.began, call.ended, had_items=True)
+        self._written += call.names
+        if self.resumed:
+            self.view = TurnView(self.view.began, call.ended, True, earlier=self._written)
+        else:
+            self.view = TurnView(self.view.began, call.ended, True, question=self.question)
         self._informed = call.began
 
     def reply(self, letter: str) -> Names:
@@ -121,6 +135,8 @@ class Conversation:
         history, visit = self._world.history, self.visit
         names = names_of(request)
         tick = history.log(visit.process.name, visit.name, "request:", *names)
+        if self.record and not self.record.seen:
+            self.record.asked, self.record.seen = tick, names
         # A resumed run brings a history of its own, which the library may no longer recognise.
         question = self.question if self._question_stands and not self.resumed else None
         # Its copy of a deleted text cannot be told from a twin that the session still has.
@@ -132,6 +148,17 @@ class Conversation:
         self._world.validate(
             visit.name, request, self.api, signatures=not self._world.scenario.filters
         )
+
+    async def think(self) -> None:
+        """The model's time, in which a turn's lease must be renewed, or may be lost."""
+        world, machine = self._world, self.visit.process.machine
+        if self.record and (self.record.queued or self.record.keyed):
+            if world.strikes(machine.name, "pause while the model answers"):
+                until = world.clock.now + world.delay(250, 450)
+                machine.paused_until = max(machine.paused_until, until)
+            elif world.strikes(machine.name, "model slower than the lease"):
+                await world.sleep(250, 400)
+        await world.sleep(0, 20)
 
     def answer(self, request: list[Item], reply: Names, summarise: bool = False) -> dict[str, Any]:
         """Play the model. Raises `TooLong`."""

@@ -13,7 +13,15 @@ from coordinator.items.entry import Entry
 from coordinator.runtime.rows import decode_head, decode_row
 from coordinator.stores.protocol import Listing, Page, Read, Refusal, SessionRow, Write
 from coordinator.testing.simulation.history import Checkpoint, Commit, History, Stored
-from coordinator.testing.simulation.names import Name, Names, group, is_summary, listed, name_of
+from coordinator.testing.simulation.names import (
+    Name,
+    Names,
+    group,
+    is_summary,
+    listed,
+    name_of,
+    text_of,
+)
 
 _RESPONSE_ID = re.compile(rb"resp_\d+_")
 
@@ -115,10 +123,11 @@ class Disk:
             response_ids=tuple(found.decode() for found in _RESPONSE_ID.findall(write.head or b"")),
             other_rows=others,
             partial=bool(head.staged),
+            claim_only=write.head is not None and not head.exists,
             copied=any(history.sessions[group(name)] != session for name in first),
         )
         history.commits.append(commit)
-        history.log(host, session, commit if after != before else "commit")
+        history.log(host, session, commit if after != before or commit.claim_only else "commit")
 
         history.counts["commit of a part"] += commit.partial
         history.counts["fork with a checkpoint"] += commit.copied and bool(after.checkpoints)
@@ -156,7 +165,7 @@ class Disk:
         dropped = self._dropped(session, checkpoints[0], floor) if floor else ()
         transcript = dropped + tuple(names.pop(id) for id in ids)
         self._covered.update((each, transcript[: each.covers]) for each in checkpoints[-1:])
-        return Stored(transcript, floor, checkpoints, exists=True), tuple(names.values())
+        return Stored(transcript, floor, checkpoints, head.exists), tuple(names.values())
 
     def _dropped(self, session: str, checkpoint: Checkpoint, count: int) -> Names:
         known = self._covered.get(checkpoint) or self.stored[session].transcript[:count]
@@ -169,5 +178,10 @@ class Disk:
     def _decode(self, session: str, key: int, value: bytes) -> Name | records.Checkpoint:
         if value not in self._decoded:
             row = decode_row(session, key, value)
-            self._decoded[value] = name_of(item_of(row)) if isinstance(row, Entry) else row
+            if isinstance(row, Entry):
+                name = self._decoded[value] = name_of(item := item_of(row))
+                if name[0] == "a":
+                    self._history.texts.setdefault(name, text_of(item))
+            else:
+                self._decoded[value] = row
         return self._decoded[value]

@@ -68,6 +68,8 @@ class Commit:
     """It is a part of a larger write, and not the last."""
     copied: bool
     """It fills the session from another."""
+    claim_only: bool = False
+    """It leaves a head for a first turn, in a session that does not exist yet."""
 
     @property
     def folds(self) -> bool:
@@ -76,6 +78,8 @@ class Commit:
         return bool(self.after.checkpoints) and is_new and not self.copied
 
     def __str__(self) -> str:
+        if self.claim_only:
+            return "commit: claimed by a first turn"
         return f"commit: {str(self.after) or ('empty' if self.after.exists else 'deleted')}"
 
 
@@ -98,7 +102,48 @@ class TurnView:
     resumes: Name | None = None
     """The call that a resumed run answers with its first write."""
     question: Name | None = None
-    """Of a native turn, once it is stored."""
+    """Once it is stored."""
+    earlier: Names = ()
+    """What a resumed run has written. It may know only where its input began."""
+
+
+@attrs.define(eq=False)
+class TurnRecord:
+    """A native turn, from its caller's side."""
+
+    host: str
+    session: str
+    question: Name
+    queued: bool
+    keyed: bool
+    """Its key is the name of its question."""
+    limit: int | None
+    began: int
+    read: int = NEVER
+    """By this tick it had read the session."""
+    asked: int = NEVER
+    """The tick of its first request."""
+    seen: Names = ()
+    """What that request held."""
+    ended: int = NEVER
+    calls: list["Operation"] = attrs.Factory(list)
+    finished: bool = False
+    """It ended without an error, and no reply was cut short."""
+    disturbed: bool = False
+    """Its host was paused or stopped, or had trouble with the store."""
+    crashed: bool = False
+    may_lapse: bool = False
+    """It was disturbed and outlasted a lease, or its host stopped, or some clock is wrong."""
+
+    def shares_key(self, other: "TurnRecord") -> bool:
+        return self.keyed and other is not self and other.question == self.question
+
+    def excludes(self, other: "TurnRecord") -> bool:
+        in_line = self.queued and other.queued and other.session == self.session
+        return (in_line and other is not self) or self.shares_key(other)
+
+    def __str__(self) -> str:
+        return f"the turn of {self.question} on {self.host}"
 
 
 @attrs.define(eq=False)
@@ -112,8 +157,17 @@ class Operation:
     """Its session may hold the items of several APIs."""
     limit: int | None = None
     keyed: bool = False
-    queued: bool = False
-    """A turn that waits for the host's earlier turns."""
+    turn: TurnRecord | None = None
+    opens: bool = False
+    """It begins its turn."""
+    grounds: Names = ()
+    """What its reply was made from, or the call that it answers."""
+    text: str = ""
+    """What its stream gave to the caller."""
+    cut: bool = False
+    """Its stream stopped before the last event."""
+    silent: bool = False
+    """Its caller is not told if the write is refused."""
     view: TurnView | None = None
     id: int | None = None
     """Of the item that it erases, or truncates or forks at."""
@@ -142,6 +196,9 @@ class Operation:
     def __str__(self) -> str:
         words = [self.verb, *self.names]
         words += [f"limit={self.limit}"] * (self.limit is not None) + ["keyed"] * self.keyed
+        if self.turn and self.opens:
+            words += ["queued"] * self.turn.queued + ["keyed"] * self.turn.keyed
+        words += ["cut"] * self.cut
         words += [f"of {self.source}"] * bool(self.source) + [f"id={self.id}"] * bool(self.id)
         words += ["hiding", *self.hides] * bool(self.hides)
         return " ".join(words + ["showing", *self.changes] * bool(self.changes))
@@ -212,6 +269,11 @@ class History:
     commits: list[Commit] = attrs.Factory(list)
     calls: dict[Name, Call] = attrs.Factory(dict)
     requests: list[Request] = attrs.Factory(list)
+    turns: list[TurnRecord] = attrs.Factory(list)
+    settled: set[str] = attrs.Factory(set)
+    """The new chats whose host had no trouble until it had let go of their turn."""
+    texts: dict[Name, str] = attrs.Factory(dict)
+    """Of each assistant message, as it first reached the disk."""
     ids: dict[Name, int] = attrs.Factory(dict)
     """Of each item that reached the disk."""
     responses: dict[str, Names] = attrs.Factory(dict)
@@ -251,6 +313,17 @@ class History:
             if commit.session == session and commit.tick < stop:
                 states = [commit.after] if commit.tick < start else [*states, commit.after]
         return states
+
+    def may_have_emptied(self, session: str, start: int, stop: int) -> bool:
+        """Whether a call that ends every turn of the session may have landed between two ticks."""
+        return any(
+            call.verb in ("clear", "delete", "expire", "fork")
+            and call.session == session
+            and call.began < stop
+            and call.fate is not Fate.FAILED
+            and (call.ended > start or call.fate is Fate.UNSURE)
+            for call in self.operations
+        )
 
     def originals(self, window: Iterable[Name]) -> set[Name]:
         """The items of a window, with each summary opened up into what went into it."""

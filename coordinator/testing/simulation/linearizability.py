@@ -8,6 +8,7 @@ Here a commit may also bring a new checkpoint. `folds` judges whether it should 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from coordinator.testing.simulation.history import (
@@ -27,7 +28,8 @@ class Explanation(NamedTuple):
     done: frozenset[Operation]
     """The open calls that have had their effect."""
     spare: frozenset[Operation] = frozenset()
-    """Those of them that found no session to empty, and may instead find one later."""
+    """Those of them that found no session to empty, or may have been refused in silence, and so
+    may instead take effect later."""
 
 
 def check_linearizable(
@@ -75,6 +77,8 @@ class _Search:
         self._history = history
         self._horizons = horizons
         self._stored = Stored()
+        # Many explanations share a model, and differ only in which calls are done.
+        self._after = cache(partial(after, history=history))
 
     def begin(self, call: Operation, tick: int) -> None:
         self.open_calls.append(call)
@@ -110,9 +114,11 @@ class _Search:
             for call in calls
             if call.fate is Fate.ANSWERED
             and call not in done
-            and model in after(model, call, tick, self._history)
+            and model in self._after(model, call, tick)
         ]
-        optional = frozenset(call for call in right if call.verb in ("clear", "delete"))
+        optional = frozenset(
+            call for call in right if call.verb in ("clear", "delete") or call.silent
+        )
         return Explanation(model, done.union(right), spare | optional)
 
     def _saw_a_passing_summary(self, call: Operation, commit: Commit) -> bool:
@@ -148,7 +154,7 @@ class _Search:
                 for write in writes
                 # A `follow` stores its history again if another gets in before it has its window.
                 if write not in done or write in spare or write.verb == "follow"
-                for successor in after(model, write, commit.tick, self._history)
+                for successor in self._after(model, write, commit.tick)
                 if successor != model
             ]
             if commit.folds:

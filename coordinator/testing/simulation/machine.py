@@ -30,10 +30,10 @@ class Machine(Runtime):
         """The tick at which the last answered trip began."""
         self._world = world
         self._at_rest = 0.0
-        self._resting_since: float | None = trio.current_time()
+        self._resting_since: float | None = self._world.clock.now
 
     def now(self) -> float:
-        return EPOCH + trio.current_time() + self.skew
+        return EPOCH + self._world.clock.now + self.skew
 
     def draw(self, bits: int) -> int:
         return self._world.random.getrandbits(bits)
@@ -62,12 +62,12 @@ class Machine(Runtime):
         return result
 
     def end_trip(self) -> None:
-        self._resting_since = trio.current_time()
+        self._resting_since = self._world.clock.now
 
     def seconds_at_rest(self) -> float:
         """A clock that stops during trips, and so measures waits for anything but the store."""
         since = self._resting_since
-        return self._at_rest + (0 if since is None else trio.current_time() - since)
+        return self._at_rest + (0 if since is None else self._world.clock.now - since)
 
     async def _travel(self) -> None:
         await self._world.sleep(1, 4)
@@ -75,7 +75,7 @@ class Machine(Runtime):
 
     async def thaw(self) -> None:
         """A paused process hears nothing, not even its own timeouts."""
-        while trio.current_time() < self.paused_until:
+        while self._world.clock.now < self.paused_until:
             with trio.CancelScope(shield=True):
                 await trio.sleep_until(self.paused_until)
 
@@ -114,7 +114,7 @@ class Connection:
         refused = self._disk.commit(writes, host, sent)
         if self._strikes("commit's answer lost"):
             if self._world.lost_answers.unpark_all():  # give their deletions time to land
-                self.down_until = trio.current_time() + self._world.delay(10, 80)
+                self.down_until = self._world.clock.now + self._world.delay(10, 80)
             raise StoreUnavailable("the connection broke")
         if self._strikes("commit lands, then driver error"):
             raise OSError("the driver broke")
@@ -153,7 +153,7 @@ class Connection:
     def _connect(self) -> None:
         if self._machine.dead or self._strikes("store refuses"):
             raise StoreError("the store refused")
-        down = trio.current_time() < self.down_until
+        down = self._world.clock.now < self.down_until
         self.troubles += down
         if down or self._strikes("store unavailable"):
             raise StoreUnavailable("the store is down")
@@ -165,6 +165,6 @@ class Connection:
 
     async def _land_late(self, writes: Sequence[Write], sent: int) -> None:
         if self._world.chance(0.3):  # the host gives up before it knows
-            self.down_until = trio.current_time() + self._world.delay(150, 200)
+            self.down_until = self._world.clock.now + self._world.delay(150, 200)
         await self._world.sleep(1, self._world.random.choice((8, 250)))
         self._disk.commit(writes, self._machine.name, sent)

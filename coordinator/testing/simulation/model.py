@@ -4,8 +4,14 @@ from collections.abc import Iterator
 from operator import eq
 from typing import Any, NamedTuple
 
-from coordinator.errors import HistoryChanged, InvalidInput, OriginalsDropped, SessionCleared
-from coordinator.testing.simulation.history import Fate, History, Operation, Stored
+from coordinator.errors import (
+    HistoryChanged,
+    InvalidInput,
+    OriginalsDropped,
+    SessionCleared,
+    TurnTakenOver,
+)
+from coordinator.testing.simulation.history import Fate, History, Operation, Stored, TurnRecord
 from coordinator.testing.simulation.names import Name, Names, comparable, erased_with, sendable
 
 READS = frozenset({"get", "open", "read", "transcript", "status"})
@@ -35,7 +41,7 @@ def after(model: Model, operation: Operation, tick: int, history: History) -> li
     return [
         successor
         for answer, successor in _outcomes(model, operation, tick, history)
-        if operation.fate is Fate.UNSURE or answer == told
+        if operation.fate is Fate.UNSURE or operation.silent or answer == told
     ]
 
 
@@ -63,7 +69,7 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             added = model.storing(transcript=transcript + operation.names)
             return [(None, added._replace(keys=model.keys | key))]
         case "write":
-            return list(_write(model, operation))
+            return list(_write(model, operation, history))
         case "follow":
             return [(None, followed) for followed in _follow(model, operation, tick)]
         case "pop" if not transcript:
@@ -106,21 +112,53 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
     raise ValueError(f"{operation.verb} has no specification")
 
 
-def _write(model: Model, operation: Operation) -> Iterator[Outcome]:
+def _write(model: Model, operation: Operation, history: History) -> Iterator[Outcome]:
     view, stored = operation.view, model.stored
     assert view is not None
-    lost_question = view.question is not None and view.question not in stored.transcript
-    # Once originals are dropped, a deleted question cannot be told from a dropped one.
-    may_go_on = not lost_question or stored.floor > 0
+    grounds = history.originals(operation.grounds).difference(operation.names)
+    lost = not grounds.union(filter(None, [view.question])).issubset(stored.transcript)
+    # Once originals are dropped, a deleted item cannot be told from a dropped one. A resumed run
+    # may not find its question.
+    may_go_on = not lost or stored.floor > 0 or view.resumes is not None
     # A clear that overlaps the turn's read may come before it or after it.
     if may_go_on and not (view.had_items and model.cleared > view.last_answer):
         yield None, model.storing(transcript=stored.transcript + operation.names)
-    if lost_question:
-        yield HistoryChanged, model
     if model.cleared > view.began:
         yield SessionCleared, model
+    if lost or not set(view.earlier).issubset(stored.transcript):
+        yield HistoryChanged, model
+    if (turn := operation.turn) and (operation.error or operation.silent):
+        if not _may_stand_on(operation, turn, history).issubset(stored.transcript):
+            yield HistoryChanged, model
+        if _may_have_lost_claim(operation, turn, history):
+            yield SessionCleared, model
+        if turn.may_lapse:
+            yield TurnTakenOver, model
     if view.resumes is not None and view.resumes not in stored.window:
         yield from ((SessionCleared, model), (InvalidInput, model))
+
+
+def _may_have_lost_claim(write: Operation, turn: TurnRecord, history: History) -> bool:
+    """A first turn's session goes unseen: by a delete, or with a turn that took over and failed."""
+    session = turn.session
+    if all(s.exists for s in history.states(session, turn.began, min(turn.read, write.ended))):
+        return False
+    return history.may_have_emptied(session, turn.began, write.ended) or (
+        turn.may_lapse and any(turn.excludes(t) and t.began < write.ended for t in history.turns)
+    )
+
+
+def _may_stand_on(write: Operation, turn: TurnRecord, history: History) -> set[Name]:
+    """What the turn read, wrote or sent, of which a request may have left some out."""
+    names = history.originals(write.shows or ())
+    names.update(name for call in turn.calls for name in call.names)
+    # A turn that needs room reads again.
+    read = write.ended if write.unfiltered else min(turn.read, write.ended)
+    for state in history.states(turn.session, turn.began, read):
+        names.update(state.transcript)
+    for state in history.states(turn.session, turn.began, write.ended):
+        names.update(state.covered)
+    return {name for name in names.difference(write.names) if name in history.ids}
 
 
 def _follow(model: Model, operation: Operation, tick: int) -> Iterator[Model]:

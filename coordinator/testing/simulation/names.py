@@ -125,6 +125,11 @@ def _encoded(item: Item) -> str:
     return msgspec.json.encode(item).decode()
 
 
+def text_of(message: Item) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
 def name_of(item: Item) -> Name:
     return names_in(item)[0]
 

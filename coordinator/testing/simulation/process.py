@@ -1,5 +1,6 @@
 """One life of one host: the production `Coordinator`, on a simulated machine."""
 
+from collections.abc import Callable
 from functools import partial
 
 import trio
@@ -62,6 +63,19 @@ class Process:
 
     def stop(self) -> None:
         self._stopping.set()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    def watch(self) -> Callable[[], bool]:
+        """Gives a test of whether anything has come between the host and the store since now."""
+        began, troubles = self._world.clock.now, self.connection.troubles
+        return lambda: (
+            self.stopping
+            or self.connection.troubles > troubles
+            or self.machine.paused_until > began
+        )
 
     def crash(self) -> None:
         """Nothing that it does from now on reaches the disk, the service or a caller."""

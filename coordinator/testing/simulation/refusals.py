@@ -30,7 +30,7 @@ class Refusals:
         if self._on_policy:
             self._alarm("a request was sent again after a refusal on grounds of policy")
         asked = (at for at, item in enumerate(request) if self._run.question in names_in(item))
-        live = next(asked, 0)
+        live = next(asked, len(request))  # a repair may go on after the question was deleted
         self._check_exact(request[live + 1 :] if world.scenario.refuses else request)
 
         causes = {names_in(i)[0] for i in request[:live] if world.scenario.refuses in parts_of(i)}
@@ -76,7 +76,15 @@ class Refusals:
             for name in names_in(item):
                 api, parts = self._world.made.get(name, (None, set()))
                 if api == self._run.api and (lost := parts - parts_of(item)):
+                    if lost <= {"reasoning", "extra field"} and self._was_unfolded(name):
+                        continue
                     self._alarm(f"{name} was sent without its {min(lost)}, for no lasting refusal")
+
+    def _was_unfolded(self, name: Name) -> bool:
+        """The originals that stand in for another API's summary come in their portable form."""
+        history, run = self._world.history, self._run
+        states = history.states(run.visit.name, run.view.began, history.now + 1)
+        return len(self._world.scenario.apis) > 1 and any(name in s.covered for s in states)
 
     def _alarm(self, what: str) -> None:
         self._world.history.alarm("13 answered", what, self._run.visit.name)

@@ -10,13 +10,14 @@ import attrs
 import trio
 from trio._core import _run as trio_scheduler
 
+from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.checker import check
+from coordinator.testing.simulation.clock import PATIENCE_SECONDS
 from coordinator.testing.simulation.cluster import Cluster
 from coordinator.testing.simulation.history import History, Violation
 from coordinator.testing.simulation.scenario import Scenario
 from coordinator.testing.simulation.world import World
 
-PATIENCE_SECONDS = 60
 TRACE_LINES = 40
 
 
@@ -47,9 +48,9 @@ class Result:
 def run_seed(seed: int) -> Result:
     random = Random(seed)
     world = World(random, Scenario.draw(random))
-    with _seeded_scheduler(seed), _errors_as_alarms(world.history):
+    with _seeded_scheduler(seed), _errors_as_alarms(world.history), apis.plain_replies():
         try:
-            trio.run(_main, world, clock=_VirtualClock())
+            trio.run(_main, world, clock=world.clock)
         except Exception as error:
             world.history.alarm("progress", f"the run broke down: {_root(error)!r}")
     return Result(seed, world.scenario, world.history, check(world.history, world.scenario))
@@ -67,25 +68,6 @@ def _root(error: BaseException) -> BaseException:
     if isinstance(error, BaseExceptionGroup):
         return _root(error.exceptions[0])
     return error.__cause__ or error
-
-
-class _VirtualClock(trio.abc.Clock):
-    """Trio asks how long to sleep only when no task can run, and we jump there instead."""
-
-    def __init__(self) -> None:
-        self._now = 0.0
-
-    def start_clock(self) -> None:
-        pass
-
-    def current_time(self) -> float:
-        return self._now
-
-    def deadline_to_sleep_time(self, deadline: float) -> float:
-        self._now = max(self._now, min(deadline, self._now + 1))
-        if self._now > 2 * PATIENCE_SECONDS:
-            raise TimeoutError("a host does not shut down, even when cancelled")
-        return 0
 
 
 @contextmanager

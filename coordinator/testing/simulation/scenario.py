@@ -21,6 +21,9 @@ ACTIONS = {
     "turn": 7,
     "run": 6,
     "respond": 2,
+    "stream": 3,
+    "submit twice": 2,
+    "new chat": 1.5,
     "add": 3,
     "get": 3,
     "transcript": 1,
@@ -51,6 +54,8 @@ CHANCES = {
     "compactor fails": 0.08,
     "compactor malformed": 0.08,
     "response id expired": 0.35,
+    "model slower than the lease": 0.02,
+    "pause while the model answers": 0.04,
     "passing refusal": 0.1,
     "refusal on grounds of policy": 0.04,
 }
@@ -59,10 +64,16 @@ CHANCES = {
 FORKS = ("f", "g")
 """The sessions that forks may fill, each once."""
 
+NEW_CHATS = ("k", "m")
+"""The sessions that get one turn, which is thus a first turn."""
+
 UPSETS = ("host crash", "host restart", "host pause", "store outage", "clock skew")
 """Faults that strike a host."""
 
-_NOT_WHEN_FOLLOWED = ("turn", "run", "respond", "add", "erase", "truncate", "fork")
+_NOT_WHEN_FOLLOWED = (
+    *("turn", "run", "respond", "stream", "submit twice", "new chat"),
+    *("add", "erase", "truncate", "fork"),
+)
 """A followed session takes no appends, and its items get new ids with each edit before them."""
 
 
@@ -82,6 +93,8 @@ class Scenario:
     chances: Mapping[str, float]
     upsets: tuple[str, ...]
     keys: bool
+    queued: float
+    """The odds that a turn waits in line, and does not overlap."""
     filters: bool
     twins: bool
     """Many user messages have the same text."""
@@ -129,6 +142,7 @@ class Scenario:
         deletes = random.random() < 0.2
         if deletes:
             actions |= random.choice(({"expire": 1}, {"delete": 1.5}, {"delete": 4}))
+            actions.pop("submit twice", None)
             chances["commit's answer lost"] = 0.15
         apis: tuple[Api, ...] = (random.choice(("responses", *get_args(Api))),)
         follows = random.random() < 0.12
@@ -140,7 +154,8 @@ class Scenario:
             user_part = refuses
         if refuses or apis != ("responses",):
             actions.pop("run", None)
-            actions["respond"] = ACTIONS["turn"] * (3 if refuses else 1)
+            actions["respond"] = ACTIONS["turn"] * (3 if refuses else 0.6)
+            actions["stream"] = ACTIONS["turn"] * 0.6
         if follows:
             actions = {k: weight for k, weight in actions.items() if k not in _NOT_WHEN_FOLLOWED}
             actions["follow"] = 12
@@ -154,11 +169,12 @@ class Scenario:
             hosts=random.choice((1, 2, 2, 3)),
             sessions=random.choice((("x",), ("x",), ("x", "y"))),
             clients=random.randint(2, 4),
-            actions_each=random.randint(3, 7),
+            actions_each=random.randint(2, 7),
             actions=actions,
             chances=chances,
             upsets=tuple(random.choices(UPSETS, k=random.randint(0, 3))),
             keys=not deletes,  # the record of which keys were used goes with the session
+            queued=random.choice((0.1, 0.3, 0.9)),
             filters=random.random() < 0.6,
             twins="run" in actions and random.random() < 0.4,
             context_tokens=random.choice((200, 450, 700)) if small else None,

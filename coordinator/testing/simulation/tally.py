@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import get_args
 
+from coordinator.testing.simulation.asking import STOPS
 from coordinator.testing.simulation.names import PARTS, Api
 from coordinator.testing.simulation.scenario import CHANCES, UPSETS
 
@@ -35,6 +36,26 @@ SECTIONS = {
         ),
         "followed history edited",
         "request with another API's items",
+    ),
+    "Turns": (
+        "session.respond",
+        "session.stream",
+        *(f"{api} stream" for api in get_args(Api)),
+        *(f"stream stopped by {stop}" for stop in STOPS),
+        "stream stopped before any output",
+        "stream stopped inside its text",
+        "stream stopped inside a call",
+        "turn queued behind another host's",
+        "turn after a crashed holder",
+        "raised TurnTakenOver",
+        "turn repeated with its key",
+        "reply given again for its key",
+        "key asked again after a failure",
+        "raised AlreadyAnswered",
+        "raised TurnIncomplete",
+        "first turn met a delete",
+        "failed first turn left nothing",
+        "reply refused after a deletion",
     ),
     "Faults": (
         *CHANCES,

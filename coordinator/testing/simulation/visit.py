@@ -10,7 +10,7 @@ from coordinator import Compacted, Session, errors
 from coordinator.testing.simulation.history import Fate, Operation
 from coordinator.testing.simulation.names import Api, Names, items, name_of, names_of
 from coordinator.testing.simulation.process import Process
-from coordinator.testing.simulation.scenario import FORKS
+from coordinator.testing.simulation.scenario import FORKS, NEW_CHATS
 from coordinator.testing.simulation.world import World
 
 _REFUSALS = (
@@ -24,6 +24,10 @@ _DOUBTS = (errors.StoreUnavailable, errors.HostClosed)
 
 class Abandoned(Exception):
     """A call did not succeed, so the rest of the action is dropped."""
+
+
+class InDoubt(Exception):
+    """The call has ended without saying whether its write happened."""
 
 
 class Visit:
@@ -100,7 +104,7 @@ class Visit:
 
     async def expire(self) -> None:
         # It does not say which sessions it deleted, so for each it may or may not have happened.
-        sessions = (*self.world.scenario.sessions, *FORKS)
+        sessions = (*self.world.scenario.sessions, *FORKS, *NEW_CHATS)
         calls = [self._begin("expire", session) for session in sessions]
         with suppress(errors.StoreError, errors.HostClosed):
             self._history.counts["session expired"] += await self.process.host.expire(0)
@@ -120,6 +124,8 @@ class Visit:
             with scope:
                 yield call
                 call.fate = Fate.ANSWERED
+        except InDoubt:
+            pass
         except Exception as error:
             call.error = error
             # `follow` stores the history first, and may lose the store while it waits for room.
@@ -131,7 +137,7 @@ class Visit:
         self._history.counts["call cancelled"] += scope.cancelled_caught
         if machine.dead:
             call.fate, call.error = Fate.UNSURE, None
-        call.waited = machine.seconds_at_rest() - rested
+        call.waited += machine.seconds_at_rest() - rested
         self._end(call)
         if call.error is not None or call.fate is not Fate.ANSWERED:
             raise Abandoned

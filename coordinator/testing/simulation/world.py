@@ -1,6 +1,7 @@
 """What all parts of one run share: its dice, its scenario and its history."""
 
 from collections import defaultdict
+from collections.abc import Awaitable
 from random import Random
 
 import attrs
@@ -8,9 +9,10 @@ import trio
 
 from coordinator.testing.service import Rejection
 from coordinator.testing.simulation import apis
+from coordinator.testing.simulation.clock import VirtualClock
 from coordinator.testing.simulation.history import History
-from coordinator.testing.simulation.names import Api, Item, Name, name_of, names_of, parts_of
-from coordinator.testing.simulation.scenario import MILLISECOND, Scenario
+from coordinator.testing.simulation.names import Api, Item, Name, names_in, names_of, parts_of
+from coordinator.testing.simulation.scenario import MILLISECOND, NEW_CHATS, Scenario
 
 
 @attrs.define
@@ -18,6 +20,7 @@ class World:
     random: Random
     scenario: Scenario
     history: History = attrs.Factory(History)
+    clock: VirtualClock = attrs.Factory(VirtualClock)
     sessions: list[str] = attrs.Factory(lambda self: [*self.scenario.sessions], takes_self=True)
     """The scenario's, and those that forks have added."""
     followed: dict[str, list[Item]] = attrs.Factory(lambda: defaultdict(list))
@@ -26,6 +29,8 @@ class World:
     """The API and the parts of each question and reply."""
     cured: dict[tuple[str, Api], dict[Name, int]] = attrs.Factory(lambda: defaultdict(dict))
     """For each session and API, the items that were refused, and the tick of the answer."""
+    new_chats: list[str] = attrs.Factory(lambda: [*NEW_CHATS])
+    """Those that nobody has begun."""
     calm: bool = False
     """The faults have stopped."""
     summary_requests: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
@@ -46,10 +51,10 @@ class World:
 
     def delay(self, least: int, most: int) -> float:
         """In seconds, from bounds in milliseconds."""
-        return self.random.randint(least, most) * MILLISECOND
+        return (least + int(self.random.random() * (most - least + 1))) * MILLISECOND
 
-    async def sleep(self, least: int, most: int) -> None:
-        await trio.sleep(self.delay(least, most))
+    def sleep(self, least: int, most: int) -> Awaitable[None]:
+        return self.clock.sleep(self.delay(least, most))
 
     def new_group(self, session: str) -> str:
         """For an item that may be long, if the model's context is small enough for it to matter."""
@@ -63,7 +68,7 @@ class World:
         for item in items:
             # Anthropic's thinking goes whenever what precedes it has changed.
             optional = {"reasoning"} if api == "anthropic" else set()
-            self.made[name_of(item)] = api, parts_of(item) - optional
+            self.made[names_in(item)[-1]] = api, parts_of(item) - optional
         return items
 
     def validate(self, session: str, request: list[Item], *choices: Api, signatures: bool) -> None:
