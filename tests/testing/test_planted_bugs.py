@@ -107,16 +107,20 @@ def nothing_voids_an_attempt(patch):
 
 @breaks("3 stale", needs="undo")
 def an_undo_spares_the_attempt(patch):
+    often(patch, "compactor late")
     spare(patch, m.Undo, "compaction")
 
 
 @breaks("3 stale")
 def a_withheld_mark_spares_the_attempt(patch):
+    often(patch, "compactor late")
     spare(patch, m.Answered, "compaction")
 
 
 @breaks("3 stale")
 def the_last_new_mark_is_tested_in_place_of_the_first(patch):
+    often(patch, "compactor late")
+
     @wrap(patch, marks, "_note_changes")
     def _(note_changes, state, verdict):
         last = max([*verdict.hidden[-1:], *(form.id + 1 for form in verdict.forms), 0]) - 1

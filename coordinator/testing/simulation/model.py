@@ -121,7 +121,8 @@ def _write(model: Model, operation: Operation, history: History) -> Iterator[Out
     # may not find its question.
     may_go_on = not lost or stored.floor > 0 or view.resumes is not None
     # A clear that overlaps the turn's read may come before it or after it.
-    if may_go_on and not (view.had_items and model.cleared > view.last_answer):
+    cleared = view.had_items and model.cleared > view.last_answer
+    if may_go_on and (not cleared or _read_during_fork(model, view.last_answer, history)):
         yield None, model.storing(transcript=stored.transcript + operation.names)
     if model.cleared > view.began:
         yield SessionCleared, model
@@ -136,6 +137,19 @@ def _write(model: Model, operation: Operation, history: History) -> Iterator[Out
             yield TurnTakenOver, model
     if view.resumes is not None and view.resumes not in stored.window:
         yield from ((SessionCleared, model), (InvalidInput, model))
+
+
+def _read_during_fork(model: Model, read: int, history: History) -> bool:
+    """A fork that goes in parts starts the session anew with the first of them."""
+    fork = model.cleared_by
+    return (
+        fork is not None
+        and fork.verb == "fork"
+        and any(
+            commit.partial and commit.session == fork.session and fork.began < commit.tick < read
+            for commit in history.commits
+        )
+    )
 
 
 def _may_have_lost_claim(write: Operation, turn: TurnRecord, history: History) -> bool:
