@@ -1,5 +1,6 @@
 """`CompactionMiddleware`, through real agents and model classes."""
 
+import re
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -191,7 +192,8 @@ async def test_an_edit_drops_the_summary_that_covered_it(open_agent, service, ed
         await agent.aupdate_state(THREAD, {"messages": [edit(id=state[3].id)]})
         state = await say(agent, "second")
     assert "a1" not in known(service)
-    assert texts(sent(service))[1:] == [m.text for m in state[:-1]]
+    said = [text for text in texts(sent(service))[1:] if text != "[No reply was given.]"]
+    assert said == [m.text for m in state[:-1]]
 
 
 async def test_a_message_that_is_changed_in_place_is_noticed(open_host, client, model, service):
@@ -234,12 +236,13 @@ async def test_an_interrupted_run_resumes_on_another_worker(open_agent, service)
 
 
 @every_api
-async def test_a_call_that_was_never_answered_is_left_out(open_agent, service):
+async def test_a_call_that_was_never_answered_has_an_unknown_outcome(open_agent, service):
     service.script([reasoning(), message("Let me see."), function_call("read", {"page": 1})])
     async with open_agent(HumanInTheLoopMiddleware({"read": True})) as (agent, _):
         await say(agent, "first")
         state = await say(agent, "Never mind.")
-    assert texts(sent(service))[-3:] == ["first", "Let me see.", "Never mind."]
+    said = "\n".join(texts(sent(service)))
+    assert re.search(r"first\nLet me see.*outcome is unknown.*Never mind.$", said, re.DOTALL)
     assert state[1].tool_calls and service.rejections == []
 
 
