@@ -30,7 +30,6 @@ from coordinator.items.entry import (
     tokens_of,
 )
 from coordinator.items.pairing import pair_calls
-from coordinator.requests.compiling import compile_request
 from coordinator.requests.coverage import all_shown, judge
 from coordinator.requests.deletions import refuse_deleted
 from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, WayIn
@@ -182,7 +181,7 @@ class Turn:
         if self._handed is run.cursor.newer:
             request = self._request()
         else:
-            request = compile_request(replace(run.cursor, newer=self._handed), self._draft())
+            request = run.compile_at_once(self._draft(), self._handed)
         held = request.entries
         verdict, shown = await engine.runtime.compute(
             held,
@@ -303,7 +302,8 @@ class Turn:
         return Draft(WayIn.TURN, entries, all_shown(shown))
 
     def _request(self) -> Request:
-        self._next = self._next or compile_request(self._open().cursor, self._draft())
+        run = self._open()
+        self._next = self._next or run.compile_at_once(self._draft(), run.cursor.newer)
         return self._next
 
     def _open(self) -> ActiveRun:

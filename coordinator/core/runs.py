@@ -129,7 +129,7 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
     state.amend("runs", style=style, unanswered=0, deferred=not message.final)
 
     current = run.revision == state.head.log.revision
-    _note_size(state, message.measure, current)
+    _note_size(state, message.measure, current, context.now)
     own = spans.minus(run.own, spans.within(state.head.marks.unseen, first))
     holds = spans.minus(spans.union((LOWEST, run.read), own), verdict.hidden)
     response = None
@@ -153,7 +153,7 @@ def judged(state: State, message: m.Judged, context: Context) -> None:
         return
     if message.verdict is not None:
         marks.weigh(state, message.run, _numbered(message.verdict, None))
-    _note_size(state, message.measure, current=False)
+    _note_size(state, message.measure, current=False, now=context.now)
     if state.head.marks.horizon:
         order = m.URGENT if message.urgent else m.AUTOMATIC
         triggers.ask_policy(state, context, replace(order, context_tokens=message.context_tokens))
@@ -190,11 +190,11 @@ def _numbered(verdict: m.Verdict, first: int | None) -> m.Verdict:
     return replace(verdict, shown=shown, hidden=hidden, forms=forms)
 
 
-def _note_size(state: State, measure: m.Measure, current: bool) -> None:
+def _note_size(state: State, measure: m.Measure, current: bool, now: float) -> None:
     size = state.head.size
     # A turn that overlapped another must not undo what that one learned.
     lowering, known = measure.lowering, size.lowerings.get(measure.model)
-    if known is not None and (lowering is None or lowering.until < known.until):
+    if known is not None and known.until > (lowering.until if lowering else now):
         lowering = known
     correction = size.correction
     if current and measure.correction is not None:

@@ -80,10 +80,12 @@ class FollowedCall(ModelCall):
         """The reply is stored with the next history, so only its usage matters here."""
         await super().keep(reply)
         run, request, cursor = self.run, self.request, self.run.cursor
-        # Usage is worth a commit only near the trigger, or once there is a limit to remember.
+        # Usage is worth a commit only near the trigger, or with something new to remember.
         near = cursor.policy().past_tokens(2 * max(reply.tokens, request.needed_tokens))
-        is_learned = cursor.ceiling or cursor.lowering or cursor.head.size.lowerings
-        if near or is_learned or request.shortened != cursor.head.size.shortened:
+        size, model = cursor.head.size, cursor.target.model
+        stored = (size.ceilings.get(model), size.lowerings.get(model), size.shortened)
+        moved = model != size.model and (size.ceilings or size.lowerings)
+        if near or moved or stored != (cursor.ceiling, cursor.lowering, request.shortened):
             message = cursor.storing(request, all_shown(()), (), self.reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
                 await run.engine.registry.tell(run.session_id, message, run.setup)

@@ -43,8 +43,8 @@ class ActiveRun:
     """For the request in hand, once it has begun to wait."""
     _outdated: bool = False
     """Its own server-side compaction has replaced its window."""
-    _originals: tuple[int, Sequence[Entry]] | None = None
-    """Those behind a summary that its model cannot read, with the revision of that window."""
+    _originals: dict[int, Sequence[Entry]] = attrs.Factory(dict)
+    """Those behind a summary that its model cannot read, by the revision of that window."""
 
     @classmethod
     async def start(cls, engine: Engine, session_id: str, message: m.Begin | m.Resume) -> Self:
@@ -107,21 +107,26 @@ class ActiveRun:
         return request
 
     async def compile(self, draft: Draft) -> Request:
-        if (summary := self._cursor.unreadable_summary(draft)) is not None:
-            draft = replace(draft, originals=await self._originals_behind(summary))
-        compile = partial(compile_request, self._cursor, draft)
+        await self._fetch_originals(self._cursor, draft)
+        compile = partial(self.compile_at_once, draft, self._cursor.newer)
         return await self.engine.runtime.compute(draft.entries, compile)
 
-    async def _originals_behind(self, summary: Entry) -> Sequence[Entry]:
-        engine, cursor = self.engine, self._cursor
-        if self._originals is None or self._originals[0] != cursor.revision:
-            head, target = (cursor.newer or cursor.reading).head, cursor.target
+    def compile_at_once(self, draft: Draft, newer: m.Reading | None) -> Request:
+        """With no I/O, from the first window or from a `newer` one that the run has taken up."""
+        cursor = self._cursor if newer is self._cursor.newer else replace(self._cursor, newer=newer)
+        if cursor.unreadable_summary(draft) is not None:
+            draft = replace(draft, originals=self._originals.get(cursor.revision))
+        return compile_request(cursor, draft)
+
+    async def _fetch_originals(self, cursor: Cursor, draft: Draft) -> None:
+        engine, target, summary = self.engine, cursor.target, cursor.unreadable_summary(draft)
+        if summary is not None and cursor.revision not in self._originals:
+            head = (cursor.newer or cursor.reading).head
             originals = await originals_behind(
                 engine.services, self.session_id, head, cursor.policy(), summary.apis
             )
-            self._originals = (cursor.revision, originals)
+            self._originals = dict([*self._originals.items(), (cursor.revision, originals)][-2:])
             await engine.jobs.rebuild_for(self.session_id, cursor.head, target.apis, target.model)
-        return self._originals[1]
 
     async def catch_up(self, draft: Draft) -> Request | None:
         """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
@@ -135,12 +140,14 @@ class ActiveRun:
                 return None
             if not self._needs_room(request := await self.compile(draft), first=True):
                 return request
-        await self.read_again()
+        await self._read_again(draft)
         return None
 
-    async def read_again(self) -> None:
+    async def _read_again(self, draft: Draft) -> None:
         try:
-            self._cursor = self._cursor.taking_up(await self.ask(m.Begin(self._limit)))
+            reading = await self.ask(m.Begin(self._limit))
+            await self._fetch_originals(self._cursor.taking_up(reading), draft)
+            self._cursor = self._cursor.taking_up(reading)
             self._outdated = False
         except CoordinatorError:
             if self._cursor.holds_deleted:  # otherwise the run can go on with what it has
@@ -173,14 +180,14 @@ class ActiveRun:
                         patience.deadline = self.waits_until()
                     if not await engine.jobs.hurry(self.session_id):
                         await anyio.sleep(next(polls))  # another worker has it
-                await self.read_again()
+                await self._read_again(draft)
                 if self._cursor.revision != request.revision:
                     request = await self.compile(draft)
         if began is not None:
             waited = anyio.current_time() - began
             engine.listener.emit(TurnWaited(self.session_id, waited, patience.cancelled_caught))
         if patience.cancelled_caught:
-            await self.read_again()
+            await self._read_again(draft)
             self.stop_waiting()
             return await self.compile(draft)
         return request

@@ -315,6 +315,18 @@ async def test_an_unreadable_summary_without_its_originals_raises(second):
     old.assert_knows(said)
 
 
+async def test_a_turn_of_ones_own_keeps_the_originals_after_its_first_reply():
+    old, new = Provider("responses", "a"), Provider("chat", "b")
+    async with open_host(old) as host:
+        session = host.session("s")
+        said = await old.talk(session, "Oslo")
+        await compact(session)
+        async with session.turn("Hello", api="chat") as turn:
+            reply = await new.client.chat.completions.create(messages=turn.input, **new.options)
+            await turn.record(reply, sent=turn.input)
+            assert all(text in str(turn.input) for text in said)
+
+
 def quoted(text):
     """A document's text, or a hosted tool's, is carried as JSON data."""
     return json.dumps(text, ensure_ascii=False)
