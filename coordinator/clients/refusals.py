@@ -5,8 +5,10 @@ shows that its ground is something other than the history.
 """
 
 import re
+from collections.abc import Sequence
 
 from coordinator.clients.overflow import ServiceSaid, what_the_service_said
+from coordinator.items.entry import Entry
 
 QUOTED_CHARACTERS = 300
 
@@ -55,9 +57,10 @@ def _names_an_option(said: ServiceSaid) -> bool:
     return not _HISTORY.search(said.message) and bool(_AN_OPTION.search(said.message))
 
 
-def quote(error: BaseException, conversation: str) -> str:
-    """The error's message, without any word that it may have taken from the conversation."""
-    said, conversation = what_the_service_said(error), conversation.casefold()
+def quote(error: BaseException, request: Sequence[Entry]) -> str:
+    """The error's message, without any word that it may have taken from the request."""
+    said = what_the_service_said(error)
+    conversation = b"".join(entry.body for entry in request).decode().casefold()
 
     def unless_private(found: re.Match[str]) -> str:
         word = found[0].casefold()

@@ -84,7 +84,7 @@ class _Compiler:
         return [*window[:at], *(replace(e, traits=e.traits | LEFT_OUT) for e in cut), *window[at:]]
 
     def _in_the_targets_api_and_level(self, window: Window) -> Window:
-        lowering, first_own = self._lowering, self._cursor.run.read
+        lowering, first_own = self._lowering, self._cursor.first_own
         wanted = levels.levels_in(window, lowering, first_own) if lowering else ()
         return levels.for_api(window, self._dialect, wanted, self._reading.memo)
 
@@ -103,7 +103,7 @@ class _Compiler:
     def _with_a_reply_between_questions(self, window: Window) -> Window:
         """Chat templates want the roles to alternate, and a turn that failed leaves no reply."""
         target = self._cursor.target
-        is_chat = target.apis == CHAT or target.becomes_chat
+        is_chat = target.apis_on_the_wire == CHAT
         is_plain = self._lowering is not None and self._lowering.outcome().level == "text"
         if not (is_chat or is_plain):
             return window
@@ -165,7 +165,7 @@ class _Compiler:
     def _input_to_keep(self, window: Window, room: int) -> list[int]:
         """The turn's question need not be the window's last message of the user's. That may be
         another run's, in a newer window, or may only carry a picture that a tool returned."""
-        draft, first_own = self._draft, self._cursor.run.read
+        draft, first_own = self._draft, self._cursor.first_own
         if not draft.has_question or (asked := last_question(draft.entries)) is None:
             return []
         id = draft.entries[asked].id

@@ -87,7 +87,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
 
     def unreadable_summary(self, draft: Draft) -> Entry | None:
         summary, lowering = self._own_summary(), self.lowering_for(draft)
-        if summary is None or summary.apis & dialect_for(self.target.apis).bit:
+        if summary is None or summary.apis & dialect_for(self.target.apis_on_the_wire).bit:
             return summary if summary and lowering and lowering.unreadable == summary.id else None
         return None if readable_summary(summary) else summary
 
@@ -101,6 +101,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     @property
     def revision(self) -> int:
         return (self.newer or self.reading).run.revision
+
+    @property
+    def first_own(self) -> int:
+        """The id from which items are this run's. A newer window may hold later ones of others."""
+        return self.run.own[0] if self.run.own else (self.newer or self.reading).run.read
 
     @property
     def was_cleared(self) -> bool:
@@ -215,13 +220,15 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         entries, summary = split_summary(before, reply.entries)
         shown = spans.add(verdict.shown, UNSAVED + len(before), UNSAVED + len(entries))
         whole = self.run.whole and not request.is_partial
+        # A summary that the service makes of a lowered history would lack what was left out.
+        is_as_stored = whole and self.lowering is None
         hidden_summary = self.summary_ids if verdict.hid_own_summary else ()
         verdict = replace(
             verdict,
             shown=shown,
             hidden=spans.union(verdict.hidden, hidden_summary),
-            saw_whole_window=verdict.saw_whole_window and whole,
-            exact=verdict.exact and whole and self.newer is None,
+            saw_whole_window=verdict.saw_whole_window and is_as_stored,
+            exact=verdict.exact and is_as_stored and self.newer is None,
         )
         measure = self.measure(request, reply)
         if not verdict.saw_whole_window:

@@ -12,7 +12,7 @@ from coordinator.requests.request import Draft
 
 def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Iterator[Lowering]:
     """`is_unreadable` means that the service says that it cannot decrypt something."""
-    policy, entries, first_own = cursor.policy(), draft.entries, cursor.run.read
+    policy, entries, first_own = cursor.policy(), draft.entries, cursor.first_own
     lowest = Level[policy.lowest_level.upper()]
     live = entries[len(history_of(entries, first_own)) :]
     stop = min([first_own, *(entry.id for entry in live if entry.id > 0)])

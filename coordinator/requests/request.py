@@ -9,7 +9,7 @@ from coordinator.core.messages import Verdict
 from coordinator.core.records import Lowering
 from coordinator.core.spans import Spans
 from coordinator.dialects.protocol import Preamble
-from coordinator.items.entry import ANY_API, Entry
+from coordinator.items.entry import ANY_API, CHAT, Entry
 from coordinator.requests.sizing import Gauge, Trial
 
 
@@ -30,6 +30,10 @@ class Target(msgspec.Struct, frozen=True, gc=False):
     """The one that sends it, if we can see that. Its server may know the model's limit."""
     context_tokens: int | None = None
     """The model's limit, if a framework knows it."""
+
+    @property
+    def apis_on_the_wire(self) -> int:
+        return CHAT if self.becomes_chat else self.apis
 
 
 class WayIn(Enum):

@@ -8,6 +8,7 @@ accept     the reply proves the guess, which the run then learns
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NoReturn, Self
 
 import attrs
@@ -17,7 +18,6 @@ from coordinator.clients.errors import is_unreadable
 from coordinator.clients.overflow import Overflow, may_be_busy, overflow_of
 from coordinator.clients.refusals import is_of_form, quote
 from coordinator.core import spans
-from coordinator.core.records import Lowering
 from coordinator.dialects.protocol import ModelReply
 from coordinator.errors import UnreadableSummary
 from coordinator.requests.repairs import lowerings_to_try
@@ -32,6 +32,16 @@ MOST_PAID_TRIES = 2
 
 
 @attrs.define
+class _Repairs:
+    """How far a call has come since a refusal that we do not understand."""
+
+    error: BaseException
+    refusal: str
+    """Its message, without the conversation's words."""
+    tried: int = 0
+
+
+@attrs.define
 class ModelCall:
     run: ActiveRun
     draft: Draft
@@ -40,9 +50,7 @@ class ModelCall:
     reply: ModelReply = attrs.Factory(ModelReply)
     as_sent: Callable[[Request], object] = lambda request: [e.body for e in request.entries]
     """Equal for two requests if the service would get the same. A framework converts them."""
-    _first_error: BaseException | None = None
-    _lowerings: list[Lowering] = attrs.Factory(list)
-    """Those that are left to try."""
+    _repairs: _Repairs | None = None
     _tries: int = 1
     _paid_tries: int = 0
 
@@ -60,8 +68,8 @@ class ModelCall:
         """If no level helped, the caller gets the first error, which is about the real history."""
         if is_unreadable(error) and self.draft.way_in is WayIn.TURN:
             raise UnreadableSummary(UnreadableSummary.REMEDY, permanent=True) from error
-        if self._first_error is not None and is_of_form(error):
-            raise self._first_error from self._first_error.__cause__
+        if self._repairs is not None and is_of_form(error) and overflow_of(error) is None:
+            raise self._repairs.error from self._repairs.error.__cause__
         raise error
 
     async def accept(self, reply: ModelReply) -> bool:
@@ -87,33 +95,30 @@ class ModelCall:
 
     async def _repair(self, error: BaseException) -> bool:
         """A passing fault would make any change look like the cure, so first nothing changes."""
-        run, refused = self.run, self.request
+        run, entries, is_first = self.run, self.request.entries, self._repairs is None
         await run.refresh()
-        if self._first_error is None:
-            conversation = b"".join(entry.body for entry in refused.entries).decode()
-            refusal = await run.engine.runtime.compute(
-                refused.entries, partial(quote, error, conversation)
-            )
-            lowerings = lowerings_to_try(run.cursor, self.draft, is_unreadable(error))
-            self._first_error = error
-            self._lowerings = [replace(lowering, refusal=refusal) for lowering in lowerings]
-            if not is_unreadable(error) and await self._next_level() is not None:
-                return self._go_on_with(await run.prepare(self.draft))
-        if (draft := await self._next_level()) is None:
+        if self._repairs is None:
+            refusal = await run.engine.runtime.compute(entries, partial(quote, error, entries))
+            self._repairs = _Repairs(error, refusal)
+        if (draft := await self._next_level(self._repairs)) is None:
             return False
-        del self._lowerings[0]
+        if is_first and not is_unreadable(error):
+            return self._go_on_with(await run.prepare(self.draft))
+        self._repairs.tried += 1
         return self._go_on_with(await run.prepare(draft))
 
-    async def _next_level(self) -> Draft | None:
-        """It skips the levels that change nothing."""
+    async def _next_level(self, repairs: _Repairs) -> Draft | None:
+        """It skips the levels that change nothing. The window may be newer than at the last try."""
         refused = self.as_sent(self.request)
-        while self._lowerings:
-            draft = replace(
-                self.draft, guess=replace(self.draft.guess, lowering=self._lowerings[0])
-            )
-            if self.as_sent(await self.run.compile(draft)) != refused:
+        lowerings = lowerings_to_try(self.run.cursor, self.draft, is_unreadable(repairs.error))
+        for lowering in islice(lowerings, repairs.tried, None):
+            guess = replace(self.draft.guess, lowering=replace(lowering, refusal=repairs.refusal))
+            if (
+                self.as_sent(await self.run.compile(draft := replace(self.draft, guess=guess)))
+                != refused
+            ):
                 return draft
-            del self._lowerings[0]
+            repairs.tried += 1
         return None
 
     async def _shrink(self, overflow: Overflow, busy: bool) -> bool:
@@ -136,7 +141,7 @@ class ModelCall:
             request.entries,
             request.estimate,
             guess.gauge or cursor.gauge,
-            cursor.run.read,
+            cursor.first_own,
             overflow,
         )
         known = spans.union(cursor.refused_uploads, guess.uploads)

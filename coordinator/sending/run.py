@@ -126,7 +126,9 @@ class ActiveRun:
                 engine.services, self.session_id, head, cursor.policy(), summary.apis
             )
             self._originals = dict([*self._originals.items(), (cursor.revision, originals)][-2:])
-            await engine.jobs.rebuild_for(self.session_id, cursor.head, target.apis, target.model)
+            await engine.jobs.rebuild_for(
+                self.session_id, cursor.head, target.apis_on_the_wire, target.model
+            )
 
     async def catch_up(self, draft: Draft) -> Request | None:
         """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows

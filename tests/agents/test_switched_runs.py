@@ -3,9 +3,17 @@
 import json
 
 import pytest
-from agents import Agent, OpenAIResponsesModel, RunConfig, SessionSettings, function_tool
+from agents import (
+    Agent,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+    RunConfig,
+    SessionSettings,
+    function_tool,
+)
 
 from coordinator import AnthropicCompactor, HistoryChanged
+from coordinator.agents import AgentSession
 from coordinator.testing import folded_texts, function_call, texts
 from tests.support import assistant, chat, user
 from tests.support.frameworks import sent
@@ -144,3 +152,13 @@ async def test_a_run_stops_if_a_filter_moved_one_piece_of_an_erased_item(host, s
 async def test_a_read_limit_lets_no_piece_through(host, service, agent, run):
     await run(host, agent, "Go on.", settings=SessionSettings(limit=2))
     assert texts(sent(service)) == ["Seen.", "Go on."] and service.rejections == []
+
+
+async def test_a_chat_model_gets_the_originals_behind_openais_summary(host, service, client):
+    await host.session("other").add_items(chat(3))
+    await host.session("other").compact()
+    agent = Agent(name="main", model=OpenAIChatCompletionsModel("m", client))
+    await AgentSession("other", host).run(agent, "Go on.")
+    await host.idle()
+    assert texts(sent(service)) == [*texts(chat(3)), "Go on."]
+    assert (service.calls["compact"], service.rejections) == (1, [])
