@@ -9,6 +9,7 @@ import pytest
 from coordinator import (
     CompactionDiscarded,
     ContextOverflow,
+    HistoryChanged,
     Limits,
     Reason,
     Skipped,
@@ -20,7 +21,7 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.core.records import Compacting
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import SQLiteStore
-from coordinator.testing import check_window, texts
+from coordinator.testing import texts
 from tests.support import assistant, call, chat, during_compaction, of_type, output, user
 
 pytestmark = pytest.mark.anyio
@@ -83,15 +84,14 @@ async def test_a_write_that_landed_does_not_fail_with_the_read_after_it(open_hos
         assert await host.session("s").transcript() == [user("q"), assistant("a")]
 
 
-async def test_a_turn_whose_output_was_popped_still_has_valid_input(open_host):
+async def test_a_reply_to_an_output_that_was_popped_is_not_stored(open_host):
     async with open_host(wait_tokens=1) as host, host.session("s").turn("q") as turn:
         await turn.record({"output": [call("c")]}, sent=turn.input)
         await turn.add_items([output("c")])
         assert await host.session("s").pop_item() == output("c")
-        await turn.record({"output": [call("d")]}, sent=turn.input)
-        assert call("d") in turn.input
-        await turn.add_items([output("d")])
-        check_window(turn.input)
+        with pytest.raises(HistoryChanged):
+            await turn.record({"output": [call("d")]}, sent=turn.input)
+        assert await host.session("s").transcript() == [user("q"), call("c")]
 
 
 async def test_closing_during_a_claim_gives_the_lease_back(open_host, sqlite_path, events):
