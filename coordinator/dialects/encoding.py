@@ -93,11 +93,13 @@ def _encode(value: object, index: int, limits: Limits) -> Entry:
 
 
 def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, bytes]:
+    room = [limits.item_bytes]
     try:
-        plain_already = _is_plain(value, limits)
-        item: Any = value if plain_already else _copy(value, limits.item_depth, [limits.item_bytes])
+        item: Any = value if _is_plain(value, limits) else _copy(value, limits.item_depth, room)
     except _Refused as refusal:
         raise InvalidItem(index, str(refusal)) from None
+    if room[0] < 0:
+        raise InvalidItem(index, _TOO_LARGE)
     if type(item) is not dict:
         raise InvalidItem(index, f"expected a JSON object, not {type(value).__name__}")
     try:
@@ -183,8 +185,9 @@ def _copy(value: Any, depth: int, room: list[int]) -> Any:
                 if not isinstance(key, str):
                     raise _Refused(f"JSON keys are strings, not {type(key).__name__}")
                 key = str.__str__(key)
+            room[0] -= len(key)
             if type(member) is str:
-                room[0] -= len(key) + len(member)
+                room[0] -= len(member)
                 copy[key] = member
             else:
                 copy[key] = _copy(member, depth - 1, room)
