@@ -82,8 +82,8 @@ def sent(items, api, **conditions):
     return valid(window(items), Conditions(api, for_a_turn=True, **conditions))
 
 
-def test_damaged_items_stop_no_window(seeds=range(300)):
-    for seed in seeds:
+def test_damaged_items_stop_no_window():
+    for seed in range(300):
         chance = random.Random(seed)
         drawn = [damaged(item, chance) for item in chance.choices(SOUND_ITEMS, k=8)]
         items = [user("first"), *(item for item in drawn if isinstance(item, dict)), user("last")]

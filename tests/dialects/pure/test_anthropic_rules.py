@@ -96,6 +96,7 @@ def test_results_come_before_text():
     check(
         by(rules.results_come_first),
         unchanged(Q, user(a), user(b, note), A, user(a)),
+        unchanged({}),
         ([user(note, a), A], [user(a), user(note), A]),
         ([user(a, note), user(["x", b])], [user(a), user(b), user(note), user(["x"])]),
     )
@@ -175,6 +176,8 @@ def test_thinking_stays_only_after_what_it_was_made_after():
         ([A, answer(assistant(thinking()), Q)], [A]),
         # Thinking with no stamp stands unless we have changed something before it.
         unchanged(Q, THOUGHT),
+        unchanged(THOUGHT),
+        ([Q, THOUGHT, entry(Q, NO_ID), A], [Q, THOUGHT, Q, A]),
         ([entry(Q, NO_ID), Q, THOUGHT], [Q, Q, SAID]),
         ([entry(Q, -1), THOUGHT], [Q, SAID]),
         ([entry(Q, traits=SHORTENED), THOUGHT], [Q, SAID]),

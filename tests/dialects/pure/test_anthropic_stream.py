@@ -81,3 +81,54 @@ def test_half_a_call_is_left_out_of_a_finished_message():
 def test_what_a_cut_message_keeps_of_blocks_that_stopped(blocks, kept):
     assert reply_to(AnthropicAssembler, all_stopped(*blocks))["content"] == kept
     assert reply_to(AnthropicAssembler, [*all_stopped(*blocks), ending()])["content"] == blocks
+
+
+@pytest.mark.parametrize("last", [[], [ending()]])
+def test_each_kind_of_block_is_put_together_from_its_deltas(last):
+    cited = [block("char_location", cited_text=text) for text in "xy"]
+    summary = {"content": "So far", "encrypted_content": "e"}
+    events = [
+        start(0, block("compaction", content=None)),
+        change(0, "compaction", **summary),
+        stop(0),
+    ]
+    events += [start(1, block("thinking", thinking="H")), change(1, "thinking", thinking="m")]
+    events += [change(1, "signature", signature=signature) for signature in ("old", "s")]
+    events += [stop(1), start(2, HOSTED | {"input": {}})]
+    events += [change(2, "input_json", partial_json=piece) for piece in ('{"query', '":"q"}')]
+    events += [stop(2), start(3, RESULT), stop(3), start(4, TEXT)]
+    events += [change(4, "citations", citation=citation) for citation in cited]
+    events += [change(4, "text", text=text) for text in "bc"]
+    assembler, text = fed(AnthropicAssembler, [*events, *last])
+    assert text == "abc"
+    assert assembler.reply()["content"] == [
+        block("compaction", **summary),
+        THINKING,
+        HOSTED,
+        RESULT,
+        block("text", text="abc", citations=cited),
+    ]
+
+
+def test_a_fallback_names_the_model_that_answered():
+    assert reply_to(AnthropicAssembler, [OPENING, start(0, FALLBACK)])["model"] == "other"
+
+
+def test_a_withdrawn_block_is_shown_apart_if_it_was_the_last():
+    def ended(*events):
+        reply = reply_to(AnthropicAssembler, events)
+        return reply["content"], reply.get("incomplete_content")
+
+    for short, shown in [
+        (TEXT, [block("incomplete_text", text="a")]),
+        (THINKING, [block("incomplete_thinking", thinking="Hm")]),
+        (block("redacted_thinking", data="x"), []),
+    ]:
+        events = [start(0, short), stop(0, incomplete=True)]
+        assert ended(*events) == ([], None)
+        assert ended(*events, ending("max_tokens")) == ([], shown)
+        assert ended(*events, start(1, TEXT), ending()) == ([TEXT], None)
+
+
+def test_a_call_that_has_not_stopped_is_not_kept():
+    assert reply_to(AnthropicAssembler, [start(0, TEXT), start(1, USE)])["content"] == [TEXT]

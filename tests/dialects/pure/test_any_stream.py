@@ -134,10 +134,11 @@ def test_an_error_is_raised(kind, raw, body):
 def test_a_failed_response_tells_that_a_tool_ran():
     assembler = ResponsesAssembler()
     failed = {"status": "failed", "error": ERROR, "output": [SEARCH], "usage": {"total_tokens": 4}}
+    assembler.add(event("created", response={"model": "m"}))
     with pytest.raises(ErrorInReply):
         assembler.add(event("failed", response=failed))
     answer = read_reply(assembler)
-    assert (assembler.has_output, answer.items, answer.tokens) == (True, [], 4)
+    assert (assembler.has_output, answer.items, answer.tokens, answer.model) == (True, [], 4, "m")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,15 @@ def test_fragments_find_their_call(fragments, calls):
     assert chat_message(*({"tool_calls": [f]} for f in fragments)) == assistant(tool_calls=calls)
 
 
+def test_text_may_share_a_delta_with_a_role_and_nulls():
+    assert chat_message({"role": "assistant", "refusal": None, "content": "a"}) == assistant("a")
+
+
+def test_a_name_may_follow_its_id():
+    deltas = [{"tool_calls": [{"id": "a"}]}, {"tool_calls": [fragment("{}", "f")]}]
+    assert chat_message(*deltas) == assistant(tool_calls=[tool_call("a", "f", "{}")])
+
+
 def test_custom_calls_are_whole_only_at_the_end():
     calls = [{"id": n, "type": "custom", "custom": {"name": "sh", "input": "l"}} for n in "ab"]
     deltas = [{"tool_calls": calls}, {"tool_calls": [{"custom": {"input": "s"}}]}]

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import pytest
 
+from coordinator.dialects import encoding
 from coordinator.dialects.encoding import (
     as_items,
     encode_each,
@@ -156,6 +157,7 @@ def test_the_limits_on_size():
         ([{"a": "b" * 12}], None),
         ([{"a": (1,) * 6}], None),
         ([{}, {"a": "b" * 13}], (1, TOO_LARGE)),
+        ([{}, {"a": "b" * 99}], (1, TOO_LARGE)),
     )
     for encode in (encode_items, lambda items, limits: encode_like(items, [], limits)):
         check(
@@ -177,6 +179,14 @@ def test_an_item_that_repeats_a_large_value_is_refused_before_it_is_all_read():
     long, last = "x" * 40, 2**5000
     for shared in ([1] * 40, {"k": long}, {long: "v"}, [long]):
         assert refusal(item_bytes=100)([{"a": [shared] * 3 + [[last]]}]) == (0, TOO_LARGE)
+
+
+def test_an_item_that_repeats_a_large_value_is_never_encoded(monkeypatch):
+    """It is small in memory, but its JSON could fill the machine."""
+    monkeypatch.setattr(encoding, "encode_json", None)
+    long = "x" * 40
+    for shared in ([1] * 40, {long: 1}, {"k": long}, [long], long):
+        assert refusal(item_bytes=100)([{"a": [shared] * 3}]) == (0, TOO_LARGE)
 
 
 def test_another_frameworks_messages_are_refused_with_advice():

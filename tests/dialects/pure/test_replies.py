@@ -263,6 +263,7 @@ def test_replies_and_events_are_built_by_the_client_in_its_own_types(monkeypatch
             self.name = name
 
         def __getattr__(self, attribute):
+            assert attribute.isidentifier()
             return f"{self.name}.{attribute}"
 
         def construct_type(self, *, value, type_):

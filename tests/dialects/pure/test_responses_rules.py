@@ -77,7 +77,8 @@ def test_reasoning_and_the_item_after_it_need_each_other():
         ([left_out(R), SAID], [BARE]),
         ([NAMELESS, SAID], [NAMELESS, BARE]),
         ([R, TRIGGER, TRIGGER, BARE], [R, BARE]),
-        ([R, TRIGGER, SAID], [R, SAID]),
+        ([Q, R, TRIGGER, SAID], [Q, R, SAID]),
+        ([BARE, R, TRIGGER, Q], [BARE, Q]),
     )
     omits = Style(omit_reasoning_ids=True)
     check(partners(style=omits), ([R, SAID], [NAMELESS, BARE]), unchanged(Q, SAID))

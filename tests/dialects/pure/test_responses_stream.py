@@ -61,6 +61,15 @@ def test_events_without_indexes_go_by_id():
     assert fed(ResponsesAssembler, events)[1] == "Hi."
 
 
+def test_the_output_of_the_last_event_outweighs_what_came_before():
+    assert output_of([says("a"), event("completed", response={"output": [CALL]})]) == [CALL]
+
+
+def test_a_message_that_was_never_announced_is_found_by_its_id():
+    events = [says(text, item_id=id) for text, id in ("ax", "by", "cx")]
+    assert output_of(events) == [cut_message("ac"), cut_message("b")]
+
+
 def test_an_index_outweighs_an_id_that_changes():
     events = [added(OPEN_MESSAGE | {"phase": "commentary"}, 0), says("a", 0, item_id="x")]
     events += [says("b", 1, item_id="y"), says("c", 0, item_id="y")]
@@ -122,6 +131,10 @@ def test_text_that_comes_without_deltas_is_given_once():
 )
 def test_what_a_cut_response_keeps_of_items_that_are_done(items, kept):
     assert output_of(all_done(*items)) == kept
+
+
+def test_a_message_of_blank_parts_is_not_kept():
+    assert output_of([done(said("", content=[{"text": " "}, {"text": ""}]))]) == []
 
 
 def test_reasoning_that_is_still_open_is_not_kept():

@@ -107,6 +107,7 @@ def test_results_follow_their_calls():
         unchanged(Q, both, tool("b"), tool("a"), Q),
         ([both, tool("a"), Q, tool("b")], [both, tool("a"), tool("b"), Q]),
         ([tool("x"), Q], [Q]),
+        unchanged(user("")),
         ([both, tool("b"), Q], [calling("b"), tool("b"), Q]),
         ([calling("a"), Q], [Q]),
         ([calling("a"), tool("a", "old"), tool("a", "new")], [calling("a"), tool("a", "new")]),
