@@ -139,3 +139,8 @@ def test_a_message_of_blank_parts_is_not_kept():
 
 def test_reasoning_that_is_still_open_is_not_kept():
     assert output_of([added(thought(1), 0), done(CALL, 1)]) == [without_id(CALL)]
+
+
+def test_items_that_share_an_id_are_each_kept_once():
+    first, second = said("a", id="x"), said("b", id="x")
+    assert output_of([done(first), done(second), done(second)]) == [first, second]
