@@ -96,7 +96,7 @@ class Jobs:
         with suppress(CompactionError):  # the next job records that the function failed
             tenant = await services.tenants.tenant(session_id, services.hooks)
             if tenant.is_readable_by(apis, model) and session_id not in self:
-                self.submit(session_id, m.REBUILD)
+                self.submit(session_id, m.AUTOMATIC_REBUILD)
 
     async def perform(self, session_id: str, order: m.Order) -> Outcome:
         reply: Reply[Outcome] = self._services.runtime.new_reply()
@@ -180,7 +180,7 @@ class Jobs:
             except UnreadableSummary:
                 if order.rebuild or not tenant.setup.policy.auto_rebuild:
                     raise
-                order = m.REBUILD
+                order = m.AUTOMATIC_REBUILD if order.automatic else m.REBUILD
                 continue
             if not isinstance(result, m.Busy):
                 return result

@@ -318,6 +318,7 @@ class Order(Value, frozen=True):
 AUTOMATIC = Order(automatic=True)
 URGENT = Order(automatic=True, urgent=True)
 REBUILD = Order(force=True, rebuild=True)
+AUTOMATIC_REBUILD = Order(force=True, automatic=True, rebuild=True)
 
 
 class Suggest(Message[None], frozen=True):
