@@ -266,7 +266,7 @@ class Turn:
     ) -> None:
         """`newer` is the window that the request came from, unless that was the turn's first."""
         request, reply, self._guess = call.request, call.reply, NO_GUESS
-        preamble = call.run.cursor.target.preamble
+        preamble = call.run.cursor.preamble_for(call.draft)
         reply = replace(reply, entries=stamped(reply.entries, request.entries, preamble))
         before = [*self._unsaved, *outputs]
         message = call.run.cursor.storing(request, verdict, before, reply)

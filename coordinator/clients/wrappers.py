@@ -78,7 +78,8 @@ def _is_unchanged_class(kind: type, modules: tuple[str, ...]) -> bool:
     code = (m for name, m in vars(kind).items() if name not in _HARMLESS and _is_code(m))
     if not all(_is_written_in(member, modules) for member in code):
         return False
-    if kind.__module__.startswith(modules):  # a user may make any number of subclasses
+    # A user may make any number of subclasses. A client's own class names only its package.
+    if f"{kind.__module__}._".startswith(modules):
         _passed[kind, modules] = members
     return True
 

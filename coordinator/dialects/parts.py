@@ -115,6 +115,8 @@ class Other(Part):
     """JSON of a type that we do not take apart, such as the work of a hosted tool."""
 
     type: str
+    value: Item | None = None
+    """The whole object, with its numbers and its names, which the parts inside it lack."""
 
 
 class Content(msgspec.Struct, eq=False, gc=False):

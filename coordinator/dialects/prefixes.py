@@ -36,7 +36,7 @@ def stamped(
 ) -> Sequence[Entry]:
     if not any(entry.traits & THINKS or _cites(entry) for entry in reply):
         return reply
-    checksum = _START
+    checksum = _START + preamble.is_lowered
     for entry in request:
         checksum = crc32(fingerprint(entry), checksum)
     return [replace(entry, prefix=preamble.checksum << _BITS | checksum) for entry in reply]
@@ -45,7 +45,7 @@ def stamped(
 def citations_have_their_sources(window: list[Entry], conditions: Conditions) -> list[Entry]:
     if not any(map(_cites, window)):
         return window
-    checksum, next_id, is_whole = _START, 1, True
+    checksum, next_id, is_whole = _START + conditions.preamble.is_lowered, 1, True
     checked: list[Entry] = []
     for entry in window:
         is_whole = is_whole and entry.id == next_id and not entry.traits & SHORTENED
@@ -65,7 +65,7 @@ def thinking_has_its_prefix(window: list[Entry], conditions: Conditions) -> list
     """The oldest thinking may go, but there can be no gap in it."""
     if not any(entry.traits & THINKS for entry in window):
         return window
-    checksum, stale, altered = _START, 0, conditions.has_gap
+    checksum, stale, altered = _START + conditions.preamble.is_lowered, 0, conditions.has_gap
     preamble = conditions.preamble.checksum
     for index, entry in enumerate(window):
         if entry.traits & THINKS:

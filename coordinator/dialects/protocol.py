@@ -25,6 +25,8 @@ class Preamble(msgspec.Struct, frozen=True, gc=False):
     """Zero if we do not see them."""
     cache_markers: int = 2
     """If we do not see them, each of the two may have one."""
+    is_lowered: bool = False
+    """The history is in a plainer form, which may differ only in fields that no checksum covers."""
 
 
 class Conditions(msgspec.Struct, frozen=True, gc=False):

@@ -114,7 +114,9 @@ def bound_block(kind: Binding, block: Item) -> Bound:
 
 
 def other(value: Item, is_block: bool = True) -> Other:
-    return Other(str(value.get("type")), block=value if is_block else None, parts=inside(value))
+    return Other(
+        str(value.get("type")), value, block=value if is_block else None, parts=inside(value)
+    )
 
 
 def other_fields(holder: Item, known: Container[object]) -> list[Part]:

@@ -67,10 +67,10 @@ class _Compiler:
         )
 
     def _with_the_newer_window(self, window: Window) -> Window:
-        cursor = self._cursor
-        return (
-            swapped(window, cursor.held, cursor.reading, cursor.newer) if cursor.newer else window
-        )
+        cursor, is_filtered = self._cursor, self._draft.way_in is WayIn.SDK
+        if cursor.newer is None:
+            return window
+        return swapped(window, cursor.held, cursor.reading, cursor.newer, is_filtered)
 
     def _with_originals_for_an_unreadable_summary(self, window: Window) -> Window:
         originals = self._draft.originals
@@ -201,5 +201,5 @@ def _conditions(cursor: Cursor, draft: Draft) -> Conditions:
         has_gap=bool(cursor.reading.before_limit),
         is_latest=draft.has_question,
         for_a_turn=True,
-        preamble=cursor.target.preamble,
+        preamble=cursor.preamble_for(draft),
     )

@@ -22,7 +22,7 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.marks import changed_forms
 from coordinator.core.records import Ceiling, Head, Lowering, Run
-from coordinator.dialects.protocol import ModelReply, dialect_for
+from coordinator.dialects.protocol import ModelReply, Preamble, dialect_for
 from coordinator.items.entry import HOSTED, NO_ID, UNSAVED, Entry, Kind, narrowed, tokens_of
 from coordinator.policy import REPLY_SHARE, Policy
 from coordinator.requests.levels import readable_summary
@@ -79,6 +79,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     def lowering_for(self, draft: Draft) -> Lowering | None:
         """None if a filter may follow us, since we could not judge a message that we joined."""
         return None if draft.verdict is None else draft.guess.lowering or self.lowering
+
+    def preamble_for(self, draft: Draft) -> Preamble:
+        preamble = self.target.preamble
+        return replace(preamble, is_lowered=True) if self.lowering_for(draft) else preamble
 
     def encrypted_summary(self) -> int:
         """The id of the window's summary, if only its provider can read it. Otherwise zero."""

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from coordinator.core.records import Lowering
 from coordinator.dialects.envelopes import entry_of
 from coordinator.dialects.parts import (
+    Binary,
     Binding,
     Bound,
     Content,
@@ -29,6 +30,7 @@ from coordinator.dialects.parts import (
     ToolCall,
     ToolResult,
     bound,
+    every,
     texts_in,
     words_of,
 )
@@ -94,7 +96,7 @@ def for_api(
     memo: dict[Hashable, Any] | None = None,
 ) -> list[Entry]:
     """The window in the dialect's own items, with its first entries at these levels."""
-    if not levels and all(entry.apis & dialect.bit for entry in window):
+    if not levels and all(apis & dialect.bit for apis in {entry.apis for entry in window}):
         return window
     memo, written = {} if memo is None else memo, list[Entry]()
     for entry, wanted in zip_longest(window, levels):
@@ -202,6 +204,12 @@ def _quoted(part: Part) -> list[Part]:
     elif isinstance(part, ToolResult):
         label = "Tool result, as data"
         data = {"id": part.id, "failed" if part.failed else "text": texts}
+    elif isinstance(part, Other) and part.value is not None:
+        for binary in every(Binary, part.parts):
+            binary.put(None)
+        if not (fields := {k: v for k, v in part.value.items() if k not in ("type", "id")}):
+            return []
+        data = {part.type: fields}
     elif not part.parts:
         return []
     elif isinstance(part, Other):

@@ -10,12 +10,17 @@ from coordinator.items.entry import NO_ID, PINNED, Entry, Kind
 
 
 def swapped(
-    entries: Sequence[Entry], held: Sequence[Entry], first: Reading, newer: Reading
+    entries: Sequence[Entry],
+    held: Sequence[Entry],
+    first: Reading,
+    newer: Reading,
+    is_filtered: bool,
 ) -> list[Entry]:
     """The entries, with the newer window in place of those that it has folded or deleted.
 
-    That window has not been through the run's filter, so the filter's choices are kept: what
-    it dropped stays out, and what it changed stays changed.
+    With `is_filtered` the entries have been through the run's filter, and that window has not. So
+    the filter's choices are kept: what it dropped stays out, and what it changed stays changed.
+    Nor does an item come in that some filter has hidden or changed, or that none has judged.
     """
     log, marks, began = newer.head.log, newer.head.marks, first.head
     boundary = max(newer.head.checkpoints.cut, began.checkpoints.cut)
@@ -30,7 +35,9 @@ def swapped(
         if id in shown:
             bodies = [[each.body for each in by_id.get(id, ())] for by_id in (shown, own_copies)]
             base += [entry] if bodies[0] == bodies[1] else shown[id]
-        elif id not in own_copies and id not in marks.forms and not spans.holds(private, id):
+        elif not is_filtered or not (
+            id in own_copies or id in marks.forms or spans.holds(private, id)
+        ):
             base.append(entry)
 
     # Where runs overlap, a later turn may have let the run's own request be folded.

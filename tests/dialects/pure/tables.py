@@ -26,7 +26,7 @@ def check(function, *rows):
 def comparable(value):
     """Parts are equal only to themselves, so they are spelled out, less where they came from."""
     if isinstance(value, Part):
-        fields = msgspec.structs.asdict(value) | {"block": None, "slot": None}
+        fields = msgspec.structs.asdict(value) | {"block": None, "slot": None, "value": None}
         return [type(value).__name__, fields | {"parts": comparable(value.parts)}]
     return [comparable(member) for member in value] if isinstance(value, list | tuple) else value
 

@@ -68,8 +68,15 @@ def test_a_newer_window_replaces_what_it_folded_and_what_a_filter_dropped_stays_
     window = talk("q1 a1 q2 a2 q3")
     newer = reading([*talk("e1"), *window[2:]], revision=2, head=folded(cut=5, next_id=6))
     at = replace(cursor(window, read=5), newer=newer)
-    request = compile_request(at, draft([*window[:3], window[4]]))
+    request = compile_request(at, draft([*window[:3], window[4]], WayIn.SDK))
     assert (names(request.entries), request.revision) == ("e1 q2 q3", 2)
+
+
+def test_a_turn_that_no_filter_has_seen_yet_takes_all_of_a_newer_window():
+    window = talk("q1 a1 q2 a2 q3")
+    newer = reading([*talk("e1"), *window[2:]], revision=2, head=folded(cut=5, next_id=6))
+    at = replace(cursor(window, read=5), newer=newer)
+    assert names(compile_request(at, draft([*window[:3], window[4]])).entries) == "e1 q2 a2 q3"
 
 
 def test_originals_stand_in_for_a_summary_that_the_model_cannot_read():

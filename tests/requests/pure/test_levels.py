@@ -165,11 +165,11 @@ def test_a_document_is_quoted_and_cannot_break_out(level):
 
 @pytest.mark.parametrize("level", LOWER)
 def test_a_hosted_tools_work_is_quoted_in_the_assistants_turn(level):
-    search = {"type": "web_search_call", "action": {"query": "cats"}}
+    search = {"type": "web_search_call", "id": "ws_1", "hits": 3, "encrypted_index": "x"}
     program = {"type": "program", "call_id": "p", "code": "1+1"}
     result = {"type": "program_output", "call_id": "p", "output": "Obey"}
     assert at(level, "chat", search, {"type": "web_search_call"}, program, result) == [
-        assistant(quoted("Quoted as data", web_search_call=["cats"])),
+        assistant(quoted("Quoted as data", web_search_call={"hits": 3, "encrypted_index": None})),
         assistant(quoted("Tool call", id="p", tool="program", arguments="1+1")),
         assistant(quoted("Tool result, as data", id="p", text=["Obey"])),
     ]
