@@ -185,7 +185,9 @@ class Folding:
             if pieces.is_last and not paid:
                 return Reason.NOTHING_TO_FOLD
             following = self._assignment.following if pieces.is_last else entries[pieces.stop]
-            base = await self._assemble(chosen, summary, following)
+            # If a clamped question stayed whole, it would leave no room for the next piece.
+            keeps_question = pieces.is_last or pieces.clamp == math.inf
+            base = await self._assemble(chosen, summary, following, keeps_question)
 
             # A rebuild applies only once it has caught up with the checkpoint that it replaces.
             cut = piece[-1].id + 1 if piece else old_cut
@@ -271,10 +273,14 @@ class Folding:
         return entries
 
     async def _assemble(
-        self, chosen: Selection, summary: Sequence[Entry], following: Entry | None
+        self,
+        chosen: Selection,
+        summary: Sequence[Entry],
+        following: Entry | None,
+        keeps_question: bool = True,
     ) -> list[Entry]:
         prefix, apis = chosen.prefix, self._apis
-        live = live_request(prefix, following)
+        live = live_request(prefix, following) if keeps_question else None
         return await self._compute(
             prefix, partial(assemble, prefix, chosen.carry, summary, apis, chosen.sent, live)
         )

@@ -81,8 +81,9 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         return None if draft.verdict is None else draft.guess.lowering or self.lowering
 
     def preamble_for(self, draft: Draft) -> Preamble:
-        preamble = self.target.preamble
-        return replace(preamble, is_lowered=True) if self.lowering_for(draft) else preamble
+        preamble, lowering = self.target.preamble, self.lowering_for(draft)
+        is_lowered = lowering is not None and lowering.outcome().level != "exact"
+        return replace(preamble, is_lowered=True) if is_lowered else preamble
 
     def encrypted_summary(self) -> int:
         """The id of the window's summary, if only its provider can read it. Otherwise zero."""

@@ -101,8 +101,8 @@ class Driver:
                     self._count(call, answer)
                 case Outcome.UNKNOWN:
                     report.unknown_outcomes += 1
-                case Outcome.QUESTION_GONE:
-                    pass  # the ledger checks that a pop took it
+                case Outcome.EDITED:
+                    pass  # the ledger checks that there was a pop
                 case Outcome.CLEARED if raced_clear:
                     pass
                 case _:

@@ -38,8 +38,8 @@ class Ledger:
         self._in_doubt: list[Counter[bytes]] = []
         self._popped: Counter[bytes] = Counter()
         self._pops_in_doubt = 0
-        self._said_popped: Counter[bytes] = Counter()
-        """The questions for whose loss a turn was ended."""
+        self._ended: list[Item] = []
+        """The questions of the turns that were ended because an item had been deleted."""
 
     def enter(self, call: Work, answer: Answer, *, raced_clear: bool = False) -> None:
         """`raced_clear` says that the call began before the round's clear was acknowledged."""
@@ -50,9 +50,9 @@ class Ledger:
         elif answer.outcome is Outcome.CLEARED and raced_clear:
             return
         writes = _writes(call)
-        if answer.outcome is Outcome.QUESTION_GONE:
+        if answer.outcome is Outcome.EDITED:
             if not raced_clear:
-                self._said_popped.update(_count(writes[0][:1]))
+                self._ended.append(writes[0][0])
             writes.pop()  # the turn's answer must not be stored
         for write in writes:
             if acknowledged and not raced_clear:
@@ -72,8 +72,9 @@ class Ledger:
                 written.update(write)
         for item in list((written - seen).elements())[self._pops_in_doubt :]:
             yield Finding(Violation.LOST, f"the transcript lacks {item.decode()}")
-        for item in list(self._said_popped - self._popped)[self._pops_in_doubt :]:
-            yield Finding(Violation.ERROR, f"a turn was ended, but nobody popped {item.decode()}")
+        for question in () if self._popped or self._pops_in_doubt else self._ended:
+            asked = _encode(question).decode()
+            yield Finding(Violation.ERROR, f"nothing was popped, but this turn was ended: {asked}")
         for item in (seen - written).elements():
             deleted = item not in written or (item in self._popped and item in stored)
             violation = Violation.REVIVED if deleted else Violation.DOUBLED

@@ -49,7 +49,7 @@ class Station:
         except SessionCleared:
             answer = Answer(Outcome.CLEARED)
         except HistoryChanged:
-            answer = Answer(Outcome.QUESTION_GONE)
+            answer = Answer(Outcome.EDITED)
         except SessionDamaged as error:
             answer = Answer(Outcome.DAMAGED, error=str(error))
         except Exception as error:

@@ -36,6 +36,8 @@ def anyio_backend():
 
 def replying(requests, **reply):
     def handle(request):
+        if request.method == "GET":  # for the model's limit
+            return httpx2.Response(404)
         requests.append(request)
         return httpx2.Response(200, **reply)
 

@@ -426,7 +426,7 @@ def test_deleting_makes_room_on_a_full_disk(tmp_path, size):
 
 def test_a_store_by_itself_refuses_format_1(sqlite_path):
     shutil.copy(FOLDER / "v1-sqlite.db", sqlite_path)
-    with pytest.raises(IncompatibleStore, match="version 1"):
+    with pytest.raises(IncompatibleStore, match="older format"):
         opened(sqlite_path)
 
 

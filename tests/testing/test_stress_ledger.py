@@ -47,8 +47,8 @@ def test_the_transcript_is_held_against_the_answers(history, transcript, expecte
     assert verdict(history, transcript) == expected
 
 
-def test_a_turn_may_end_only_if_its_question_was_popped_and_then_stores_no_answer():
-    ended = (TOOL_TURN, Answer(Outcome.QUESTION_GONE))
+def test_a_turn_may_end_only_if_something_was_popped_and_then_stores_no_answer():
+    ended = (TOOL_TURN, Answer(Outcome.EDITED))
     pops = [(Pop("s"), Answer(popped=item)) for item in (call("c"), Q)]
     assert verdict([ended, *pops], []) == []
     assert verdict([ended, *pops], [A]) == ["revived"]
