@@ -298,9 +298,10 @@ class Turn:
         if not self._sends:
             return Draft(WayIn.TURN, entries, guess=self._guess)
         # A read limit may have cut an output off from its call, and then no request shows it.
-        whole = self._open().cursor.run.whole
-        unsent = () if whole else {index for index, _ in pair_calls(entries).orphans}
-        shown = [entry for index, entry in enumerate(entries) if index not in unsent]
+        shown = entries
+        if not self._open().cursor.run.whole:
+            unsent = {index for index, _ in pair_calls(entries).orphans}
+            shown = [entry for index, entry in enumerate(entries) if index not in unsent]
         return Draft(WayIn.TURN, entries, all_shown(shown))
 
     def _request(self) -> Request:

@@ -8,7 +8,6 @@ from coordinator.dialects.parts import (
     Binary,
     Binding,
     Content,
-    Linked,
     Part,
     ToolCall,
     ToolResult,
@@ -24,6 +23,7 @@ MEDIA_TOKENS = 1_000
 ENCRYPTED_SHARE = 1 / 4
 """Encrypted content costs between a fifteenth and two fifths of what text of its size would."""
 
+_LINKED = (ToolCall, ToolResult)
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -38,7 +38,7 @@ def _enveloped(content: Content, id: int, body: bytes) -> Entry:
     if type(name := content.item.get("id")) is str:
         entry.name = name
     for part in content.parts:
-        if isinstance(part, Linked):
+        if type(part) in _LINKED:
             _add_links(entry, content.parts)
             break
     return entry

@@ -4,7 +4,7 @@ A part remembers where in its item's JSON it was read from. So code that works o
 an item in place, and every field that it does not understand stays as it was.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, TypeVar
 
@@ -160,13 +160,15 @@ def _remove_blocks(value: Any, blocks: set[int]) -> None:
 P = TypeVar("P", bound=Part)
 
 
-def every(kind: type[P], parts: Iterable[Part]) -> Iterator[P]:
+def every(kind: type[P], parts: Iterable[Part]) -> list[P]:
     """The parts of a kind, in order, however deep they lie."""
+    found: list[P] = []
     for part in parts:
         if isinstance(part, kind):
-            yield part
+            found.append(part)
         if part.parts:
-            yield from every(kind, part.parts)
+            found += every(kind, part.parts)
+    return found
 
 
 def bound(kind: Binding, parts: Iterable[Part]) -> list[Bound]:

@@ -30,6 +30,7 @@ _STRUCTURE = frozenset(
 )
 _REPLY_FIELDS = ("content", "model", "stop_reason", "usage")
 """A whole reply may have been stored as a message."""
+_USUAL_IN_A_MESSAGE = _STRUCTURE | {"content"}
 _BINDINGS = {
     "cache_control": Binding.CACHE_MARKER,
     "citations": Binding.CITATION,
@@ -64,8 +65,8 @@ def read_message(item: Item, known: tuple[str, ...] = ()) -> Content:
     if type(role) is not str:
         return Content(item, Kind.OTHER, [other(item)], label=str(item.get("type") or "item"))
     parts, apis = read_blocks(item, "content")
-    if len(item) > 2 or not parts:
-        parts += other_fields(item, (*_REPLY_FIELDS, *known))
+    if not (parts and _USUAL_IN_A_MESSAGE.issuperset(item)):
+        parts += other_fields(item, _REPLY_FIELDS + known)
     return Content(item, _ROLES.get(role, Kind.OTHER), parts, apis or ANY_API, role)
 
 
@@ -76,7 +77,8 @@ def read_blocks(holder: Item, field: str) -> tuple[list[Part], int]:
         return [Text(blocks, slot=(holder, field))], ANY_API
     if type(blocks) is not list:
         return ([other(blocks, is_block=False)] if type(blocks) is dict else []), ANY_API
-    parts, apis = list[Part](), ANY_API
+    parts: list[Part] = []
+    apis = ANY_API
     for index, block in enumerate(blocks):
         if type(block) is dict:
             reader, knowing = _reader_of(str(block.get("type")), len(DIALECTS))
@@ -120,24 +122,24 @@ def other(value: Item, is_block: bool = True) -> Other:
 
 
 def other_fields(holder: Item, known: Container[object]) -> list[Part]:
-    return [
-        Bound(
-            _BINDINGS.get(field, Binding.FIELD),
-            slot=(holder, field),
-            parts=() if field in _WORDLESS else strings_in(holder, field),
-        )
-        for field, value in holder.items()
-        if value and field not in known and field not in _STRUCTURE
-    ]
+    parts: list[Part] = []
+    for field in holder:
+        if field not in _STRUCTURE and field not in known and holder[field]:
+            inner = () if field in _WORDLESS else strings_in(holder, field)
+            kind = _BINDINGS.get(field, Binding.FIELD)
+            parts.append(Bound(kind, slot=(holder, field), parts=inner))
+    return parts
 
 
 def inside(holder: Item, name: str = "") -> list[Part]:
     """The strings in JSON of any shape, less those that are only structure."""
     parts: list[Part] = []
     for field, value in holder.items():
+        if not value or field in _STRUCTURE:
+            continue
         if field in _WORDLESS:
             parts += other_fields(holder, holder.keys() - {field})
-        elif value and field not in _STRUCTURE:
+        else:
             parts += strings_in(holder, field, name)
     return parts
 

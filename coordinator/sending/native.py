@@ -1,6 +1,6 @@
 """The adapter for the caller's own `openai` or `anthropic` client."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -68,19 +68,17 @@ class ClientAdapter(Adapter):
         return await self.create(request, self.options)
 
     async def create(self, request: Request, options: Item) -> Any:
-        create = await self.runtime.compute(request.entries, partial(self._bound, request, options))
-        return await create()
-
-    def _bound(self, request: Request, options: Item) -> Callable[[], Awaitable[Any]]:
-        """The client's method with its arguments. Making those may parse every item."""
         client, dialect, window = self.client, self.dialect, request.entries
         resource, options = dialect.resource(client, options, window)
         direct = is_direct(client, resource)
-        items = Encoded(window) if direct and dialect.splices else items_of(window)
+        if direct and dialect.splices:
+            items: list[Any] = Encoded(window)
+        else:
+            items = await self.runtime.compute(window, partial(items_of, window))
         arguments = options | {"model": self.model, dialect.window_field: items}
         if direct:
             resource, arguments = shortcut(client, resource, arguments)
-        return partial(resource.create, **arguments)
+        return await resource.create(**arguments)
 
     def read(self, response: Any) -> ModelReply:
         return read_reply(response, self.dialect)[1]

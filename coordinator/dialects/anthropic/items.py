@@ -72,9 +72,10 @@ def _link(block: Item, field: str) -> tuple[str, bool]:
 
 def read(item: Item) -> Content | None:
     """The messages of which their blocks' types do not say enough."""
-    blocks = (
-        [b for b in item["content"] if type(b) is dict] if type(item.get("content")) is list else []
-    )
+    content = item.get("content")
+    if type(content) is str and len(item) == 2:  # a plain message, as most are
+        return None
+    blocks = [block for block in content if type(block) is dict] if type(content) is list else []
     types = [block.get("type") for block in blocks]
     if item.get("role") == "system":
         if "output_config" in item or any(kind in _TOOL_CHANGES for kind in types):
