@@ -67,15 +67,15 @@ def _add_links(entry: Entry, parts: list[Part]) -> None:
 def _tokens(content: Content, body: bytes) -> int:
     if (size := len(body)) <= 1_000:
         return size // BYTES_PER_TOKEN + 1
-    # Tokenizers take at most three digits at once, and each separator by itself.
-    if 4 * (digits := size - len(body.translate(None, b"0123456789"))) > size:
-        size += 2 * digits
-    for binary in every(Binary, content.parts):
+    binaries = every(Binary, content.parts)
+    for binary in binaries:
         if binary.encrypted:
             size -= int(len(binary.data) * (1 - ENCRYPTED_SHARE))
         else:
             size -= max(len(binary.data) - MEDIA_TOKENS * BYTES_PER_TOKEN, 0)
-    return size // BYTES_PER_TOKEN + 1
+    # Tokenizers take at most three digits at once, and each separator by itself.
+    digits = 0 if binaries else size - len(body.translate(None, b"0123456789"))
+    return (size + 2 * digits * (4 * digits > size)) // BYTES_PER_TOKEN + 1
 
 
 def changed(entry: Entry, item: Item) -> Entry:

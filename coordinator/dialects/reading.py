@@ -139,6 +139,8 @@ def inside(holder: Item, name: str = "") -> list[Part]:
             continue
         if field in _WORDLESS:
             parts += other_fields(holder, holder.keys() - {field})
+        elif type(value) is str:
+            parts.append(_string(holder, field, name, False))
         else:
             parts += strings_in(holder, field, name)
     return parts
