@@ -41,8 +41,10 @@ async def test_a_snippet_runs(name, open_host, service, client, monkeypatch, tmp
             await anyio.to_thread.run_sync(eval, code, names)
         # A client that a snippet left open closes itself when collected, which needs this loop.
         names.clear()
-        gc.collect()
-        await anyio.wait_all_tasks_blocked()
+        # Of LangChain's, the first pass frees only the model that holds it.
+        for _ in range(1 + name.startswith("langchain")):
+            gc.collect()
+            await anyio.wait_all_tasks_blocked()
     assert service.rejections == []
 
 

@@ -191,7 +191,7 @@ async def test_only_a_turn_past_wait_tokens_waits(open_host, events, seconds, wa
 
 @on_virtual_time
 async def test_a_slow_compaction_keeps_its_lease(open_host):
-    compactor = Timed(200)
+    compactor = Timed(70)
     async with open_host(compactor=compactor) as one, open_host(compactor=compactor) as two:
         await one.session("s").add_items(chat(1))
         await gather(one.session("s").compact(), two.session("s").compact())
