@@ -17,7 +17,13 @@ from coordinator.dialects.encoding import as_items, encode_like
 from coordinator.dialects.prefixes import stamped
 from coordinator.dialects.protocol import dialect_named
 from coordinator.engine import Engine
-from coordinator.errors import CoordinatorError, TurnError, TurnTakenOver, UnreadableSummary
+from coordinator.errors import (
+    CoordinatorError,
+    SessionCleared,
+    TurnError,
+    TurnTakenOver,
+    UnreadableSummary,
+)
 from coordinator.events import ReasoningDropped
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import (
@@ -286,7 +292,8 @@ class Turn:
             recorded = await run.write(replace(message, question=question, turn=turn))
         except BaseException as error:
             self._run = None  # we no longer know what the session holds of this turn
-            if isinstance(error, TurnTakenOver):  # a closing host's release can overtake the write
+            # A closing host's release can overtake the write.
+            if isinstance(error, TurnTakenOver | SessionCleared):
                 lease.refuse_if_released(run.cursor.head)
             raise
         lease.note(recorded.head)

@@ -106,5 +106,7 @@ def live_request(prefix: Sequence[Entry], following: Entry | None) -> Entry | No
     inside = (
         prefix[-1].kind is Kind.OUTPUT if following is None else following.kind is not Kind.USER
     )
-    asked = last_question(prefix)
-    return prefix[asked] if inside and asked is not None else None
+    # Until a rebuild is applied, its summaries have no ids, and would pass for the user's messages.
+    stored = [entry for entry in prefix if entry.id > 0]
+    asked = last_question(stored)
+    return stored[asked] if inside and asked is not None else None

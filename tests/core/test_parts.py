@@ -156,6 +156,6 @@ def test_what_is_carried_past_a_cut():
 def test_the_live_request_is_the_one_whose_turn_is_cut():
     u1, u2, c3, o3, a4, u5 = window("u1 u2 c3 o3 a4 u5")
     assert live_request([u1, u2, c3, o3], None) is live_request([u1, u2, c3, o3], a4) is u2
-    assert live_request([u1, replace(u2, id=-1), c3, o3], a4) is u1
+    assert live_request([u1, replace(u2, id=0), c3, o3], a4) is u1
     assert live_request([u2, c3, o3], u5) is live_request([u2, c3, o3, a4], None) is None
     assert live_request([c3, o3], a4) is None
