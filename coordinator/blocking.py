@@ -6,6 +6,7 @@ Every method passes its arguments to the async one of the same name, and is safe
 import asyncio
 import ctypes
 import os
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +28,8 @@ from coordinator.turn import Turn
 P = ParamSpec("P")
 T = TypeVar("T")
 Inner = TypeVar("Inner")
+
+_UNWINDING_SECONDS = 10
 
 _stacks: WeakSet[ExitStack] = WeakSet()
 
@@ -189,10 +192,24 @@ class BlockingCoordinator(_Facade[Coordinator]):
         return self._open_portal().start_task_soon(call)
 
     def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        ended = threading.Event()
+
+        async def run() -> T:
+            try:
+                return await call()
+            finally:
+                ended.set()
+
+        future = self.submit(run)
         try:
-            return self.submit(call).result()
+            return future.result()
         except CancelledError:
             raise HostClosed("the host closed during the call") from None
+        except BaseException:
+            # If the caller was interrupted, its call must not go on to take a turn for nobody.
+            if future.cancel():
+                ended.wait(_UNWINDING_SECONDS)
+            raise
 
     @contextmanager
     def _entered(self, inner: Turn | Stream, ticket: Any) -> Iterator[None]:

@@ -21,7 +21,7 @@ class StreamingTurn(Protocol):
 
     async def _enter(self, ticket: Ticket) -> object: ...
     async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
-    async def _open_call(self, adapter: ClientAdapter) -> ModelCall: ...
+    async def _open_call(self, adapter: ClientAdapter, stream: "Stream") -> ModelCall: ...
     async def _store_reply(self, call: ModelCall, whole: bool) -> None: ...
     async def _store_input(self, whole: bool) -> None: ...
 
@@ -38,7 +38,7 @@ class Stream:
         self._pieces: AsyncGenerator[Piece, None] | None = None
         self._call: ModelCall | None = None
         """Until its reply is stored, or it has failed with nothing to store."""
-        self._has_given_output = False
+        self._is_sent = self._has_given_output = False
         self._repeated: Sequence[Entry] | None = None
         """The reply that an earlier turn with the same key stored."""
 
@@ -56,7 +56,7 @@ class Stream:
                 self._pieces = self._source.replaying(self._repeated)
                 return self
         try:
-            self._call = await self._turn._open_call(self._adapter)
+            self._call = await self._turn._open_call(self._adapter, self)
         except BaseException as error:
             await self._leave(error)
             raise
@@ -113,6 +113,9 @@ class Stream:
         if self._pieces is None:
             raise TurnError("use the stream inside `async with`")
         try:
+            if (unsent := self._call) is not None and not self._is_sent:
+                self._is_sent = True
+                await unsent.leave_out_deleted()
             piece = await anext(self._pieces)
         except StopAsyncIteration:
             with anyio.CancelScope(shield=True):
@@ -121,9 +124,16 @@ class Stream:
         except Exception:
             if not self._has_given_output:  # a turn that fails before any output leaves no trace
                 self._call = None
+                await self._pieces.aclose()
             raise
         self._has_given_output = piece.follows_output
         return piece
+
+    async def _make_way(self) -> None:
+        """The turn is about to write or send more, which must come after this reply."""
+        if self._call is not None and not (self._has_given_output and self._source.finished):
+            raise TurnError("read the stream to its end, or leave it, before the turn goes on")
+        await self._store()
 
     async def _store(self) -> None:
         call, self._call = self._call, None

@@ -79,6 +79,8 @@ class Turn:
         self._is_whole = True
         """False if its latest reply was cut short."""
         self._entered = False
+        self._stream: Stream | None = None
+        """The latest that was entered. Its reply may have yet to be stored."""
         self._lease: TurnLease
         self._unsaved: list[Entry] = []
         self._question: spans.Spans = ()
@@ -167,6 +169,7 @@ class Turn:
 
     async def add_items(self, items: Iterable[object]) -> None:
         """Store more of this turn's items, such as tool outputs. They join `input`."""
+        await self._after_the_stream()
         run = self._open()
         entries = [*self._unsaved, *await encode(items, self._engine().limits)]
         await self._write(m.Added(run.cursor.run, entries))
@@ -242,7 +245,13 @@ class Turn:
         await self._store_reply(call, whole=True)
         return response
 
-    async def _open_call(self, adapter: ClientAdapter) -> ModelCall:
+    async def _after_the_stream(self) -> None:
+        if self._stream is not None:
+            await self._stream._make_way()
+
+    async def _open_call(self, adapter: ClientAdapter, stream: Stream | None = None) -> ModelCall:
+        await self._after_the_stream()
+        self._stream = None if self._is_one_call else stream
         run = self._open()
         if not self._is_one_call:
             await run.refresh()

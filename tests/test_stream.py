@@ -284,3 +284,35 @@ def test_the_blocking_host_streams(service, api):
         with session.turn("Again?") as turn, turn.stream(client, **options) as stream:
             first = next(stream.text_stream)
         assert texts(session.transcript()) == ["When?", ANSWER, "Again?", first]
+
+
+async def test_what_is_erased_before_the_first_read_is_not_sent(open_host, service):
+    client, options = connect(service, "responses")
+    async with open_host(":memory:") as host:
+        session = host.session("s")
+        await session.add_items([user("SECRET"), *chat(1)])
+        async with session.stream(client, "q", **options) as stream:
+            await session.erase(1)
+            await read_all(stream)
+        assert texts(sent(service)) == ["q0", "a0", "q"]
+        with pytest.raises(SessionCleared):
+            async with session.stream(client, "q", **options) as stream:
+                await session.delete()
+                await read_all(stream)
+    assert service.calls["create"] == 1
+
+
+async def test_an_output_cannot_overtake_its_streamed_call(open_host, service):
+    client, options = connect(service, "responses")
+    service.script([function_call("read", {"page": 1}, "c1")])
+    output = {"type": "function_call_output", "call_id": "c1", "output": "six"}
+    async with open_host(":memory:") as host, host.session("s").turn("When?") as turn:
+        async with turn.stream(client, **options) as stream:
+            async for event in stream:
+                if event.type == "response.output_item.done":
+                    with pytest.raises(TurnError, match="to its end"):
+                        await turn.add_items([output])
+                elif event.type == "response.completed":
+                    await turn.add_items([output])
+        await turn.respond(client, **options)
+    assert sent(service)[-1] == output and service.rejections == []

@@ -7,7 +7,7 @@ shows that its ground is something other than the history.
 import re
 from collections.abc import Sequence
 
-from coordinator.clients.overflow import ServiceSaid, what_the_service_said
+from coordinator.clients.overflow import ServiceSaid, causes, what_the_service_said
 from coordinator.items.entry import Entry
 
 QUOTED_CHARACTERS = 300
@@ -60,7 +60,10 @@ def _names_an_option(said: ServiceSaid) -> bool:
 def quote(error: BaseException, request: Sequence[Entry]) -> str:
     """The error's message, without any word that it may have taken from the request."""
     said = what_the_service_said(error)
-    conversation = b"".join(entry.body for entry in request).decode().casefold()
+    # What the client posted has the options too, which may hold a tool's credentials.
+    posted = (getattr(getattr(link, "request", None), "content", b"") for link in causes(error))
+    bodies = [*(entry.body for entry in request), *(body for body in posted if type(body) is bytes)]
+    conversation = b"".join(bodies).decode(errors="replace").casefold()
 
     def unless_private(found: re.Match[str]) -> str:
         word = found[0].casefold()

@@ -9,7 +9,7 @@ from coordinator.core import checkpoints, log, marks, phases, spans, triggers, t
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
-from coordinator.core.records import Head, Pause, ResponseRef, Run
+from coordinator.core.records import Head, Lowering, Pause, ResponseRef, Run
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, SessionCleared
@@ -192,10 +192,7 @@ def _numbered(verdict: m.Verdict, first: int | None) -> m.Verdict:
 
 def _note_size(state: State, measure: m.Measure, current: bool, now: float) -> None:
     size = state.head.size
-    # A turn that overlapped another must not undo what that one learned.
-    lowering, known = measure.lowering, size.lowerings.get(measure.model)
-    if known is not None and known.until > (lowering.until if lowering else now):
-        lowering = known
+    lowering = _with_known(measure.lowering, size.lowerings.get(measure.model), now)
     correction = size.correction
     if current and measure.correction is not None:
         correction = measure.correction
@@ -212,6 +209,16 @@ def _note_size(state: State, measure: m.Measure, current: bool, now: float) -> N
         lowerings=_by_model(size.lowerings, measure.model, lowering),
         shortened=measure.shortened,
     )
+
+
+def _with_known(new: Lowering | None, known: Lowering | None, now: float) -> Lowering | None:
+    """A turn that overlapped another must not undo what that one learned."""
+    if known is None or known.until <= now:
+        return new
+    if new is None or new == known:
+        return known
+    latest = new if new.until >= known.until else known
+    return replace(latest, below=tuple(map(max, new.below, known.below)))
 
 
 def _by_model(known: dict[str, T], model: str, latest: T | None) -> dict[str, T]:

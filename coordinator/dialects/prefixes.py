@@ -13,7 +13,7 @@ from coordinator.dialects.envelopes import changed, fingerprint, if_anything_is_
 from coordinator.dialects.parts import Binding, Bound, bound
 from coordinator.dialects.protocol import Conditions, Preamble
 from coordinator.dialects.reading import content_of
-from coordinator.items.entry import SHORTENED, THINKS, Entry
+from coordinator.items.entry import SHORTENED, THINKS, Entry, Kind
 
 MOST_CACHE_MARKERS = 4
 
@@ -37,7 +37,8 @@ def stamped(
     if not any(entry.traits & THINKS or _cites(entry) for entry in reply):
         return reply
     checksum = _START + preamble.is_lowered
-    for entry in request:
+    # What follows the service's own summary in a reply is bound to that alone.
+    for entry in [e for e in reply if e.kind is Kind.COMPACTION] or request:
         checksum = crc32(fingerprint(entry), checksum)
     return [replace(entry, prefix=preamble.checksum << _BITS | checksum) for entry in reply]
 

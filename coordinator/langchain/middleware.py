@@ -23,6 +23,7 @@ from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.langchain.messages import LangChain
 from coordinator.langchain.models import HISTORY_STAMP, history_for, outline, read_reply
+from coordinator.langchain.shown import OutputWatch
 from coordinator.langchain.wrapped import OnEngine, WrappedModel
 from coordinator.recall.tools import TOOLS, Tool
 from coordinator.requests.request import Request
@@ -150,10 +151,15 @@ class _HandlerAdapter(adapters.Adapter):
     _request: ModelRequest[Any]
     _handler: Handler
     _history: FrameworkHistory[BaseMessage]
+    _watch: OutputWatch = attrs.Factory(OutputWatch)
 
     async def send(self, request: Request) -> ModelResponse[Any]:
         messages: list[Any] = self._history.window()
-        return await self._handler(self._request.override(messages=messages))
+        with self._watch.watching():
+            return await self._handler(self._request.override(messages=messages))
+
+    def may_have_acted(self, error: Exception) -> bool:
+        return self._watch.saw_output
 
     def read(self, response: ModelResponse[Any]) -> ModelReply:
         reply = next((each for each in response.result if isinstance(each, AIMessage)), None)

@@ -27,6 +27,7 @@ from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.frameworks.history import FrameworkHistory
 from coordinator.langchain.models import history_for, outline, read_reply, stamps_for
+from coordinator.langchain.shown import OutputWatch
 from coordinator.requests.request import Request
 from coordinator.sending import adapters
 
@@ -151,9 +152,14 @@ def _message_in(output: object) -> AIMessage | None:
 class _Invocation(adapters.Adapter):
     _history: FrameworkHistory[BaseMessage]
     _send: Callable[..., Awaitable[Any]]
+    _watch: OutputWatch = attrs.Factory(OutputWatch)
 
     async def send(self, request: Request) -> Any:
-        return await self._send(self._history.window())
+        with self._watch.watching():
+            return await self._send(self._history.window())
+
+    def may_have_acted(self, error: Exception) -> bool:
+        return self._watch.saw_output
 
     def read(self, response: Any) -> ModelReply:
         return read_reply(self._history, _message_in(response))

@@ -31,7 +31,7 @@ class Adapter(ABC):
     def read(self, response: Any) -> ModelReply: ...
 
     def may_have_acted(self, error: Exception) -> bool:
-        """Whether a hosted tool may have run before the error, and so would run again."""
+        """Whether output was shown or a hosted tool may have run, and either would happen again."""
         return False
 
 

@@ -58,6 +58,12 @@ class ModelCall:
     async def open(cls, run: ActiveRun, draft: Draft) -> Self:
         return cls(run, draft, await run.prepare(draft))
 
+    async def leave_out_deleted(self) -> None:
+        """For a request that has waited to be sent, while any worker may have deleted an item."""
+        await self.run.refresh()
+        if self.run.cursor.holds_deleted or self.run.cursor.was_cleared:
+            self.request = await self.run.prepare(self.draft)
+
     async def refused(self, error: BaseException) -> bool:
         """Whether there is now another request to try."""
         if (overflow := overflow_of(error)) is not None:

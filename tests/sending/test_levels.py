@@ -353,3 +353,24 @@ async def test_a_call_id_that_is_too_long_for_the_next_model_does_not_stop_it(ro
         talk.model, service.max_call_id_length = "stricter", 40
         await talk.say("Go on.")
     assert "page 1." in str(sent(service)) and len(service.rejections) <= 4
+
+
+@through("langchain_streamed/chat", "run_streamed/chat", "pydantic_ai_streamed/chat")
+async def test_an_overflow_after_output_is_not_repaired(route, service):
+    async with talking(route, service) as talk:
+        await talk.seed(chat(10, padding=2_000))
+        said = "Context size has been exceeded."
+        service.refuse = lambda _: Rejection(400, "e7", said, after_output=True)
+        with pytest.raises(Exception, match="exceeded"):
+            await talk.say("Go on.")
+    assert ("".join(talk.shown), len(service.rejections)) == ("To b", 1)
+
+
+@through("respond/responses")
+async def test_the_quoted_refusal_holds_nothing_of_the_options(route, service):
+    async with talking(route, service) as talk:
+        await talk.say(Pictures("What is this?"))
+        talk.system = "The token is sk_4471902."
+        service.refuse = refusing("picture", words="The flux manifold declined sk_4471902")
+        await talk.say("Go on.")
+        assert (await talk.session.status()).lowered.refusal == "The flux manifold declined …"

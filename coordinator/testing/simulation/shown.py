@@ -116,7 +116,9 @@ class Shown:
 
     def _unjudged(self, call: Call, requests: list[Operation]) -> set[Name]:
         shown = {original(name) for request in requests for name in request.shows or ()}
-        latest = max((request.began for request in requests), default=0)
+        # A turn that waits in line reads the session some time after its call began.
+        reads = (r.turn.read for r in requests if r.turn and r.turn.read < call.tick)
+        latest = max((*(request.began for request in requests), *reads), default=0)
         return {
             name
             for name in map(original, call.given)
