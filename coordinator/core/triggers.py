@@ -109,7 +109,7 @@ def plan(state: State, order: Order, context: Context) -> Plan | Reason:
     else:
         chosen = _plan_by_input(state, order, policy, mode == "input", response)
     if isinstance(chosen, Plan) and not (order.force or _has_grown(state, chosen.stop, policy)):
-        return Reason.NO_GROWTH
+        return Reason.UNSETTLED if _settled(state) < len(state.window.tail) else Reason.NO_GROWTH
     return chosen
 
 

@@ -10,7 +10,15 @@ from typing import cast
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.records import FORM_KEYS, NO_HEAD, Checkpoint, Head, KeyedTurn, Log
+from coordinator.core.records import (
+    FORM_KEYS,
+    NO_HEAD,
+    Checkpoint,
+    Compaction,
+    Head,
+    KeyedTurn,
+    Log,
+)
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
 from coordinator.errors import SessionDamaged, StoreError, StoreUnavailable
@@ -234,7 +242,9 @@ def _staging(old: Head, new: Head) -> Head:
     """The session as it was, but with the keys of the new rows taken."""
     if old.incarnation != new.incarnation:
         empty, used = Log(cleared=new.log.cleared), old.keyed_turns
-        old = Head(new.incarnation, empty, compaction=old.compaction, append_keys=old.append_keys)
+        # An attempt that is in flight summarises the old rows, so its lease must not come along.
+        idle = Compaction(usage=old.compaction.usage)
+        old = Head(new.incarnation, empty, compaction=idle, append_keys=old.append_keys)
         old = replace(old, keyed_turns=tuple(KeyedTurn(turn.key) for turn in used))
     taken = old.staged
     for start, stop in (

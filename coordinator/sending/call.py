@@ -119,11 +119,14 @@ class ModelCall:
         lowerings = lowerings_to_try(self.run.cursor, self.draft, is_unreadable(repairs.error))
         for lowering in islice(lowerings, repairs.tried, None):
             guess = replace(self.draft.guess, lowering=replace(lowering, refusal=repairs.refusal))
-            if (
-                self.as_sent(await self.run.compile(draft := replace(self.draft, guess=guess)))
-                != refused
-            ):
-                return draft
+            draft = replace(self.draft, guess=guess)
+            try:
+                if self.as_sent(await self.run.compile(draft)) != refused:
+                    return draft
+            except UnreadableSummary:
+                # This level needs originals that are gone, and nothing says the summary is to blame.
+                if is_unreadable(repairs.error):
+                    raise
             repairs.tried += 1
         return None
 

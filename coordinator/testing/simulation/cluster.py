@@ -101,6 +101,7 @@ class Cluster:
         # After a filter has voided an attempt, the next one stops short of what the filter hid.
         results_left = 1 + world.scenario.filters
         while results_left:
+            covered = len(stored[session].covered)
             await (following.converse if follows else plain_turn)(visit)
             if follows and (await visit.session.status()).last_skip is Reason.UNSETTLED:
                 continue  # after an edit, a followed history must stand for some calls
@@ -110,6 +111,8 @@ class Cluster:
                 waited += pause
                 if fresh[0] not in stored[session].tail:
                     return
+            if len(stored[session].covered) > covered:
+                continue  # the cut stopped at a mark or an edit, and the next one goes on
             status = await self._processes[0].host.session(session).status()
             results_left -= status.last_skip not in (Reason.BACKING_OFF, Reason.UNSETTLED)
         what = f"the session is due, but was not compacted (last skip: {status.last_skip})"

@@ -84,7 +84,8 @@ class Rivals:
             if self._scenario.input_filter:
                 owed = {name for name in owed if not is_private(name)}
             # What a filter hid stays out where a summary gives way to its originals.
-            owed -= {name for call in self._calls if call.mixed for name in call.hides}
+            if any(call.mixed for call in self._calls):
+                owed -= {name for call in self._calls for name in call.hides}
             stayed = self._history.states(self._session, second.began, second.ended)[-1].transcript
             if missed := owed.intersection(stayed) - self._history.originals(second.seen):
                 yield "14 one at a time", f"{second} did not see {listed(missed)}"
