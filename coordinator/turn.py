@@ -12,7 +12,6 @@ from coordinator.clients.errors import is_unreadable
 from coordinator.clients.overflow import may_be_busy, overflow_of
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.log import refuse_if_question_deleted
 from coordinator.dialects.encoding import as_items, encode_like
 from coordinator.dialects.prefixes import stamped
 from coordinator.dialects.protocol import dialect_named
@@ -257,7 +256,6 @@ class Turn:
             await run.refresh()
             if not run.cursor.was_cleared:  # opening the call reports that
                 self._lease.refuse_if_released(run.cursor.head)
-                refuse_if_question_deleted(run.cursor.head, self._question)
         self._sends = True
         run.aim(adapter.target)
         return await ModelCall.open(run, self._draft())
@@ -285,7 +283,7 @@ class Turn:
         reply = replace(reply, entries=stamped(reply.entries, request.entries, preamble))
         before = [*self._unsaved, *outputs]
         message = call.run.cursor.storing(request, verdict, before, reply)
-        sent = grounds.sent_originals(newer or call.run.cursor.reading, verdict)
+        sent = grounds.sent_originals(call.run.cursor.reading, newer, verdict)
         await self._write(replace(message, question=sent), len(message.entries) - len(before))
         for reason, count in reply.dropped_reasoning.items():
             self._engine().listener.emit(ReasoningDropped(self._session_id, count, reason))
@@ -318,7 +316,7 @@ class Turn:
         if not self._open().cursor.run.whole:
             unsent = {index for index, _ in pair_calls(entries).orphans}
             shown = [entry for index, entry in enumerate(entries) if index not in unsent]
-        return Draft(WayIn.TURN, entries, all_shown(shown))
+        return Draft(WayIn.TURN, entries, all_shown(shown), question=self._question)
 
     def _request(self) -> Request:
         run = self._open()

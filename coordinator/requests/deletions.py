@@ -29,8 +29,8 @@ def refuse_deleted(cursor: Cursor, draft: Draft) -> None:
         return  # its caller owns the history, and decides what is in it
     if cursor.was_cleared:
         raise SessionCleared(_CLEARED)
-    if draft.way_in is WayIn.SDK:
-        refuse_if_question_deleted(cursor.head, question(cursor))
+    asked = question(cursor) if draft.way_in is WayIn.SDK else draft.question
+    refuse_if_question_deleted(cursor.head, asked)
     if cursor.holds_deleted:  # the store did not give us the newer window
         raise HistoryChanged(_CHANGED)
     if _unaccounted_for(cursor, draft) and _has_unknown_items(cursor, draft):

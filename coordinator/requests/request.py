@@ -64,6 +64,8 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
     """What the model is shown of the run's entries. None if a filter may still follow us."""
     has_question: bool = True
     """False if it is only the history, to which the caller will add the user's message."""
+    question: Spans = ()
+    """The ids of a turn's stored input. If that is deleted, there is nothing left to ask."""
     guess: Guess = NO_GUESS
     originals: Sequence[Entry] | None = None
     """Those behind the window's summary, if the model cannot read that."""

@@ -180,6 +180,8 @@ class GroupCommit:
         first_read = len(batch.writes) + len(batch.checks)
         for n, (waiter, answer) in enumerate(zip(self._travelling, answers, strict=False)):
             if isinstance(answer, StoreError):
+                if n < len(batch.writes) and batch.writes[n].in_doubt:
+                    self.writer = self._new_writer()  # its unanswered try may yet land
                 waiter.fail(answer)
             elif answer is UNREAD:
                 self._queue(self._reads, batch.reads[n - first_read], waiter)

@@ -124,7 +124,7 @@ class ModelCall:
                 if self.as_sent(await self.run.compile(draft)) != refused:
                     return draft
             except UnreadableSummary:
-                # This level needs originals that are gone, and nothing says the summary is to blame.
+                # This level needs originals that are gone, but the summary may not be to blame.
                 if is_unreadable(repairs.error):
                     raise
             repairs.tried += 1

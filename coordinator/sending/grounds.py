@@ -22,11 +22,14 @@ def calls_answered(entries: Sequence[Entry], held: Sequence[Entry], own: Spans) 
     return spans.common(spans.of(entry.id for entry in calls), own)
 
 
-def sent_originals(reading: m.Reading, verdict: m.Verdict) -> Spans:
-    """Those that a request made from this reading held, as items or inside a summary."""
+def sent_originals(first: m.Reading, newer: m.Reading | None, verdict: m.Verdict) -> Spans:
+    """Those that a request held, as items or inside a summary, if made from the later reading."""
+    reading = newer or first
     head = reading.head
     shown = spans.union(verdict.shown, spans.of(form.id for form in verdict.forms))
-    folded = spans.within(head.log.ids, stop=head.checkpoints.cut)
+    # If the first reading's summary has gone since, its originals were sent in its place.
+    cut = max(head.checkpoints.cut, first.head.checkpoints.cut)
+    folded = spans.within(head.log.ids, stop=cut)
     # What was deleted before the reading was left out of the request.
     read = spans.common(spans.union(shown, folded), head.log.ids)
     written_since = spans.within(shown, reading.run.read, UNSAVED)

@@ -15,7 +15,7 @@ from coordinator.core import messages as m
 from coordinator.core.records import Ceiling
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
-from coordinator.errors import CoordinatorError
+from coordinator.errors import CoordinatorError, HostClosed
 from coordinator.events import HistoryLowered, RequestShortened, TurnWaited
 from coordinator.items.entry import Entry, narrowed
 from coordinator.requests.compiling import compile_request
@@ -103,6 +103,9 @@ class ActiveRun:
         request = await self.catch_up(draft) or await self.compile(draft)
         if self._needs_room(request, first):
             request = await self._make_room(draft, request, first)
+        # Closing takes back the session that a first turn made, which nobody has cleared.
+        if self._cursor.was_cleared and self.engine.turns.leases.closed:
+            raise HostClosed("the host closed during this turn")
         refuse_deleted(self._cursor, draft)
         return request
 

@@ -274,6 +274,22 @@ async def test_a_turn_ends_when_its_question_is_deleted(
     assert SECRET not in sent_after(service, requests)
 
 
+async def test_a_reply_stands_on_the_originals_that_replaced_its_summary(open_host, client):
+    async def erase_one(response):
+        await session.erase(1)
+
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items(chat(6, padding=400))
+        await session.compact()
+        client._client.event_hooks["response"].append(erase_one)
+        with pytest.raises(HistoryChanged):
+            async with session.turn("Go on.") as turn:
+                await session.pop_item()
+                await turn.respond(client, model="m")
+        assert len(await session.transcript()) == 10
+
+
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("deletion", ["erase", "delete"])
 async def test_a_turns_next_request_knows_of_a_deletion(open_host, service, client, deletion):

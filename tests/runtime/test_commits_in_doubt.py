@@ -205,3 +205,30 @@ with Server.throwaway() as server, psycopg.connect(server.url, autocommit=True) 
 def test_a_full_data_disk_says_how_to_get_room_and_that_works(tmp_path):
     find_program("initdb")
     on_small_disk(FILL_THE_DATA_DISK, tmp_path)
+
+
+@pytest.mark.anyio
+async def test_a_failed_write_that_lands_late_is_not_taken_for_the_next_one(sqlite_path):
+    store, held = Watched(sqlite_path), []
+
+    def go_unanswered(writes):
+        held.extend(writes)
+        raise StoreUnavailable("no answer")
+
+    def refuse(writes):
+        raise StoreError("refused")
+
+    def let_the_first_land(writes):
+        store.real.commit(held)
+        raise StoreUnavailable("no answer")
+
+    async with Coordinator(store) as host:
+        session = host.session("s")
+        await session.add_items([user("first")])
+        store.faults += [go_unanswered, refuse]
+        with pytest.raises(StoreUnavailable):
+            await session.add_items([user("late")])
+        store.faults.append(let_the_first_land)
+        await session.add_items([user("acknowledged")])
+    async with Coordinator(sqlite_path) as host:
+        assert (await host.session("s").get_items())[-1] == user("acknowledged")

@@ -7,12 +7,13 @@ import random
 import pytest
 from openai.types.chat import ChatCompletionMessage
 
-from coordinator import InvalidInput, InvalidItem, Limits, SummaryCompactor
+from coordinator import Coordinator, InvalidInput, InvalidItem, Limits, StoreError, SummaryCompactor
 from coordinator.blocking import BlockingCoordinator
+from coordinator.runtime.replica import PART_ROWS
 from coordinator.sending import following
 from coordinator.testing import check_chat, check_window, folded_texts, texts
 from tests.support import assistant, call, chat, gather, output, user
-from tests.support.databases import python
+from tests.support.databases import Watched, python
 
 pytestmark = pytest.mark.anyio
 
@@ -316,6 +317,29 @@ async def test_dropped_originals_are_not_stored_or_folded_again(open_host, servi
         history[1] = assistant("edited under the summary")
         assert await session.follow(history) == history
         assert await session.transcript() == history
+
+
+async def test_a_summary_in_flight_stays_out_of_a_history_that_starts_afresh(
+    open_host, service, sqlite_path
+):
+    def fail(writes):
+        raise OSError("the disk is full")
+
+    history, store = chat(10), Watched(sqlite_path)
+    async with open_host(trigger_items=8) as host, Coordinator(store) as other:
+        await settled(host, history)
+        await host.session("s").drop_originals()
+        gate = service.hold("compact")
+        await host.session("s").follow([*history, *chat(10, start=10)])
+        await gate.arrived()
+
+        store.faults += [store.real.commit, fail]  # only the first part lands
+        with pytest.raises(StoreError):
+            await other.session("s").follow([user(f"other {n}") for n in range(2 * PART_ROWS)])
+        gate.release()
+        await host.idle()
+    async with open_host() as host:
+        assert await host.session("s").get_items() == []
 
 
 @pytest.mark.parametrize(("how", "dropped"), [("restore", False), ("fork", False), ("fork", True)])

@@ -3,13 +3,14 @@
 import itertools
 import logging
 
+import openai
 import pytest
 
 import coordinator
 from coordinator import InvalidInput, Limits, Policy
 from coordinator.runtime import Runtime
 from coordinator.testing import Rejection, function_call, message, texts
-from tests.support import assistant, chat, of_type, user
+from tests.support import assistant, call, chat, of_type, output, user
 from tests.support.frameworks import sent
 from tests.support.ways import (
     EACH_ADAPTER,
@@ -374,3 +375,32 @@ async def test_the_quoted_refusal_holds_nothing_of_the_options(route, service):
         service.refuse = refusing("picture", words="The flux manifold declined sk_4471902")
         await talk.say("Go on.")
         assert (await talk.session.status()).lowered.refusal == "The flux manifold declined …"
+
+
+async def test_a_repair_stops_once_the_question_is_deleted(open_host, client, service):
+    async def delete_the_turn(response):
+        if response.status_code == 400:
+            await session.truncate(5)
+
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items([user("Read."), call("c1"), output("c1"), assistant("Done.")])
+        service.refuse = refusing("call")
+        client._client.event_hooks["response"].append(delete_the_turn)
+        with pytest.raises(coordinator.HistoryChanged):
+            async with session.turn("Go on.") as turn:
+                await turn.add_items([call("c2"), output("c2")])
+                await turn.respond(client, model="m")
+        assert len(await session.transcript()) == 4
+    assert service.calls["create"] == 1
+
+
+async def test_a_refusal_is_not_blamed_on_dropped_originals(open_host, client, service):
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items(chat(6, padding=400))
+        await session.compact()
+        await session.drop_originals()
+        service.refuse = lambda body: Rejection(400, "e7", ODD_WORDS)
+        with pytest.raises(openai.BadRequestError, match="flux manifold"):
+            await session.respond(client, "Go on.", model="m")

@@ -310,7 +310,7 @@ def a_first_turn_survives_a_delete(patch):
 
 @breaks("linearizable", needs="erase")
 def a_reply_to_an_erased_item_is_stored(patch):
-    patch.setattr(grounds, "sent_originals", lambda reading, verdict: ())
+    patch.setattr(grounds, "sent_originals", lambda first, newer, verdict: ())
 
 
 @breaks("streams", needs="stream")
