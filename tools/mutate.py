@@ -4,9 +4,8 @@
     python tools/mutate.py core /tmp/mutants                 or dialects, or passes
     python tools/mutate.py core /tmp/mutants '*[37]'         a fifth: numbers that end in 3 or 7
 
-Each part meets only its own quick tests, and the core some simulated seeds too. A second run in the
-same folder keeps the results for the mutants that it does not name. `mutmut show NAME`, there,
-prints one.
+Each part meets only its own quick tests, and the core some simulated seeds too. `mutmut show NAME`,
+in that folder, prints one mutant.
 """
 
 import argparse

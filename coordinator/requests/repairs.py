@@ -14,8 +14,10 @@ def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Itera
     """`is_unreadable` means that the service says that it cannot decrypt something."""
     policy, entries, first_own = cursor.policy(), draft.entries, cursor.first_own
     lowest = Level[policy.lowest_level.upper()]
-    live = entries[len(history_of(entries, first_own)) :]
-    stop = min([first_own, *(entry.id for entry in live if entry.id > 0)])
+    history = history_of(entries, first_own)
+    stop = min([first_own, *(entry.id for entry in entries[len(history) :] if entry.id > 0)])
+    # Where turns overlap, a checkpoint may carry items that are newer than the live question.
+    stop = max([stop, *(entry.id + 1 for entry in history)])
     encrypted = policy.auto_rebuild and cursor.encrypted_summary()
 
     lowering = cursor.lowering or Lowering()

@@ -276,7 +276,8 @@ async def test_a_turn_ends_when_its_question_is_deleted(
 
 async def test_a_reply_stands_on_the_originals_that_replaced_its_summary(open_host, client):
     async def erase_one(response):
-        await session.erase(1)
+        if response.request.method == "POST":
+            await session.erase(1)
 
     async with open_host() as host:
         session = host.session("s")

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import trio
 
 from coordinator import Reason
+from coordinator.errors import UnreadableSummary
 from coordinator.runtime import replica
 from coordinator.testing.simulation import following
 from coordinator.testing.simulation.client import Client
@@ -44,7 +45,9 @@ class Cluster:
         try:
             await self._expect_progress(session)
         except Abandoned:
-            world.history.alarm("progress", "a call failed after the faults stopped", session)
+            # The checker judges whether a summary could have been replaced by its originals.
+            if not isinstance(world.history.operations[-1].error, UnreadableSummary):
+                world.history.alarm("progress", "a call failed after the faults stopped", session)
         for process in self._processes:
             process.stop()
 
