@@ -84,8 +84,9 @@ class _Compiler:
         return [*window[:at], *(replace(e, traits=e.traits | LEFT_OUT) for e in cut), *window[at:]]
 
     def _in_the_targets_api_and_level(self, window: Window) -> Window:
-        lowering, first_own = self._lowering, self._cursor.first_own
-        wanted = levels.levels_in(window, lowering, first_own) if lowering else ()
+        cursor, wanted = self._cursor, list[levels.Level]()
+        if lowering := self._lowering:
+            wanted = levels.levels_in(window, lowering, cursor.first_own, cursor.written_by_others)
         return levels.for_api(window, self._dialect, wanted, self._reading.memo)
 
     def _by_the_dialects_turn_rules(self, window: Window) -> Window:

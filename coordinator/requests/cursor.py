@@ -113,6 +113,12 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         return self.run.own[0] if self.run.own else (self.newer or self.reading).run.read
 
     @property
+    def written_by_others(self) -> spans.Spans:
+        """The ids that overlapping turns have stored among this run's own, or after them."""
+        ids = (self.newer or self.reading).head.log.ids
+        return spans.minus(spans.within(ids, self.first_own), self.run.own)
+
+    @property
     def was_cleared(self) -> bool:
         return self.run.incarnation not in (0, self.head.incarnation)
 

@@ -16,7 +16,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from coordinator.core import spans
 from coordinator.core.records import Lowering
+from coordinator.core.spans import Spans
 from coordinator.dialects.envelopes import entry_of
 from coordinator.dialects.parts import (
     Binary,
@@ -66,19 +68,23 @@ def lowered_to(lowering: Lowering, level: Level, stop: int) -> Lowering:
     return replace(lowering, below=tuple(below))
 
 
-def history_of(window: Sequence[Entry], first_own: int) -> Sequence[Entry]:
-    """What comes before the live turn, whose own ids start at `first_own`."""
-    own = [index for index, entry in enumerate(window) if entry.id >= first_own]
-    return window[: min([*own, *turn_input(window, first_own), len(window)])]
+def history_of(window: Sequence[Entry], first_own: int, others: Spans) -> Sequence[Entry]:
+    """What comes before the live turn, whose ids start at `first_own`, but for `others`."""
+    since = [index for index, entry in enumerate(window) if entry.id >= first_own]
+    live = (*since, *turn_input(window, first_own))
+    own = (index for index in live if not spans.holds(others, window[index].id))
+    return window[: min(own, default=len(window))]
 
 
-def levels_in(window: Sequence[Entry], lowering: Lowering, first_own: int) -> list[Level]:
+def levels_in(
+    window: Sequence[Entry], lowering: Lowering, first_own: int, others: Spans = ()
+) -> list[Level]:
     """One for each entry before the live turn.
 
     A result is valid only with a call in the same form. So it takes its call's level, and a call
     that the live turn answers stays exact.
     """
-    levels = [level_of(entry, lowering) for entry in history_of(window, first_own)]
+    levels = [level_of(entry, lowering) for entry in history_of(window, first_own, others)]
     answered_live = []
     for call, output, _ in pair_calls(window).answered:
         if output < len(levels):

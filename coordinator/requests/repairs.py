@@ -14,16 +14,18 @@ def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Itera
     """`is_unreadable` means that the service says that it cannot decrypt something."""
     policy, entries, first_own = cursor.policy(), draft.entries, cursor.first_own
     lowest = Level[policy.lowest_level.upper()]
-    history = history_of(entries, first_own)
-    stop = min([first_own, *(entry.id for entry in entries[len(history) :] if entry.id > 0)])
-    # Where turns overlap, a checkpoint may carry items that are newer than the live question.
-    stop = max([stop, *(entry.id + 1 for entry in history)])
+    others = cursor.written_by_others
+    live = entries[len(history_of(entries, first_own, others)) :]
+    stop = min([first_own, *(entry.id for entry in live if entry.id > 0)])
+    if others:  # they are history too, though they are newer than the live question
+        stop = others[-1]
     encrypted = policy.auto_rebuild and cursor.encrypted_summary()
 
     lowering = cursor.lowering or Lowering()
     for level in list(Level)[: lowest + 1]:
         lowering = lowered_to(lowering, level, stop)
-        covered = sum(each > Level.EXACT for each in levels_in(entries, lowering, first_own))
+        levels = levels_in(entries, lowering, first_own, others)
+        covered = sum(each > Level.EXACT for each in levels)
         yield (lowering := replace(lowering, items=covered))
         # No level changes an encrypted summary. Its originals are many, so they come late.
         if encrypted and level is (min(Level.PORTABLE, lowest) if is_unreadable else Level.TEXT):

@@ -34,6 +34,8 @@ class Refusals:
         self._check_exact(request[live + 1 :] if world.scenario.refuses else request)
 
         causes = {names_in(i)[0] for i in request[:live] if world.scenario.refuses in parts_of(i)}
+        if turn := self._run.record:  # a checkpoint may carry its calls in front of its question
+            causes -= {name for call in turn.calls for name in call.names}
         if causes:
             world.history.fault(host, f"old {world.scenario.refuses} refused")
             self._pay_for(causes)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from coordinator import UnreadableSummary
 from coordinator.core.records import Lowering
+from coordinator.dialects.envelopes import entry_of
 from coordinator.dialects.protocol import dialect_named
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import CHAT, LEFT_OUT, NO_ID, PLAIN_TEXT, SHORTENED, UNSAVED
@@ -277,3 +278,9 @@ def test_the_user_speaks_first():
         user("[The conversation begins.]"),
         typed("b"),
     ]
+
+
+def test_what_an_overlapping_turn_stored_later_is_history_too():
+    window = [entry_of(user(text), id) for id, text in ((6, "theirs"), (5, "ours"))]
+    lowering = lowered_to(Lowering(), Level.TEXT, 7)
+    assert levels_in(window, lowering, 5, others=(6, 7)) == [Level.TEXT]
