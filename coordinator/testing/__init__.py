@@ -3,6 +3,7 @@
 from coordinator.testing.service import (
     Fault,
     Gate,
+    PromptCache,
     Rejection,
     SimulatedService,
     check_chat,
@@ -18,6 +19,7 @@ from coordinator.testing.service import (
 __all__ = [
     "Fault",
     "Gate",
+    "PromptCache",
     "Rejection",
     "SimulatedService",
     "check_chat",

@@ -3,6 +3,7 @@
 It judges the rest of the library, so it shares no code with it.
 """
 
+from .caching import PromptCache
 from .chat_rules import check_chat
 from .faults import Fault, Gate
 from .items import function_call, message, reasoning, texts
@@ -15,6 +16,7 @@ from .wire import Rejection
 __all__ = [
     "Fault",
     "Gate",
+    "PromptCache",
     "Rejection",
     "SimulatedService",
     "check_chat",

@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 from . import chat_rules, messages_rules
+from .caching import CacheUse, has_markers
 from .gateway import check_gateway
 from .ids import Ids, Recent
 from .items import text_of
@@ -62,6 +63,7 @@ class Request:
     tokens: int
     limit: int | None
     inline_records: bool
+    cache: CacheUse = attrs.Factory(CacheUse)
 
 
 def parse(raw: bytes) -> Json:
@@ -110,6 +112,9 @@ def admit(
             if item.get("type") in ("compaction", "reasoning"):
                 check_encrypted_content(item, account)
     check_quirks(api, window, quirks)
+    if quirks.refuses_cache_control and has_markers(body, window):
+        said = "cache_control: Extra inputs are not permitted"
+        raise Rejection(400, "unknown_parameter", said, param="cache_control")
 
     instructions = {"role": "system", "content": body.get("instructions") or body.get("system")}
     tokens = round(

@@ -9,7 +9,7 @@ from .faults import Fault
 from .gateway import thinking_block
 from .ids import Ids
 from .items import THOUGHT, kind_of, text_of
-from .replies import CREATED_AT, billed_tokens
+from .replies import CREATED_AT, billed_tokens, cache_details
 from .streaming import deltas
 from .wire import Json
 
@@ -52,6 +52,7 @@ def completion(
         "choices": [choice],
         "usage": {
             "prompt_tokens": read,
+            "prompt_tokens_details": cache_details(request),
             "completion_tokens": written,
             "total_tokens": read + written,
         },

@@ -6,6 +6,7 @@ import attrs
 import msgspec
 
 from .admission import Request
+from .caching import CacheUse
 from .faults import Fault
 from .ids import Ids
 from .items import THOUGHT, kind_of, text_of
@@ -31,11 +32,13 @@ def message(request: Request, output: list[Json], ids: Ids, fault: Fault | None)
         text = None if failed else block_summary(request.window, request.inline_records)
         content.append({"type": "compaction", "content": text})
         prefix.add("assistant", content[0])
-        iterations.append(_iteration("compaction", *billed_tokens(request, None, fault)))
+        iterations.append(
+            _iteration("compaction", *billed_tokens(request, None, fault), request.cache)
+        )
         if not failed:
-            request = attrs.evolve(request, tokens=SUMMARY_TOKENS)
+            request = attrs.evolve(request, tokens=SUMMARY_TOKENS, cache=CacheUse())
     if content and edit and edit.get("pause_after_compaction"):
-        return _reply(request, ids, content, "compaction", _usage(0, 0, iterations))
+        return _reply(request, ids, content, "compaction", _usage(0, 0, CacheUse(), iterations))
 
     for item in output:
         content.append(_block(item, prefix, ids, request.account))
@@ -51,8 +54,8 @@ def message(request: Request, output: list[Json], ids: Ids, fault: Fault | None)
     elif content and content[-1]["type"] == "server_tool_use":
         ending = "pause_turn"
     if edit is not None:
-        iterations.append(_iteration("message", read, written))
-    reply = _reply(request, ids, content, ending, _usage(read, written, iterations))
+        iterations.append(_iteration("message", read, written, request.cache))
+    reply = _reply(request, ids, content, ending, _usage(read, written, request.cache, iterations))
     if strangers:
         reply["input_transformations"] = [
             {"type": "thinking_dropped", "path": path, "reason": "prefix_binding_mismatch"}
@@ -70,7 +73,8 @@ def _passes_threshold(request: Request) -> bool:
 
 def compacted(request: Request, ids: Ids, fault: Fault | None) -> Json:
     """The reply to on-demand compaction. One that fails is billed all the same."""
-    usage = _usage(0, 0, [_iteration("compaction", *billed_tokens(request, None, fault))])
+    work = _iteration("compaction", *billed_tokens(request, None, fault), request.cache)
+    usage = _usage(0, 0, CacheUse(), [work])
     if fault in (Fault.EMPTY, Fault.NO_COMPACTION_ITEM):
         return _reply(request, ids, [], "max_tokens", usage)
     prefix, _ = read_prefix(request.body, request.body["messages"])
@@ -80,7 +84,7 @@ def compacted(request: Request, ids: Ids, fault: Fault | None) -> Json:
 
 def total_tokens(reply: Json) -> int:
     parts = reply["usage"].get("iterations") or [reply["usage"]]
-    return sum(part["input_tokens"] + part["output_tokens"] for part in parts)
+    return sum(count for part in parts for name, count in part.items() if name.endswith("_tokens"))
 
 
 def _block(item: Json, prefix: Prefix, ids: Ids, account: str) -> Json:
@@ -109,18 +113,23 @@ def _reply(request: Request, ids: Ids, content: list[Json], ending: str, usage: 
     }
 
 
-def _usage(read: int, written: int, iterations: list[Json]) -> Json:
+def _usage(read: int, written: int, cache: CacheUse, iterations: list[Json]) -> Json:
+    """Unlike OpenAI's, these input tokens leave out what the cache read or wrote."""
     return {
-        "input_tokens": read,
+        "input_tokens": read - cache.read - cache.written,
         "output_tokens": written,
-        "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": 0,
+        "cache_creation_input_tokens": cache.written,
+        "cache_read_input_tokens": cache.read,
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": cache.written - cache.written_for_an_hour,
+            "ephemeral_1h_input_tokens": cache.written_for_an_hour,
+        },
         **({"iterations": iterations} if iterations else {}),
     }
 
 
-def _iteration(kind: str, read: int, written: int) -> Json:
-    return {"type": kind, **_usage(read, written, [])}
+def _iteration(kind: str, read: int, written: int, cache: CacheUse) -> Json:
+    return {"type": kind, **_usage(read, written, cache, [])}
 
 
 def event_stream(reply: Json) -> bytes:
@@ -131,7 +140,8 @@ def event_stream(reply: Json) -> bytes:
 
 
 def _events(reply: Json) -> Iterator[Event]:
-    usage = _usage(reply["usage"]["input_tokens"], 0, [])
+    usage = {**reply["usage"], "output_tokens": 0}
+    usage.pop("iterations", None)
     yield (
         "message_start",
         {"message": {**reply, "content": [], "stop_reason": None, "usage": usage}},

@@ -29,6 +29,7 @@ class Quirks:
     claude_gateway: bool = False
     overflow_in_reply: bool = False
     token_scale: float = 1
+    refuses_cache_control: bool = False
 
 
 def check_quirks(api: Api, window: list[Json], quirks: Quirks) -> None:

@@ -73,7 +73,7 @@ def response(request: Request, output: list[Json], ids: Ids, fault: Fault | None
         "store": body.get("store") is not False,
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": body.get("tools") or [],
-        "usage": _usage(request.tokens, output_tokens, thought, fault),
+        "usage": _usage(request, output_tokens, thought, fault),
     }
     if dropped := reasoning_with_changed_prefix(request.window):
         reply["input_transformations"] = [
@@ -103,7 +103,7 @@ def compacted_response(request: Request, retain: Retain, ids: Ids, fault: Fault 
         "object": "response.compaction",
         "created_at": CREATED_AT,
         "output": output,
-        "usage": _usage(request.tokens, SUMMARY_TOKENS, 0, fault),
+        "usage": _usage(request, SUMMARY_TOKENS, 0, fault),
     }
 
 
@@ -165,12 +165,17 @@ def _retained(item: Json, ids: Ids) -> Json:
     return {**item, "id": item_id, "type": "message", "status": "completed", "content": parts}
 
 
-def _usage(read: int, written: int, thought: int, fault: Fault | None) -> Json:
+def cache_details(request: Request) -> Json:
+    return {"cached_tokens": request.cache.read, "cache_write_tokens": request.cache.written}
+
+
+def _usage(request: Request, written: int, thought: int, fault: Fault | None) -> Json:
+    read = request.tokens
     if fault is Fault.ZERO_USAGE:
         read = written = thought = 0
     return {
         "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": cache_details(request),
         "output_tokens": written,
         "output_tokens_details": {"reasoning_tokens": thought},
         "total_tokens": read + written,

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import msgspec
 
 from . import chat_replies, messages_replies, streaming
+from .asking import asked_in_context
 from .chat_rules import asks_for_summary
 from .wire import Api, Endpoint, Json, Rejection, Reply
 
@@ -30,6 +31,8 @@ def endpoint_of(api: Api, path: str, body: Json, summary_models: Collection[str]
     if path.endswith("/compact") or (api == "anthropic" and body.get("compaction") is not None):
         return "compact"
     if api != "responses" and (str(body.get("model")) in summary_models or asks_for_summary(body)):
+        return "chat"
+    if asked_in_context(body.get("input" if api == "responses" else "messages")):
         return "chat"
     return "create"
 

@@ -13,6 +13,8 @@ from openai import AsyncOpenAI
 
 from . import chat_replies, in_process, items, messages_replies, models, replies, server
 from .admission import Request, StoredResponse, admit, parse
+from .asking import asked_in_context, summary_in_context
+from .caching import PromptCache
 from .faults import (
     IMPOSSIBLE,
     RANDOM_FAULTS,
@@ -75,13 +77,16 @@ class SimulatedService:
             comes as signed `thinking_blocks`, and cache markers are counted.
         overflow_in_reply: Whether an overflow is an error inside a 200, with no code or counts.
         token_scale: Multiplies the input's tokens, as for text that is denser than English.
+        refuses_cache_control: Whether a request with a cache marker anywhere gets a 400.
+        prompt_cache: Without one, no usage has tokens that were read from a cache or written to it.
         shared_context: Whether the requests in flight share `context_tokens`. One that overfills
             it ends them all, held or not, and a stream among them has shown some text by then.
         reports_limit: Whose routes state the context of the model "m", and that of "s" for
             summaries. Without it they answer 404.
         refuse: Given the body of a request that broke no other rule, may return a `Rejection`.
         summary_models: Chat and Messages requests to these models always get a summary. Others
-            do if they hold just a system prompt and a record of JSON items, one a line.
+            do if they hold just a system prompt and a record of JSON items, one a line. So does a
+            conversation on any API whose last user message says "Begin your reply with <summary".
         inline_records: Whether even a large summary holds its whole record, so that
             `folded_texts` can read it in another process.
         history: How many stored responses, and requests to each endpoint, are remembered.
@@ -116,6 +121,8 @@ class SimulatedService:
         claude_gateway: bool = False,
         overflow_in_reply: bool = False,
         token_scale: float = 1,
+        refuses_cache_control: bool = False,
+        prompt_cache: PromptCache | None = None,
         shared_context: bool = False,
         reports_limit: models.Reporter | None = None,
         refuse: Callable[[Json], Rejection | None] | None = None,
@@ -146,6 +153,8 @@ class SimulatedService:
         self.claude_gateway = claude_gateway
         self.overflow_in_reply = overflow_in_reply
         self.token_scale = token_scale
+        self.refuses_cache_control = refuses_cache_control
+        self.prompt_cache = prompt_cache
         self.shared_context = shared_context
         self.reports_limit = reports_limit
         self.refuse = refuse
@@ -269,6 +278,9 @@ class SimulatedService:
         if planned and planned.fault not in SPOILS_REPLY:
             return await failed_reply(api, planned.fault, planned.retry_after)
         fault = planned.fault if planned else None
+        if self.prompt_cache is not None and fault is not Fault.ZERO_USAGE:
+            use = self.prompt_cache.use(api, request.body, request.window, request.account)
+            request = attrs.evolve(request, cache=use.scaled_to(request.tokens))
         reply = self._reply(api, endpoint, request, script, fault)
         if api == "anthropic":
             self.billed[endpoint] += messages_replies.total_tokens(reply)
@@ -344,7 +356,10 @@ class SimulatedService:
         if fault is Fault.EMPTY:
             return []
         if endpoint == "chat":
-            text = chat_summary(request.window, request.inline_records)
+            if asked := asked_in_context(request.window):
+                text = summary_in_context(*asked, request.inline_records)
+            else:
+                text = chat_summary(request.window, request.inline_records)
             return [
                 items.message(text[: text.rindex(".") // 2] if fault is Fault.CUT_OFF else text)
             ]

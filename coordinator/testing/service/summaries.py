@@ -75,7 +75,7 @@ def server_side_item(item_id: str, account: str, window: list[Json], inline: boo
 
 
 def block_summary(messages: list[Json], inline: bool) -> str:
-    record = _Record(_fold((item, None) for item in messages))
+    record = _Record(_fold(_without_repeats(messages)))
     return f"{CHAT_MARK}{_pack(record, None if inline else _INLINE_IN_TEXT, one_word=True)}."
 
 
