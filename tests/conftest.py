@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from contextlib import asynccontextmanager
@@ -8,13 +9,42 @@ import pytest
 
 from coordinator import Coordinator, OpenAICompactor, Policy
 from coordinator.runtime import Runtime
+from coordinator.stores.sqlite import proxy
 from coordinator.testing import SimulatedService
+from tests.support.children import idle_or_new_child, stop_idle_children
 from tests.support.postgres import Server
 from tests.support.sdk import runner
 
 agents.set_tracing_disabled(True)
 
 _schemas = itertools.count()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now lives to the end, and each pass of the collector would go over it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    stop_idle_children()
+
+
+@pytest.fixture(autouse=True)
+def _sqlite_processes(request):
+    """Not through `monkeypatch`, whose changes would then outlast those of other fixtures."""
+    if request.node.get_closest_marker("own_sqlite_process"):
+        stop_idle_children()
+        yield
+    else:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(proxy, "Child", idle_or_new_child)
+            yield
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -399,6 +399,7 @@ async def test_neither_migrating_nor_waiting_has_a_time_limit(db, held, caplog):
 @asyncio_only
 @pytest.mark.parametrize("db", ["v1-sqlite"], indirect=True)
 @pytest.mark.parametrize("at", ["the first batch", "the last batch", "the commit"])
+@pytest.mark.own_sqlite_process
 async def test_a_migration_survives_a_failure_of_the_sqlite_process(db, expected, monkeypatch, at):
     def die(converted, real=opening._batches):
         [child] = set(sqlite_children()) - others
@@ -464,6 +465,7 @@ def test_a_migration_that_fails_says_why_and_changes_nothing(db):
 
 
 @pytest.mark.parametrize("sessions", [1, 400])
+@pytest.mark.own_sqlite_process
 def test_memory_does_not_follow_the_database(db, sessions):
     add_old(db, {str(n): [user("x" * 100_000)] * (400 // sessions) for n in range(sessions)})
     others = set(sqlite_children())

@@ -29,6 +29,7 @@ from tests.support.databases import on_disk, opened, python, until
 
 pytestmark = [
     pytest.mark.anyio,
+    pytest.mark.own_sqlite_process,
     pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc"),
 ]
 
