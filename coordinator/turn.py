@@ -254,8 +254,7 @@ class Turn:
         run = self._open()
         if not self._is_one_call:
             await run.refresh()
-            if not run.cursor.was_cleared:  # opening the call reports that
-                self._lease.refuse_if_released(run.cursor.head)
+            self._lease.refuse_if_released(run.cursor)
         self._sends = True
         run.aim(adapter.target)
         return await ModelCall.open(run, self._draft())
@@ -295,13 +294,13 @@ class Turn:
         turn = m.TurnWrite(lease.claim, reply, last or self._is_one_call, self._is_whole)
         self._unsaved, self._next = [], None
         try:
-            lease.refuse_if_released(run.cursor.head)
+            lease.refuse_if_released(run.cursor)
             recorded = await run.write(replace(message, question=question, turn=turn))
         except BaseException as error:
             self._run = None  # we no longer know what the session holds of this turn
             # A closing host's release can overtake the write.
             if isinstance(error, TurnTakenOver | SessionCleared):
-                lease.refuse_if_released(run.cursor.head)
+                lease.refuse_if_released(run.cursor)
             raise
         lease.note(recorded.head)
         if input_count:

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import anyio
 
+from coordinator.errors import HostClosed
+
 
 class Held(Protocol):
     def renew(self) -> None: ...
@@ -32,6 +34,10 @@ class LeaseKeeper:
             for lease in self.held:
                 lease.renew()
             self._running = bool(self.held)
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            raise HostClosed("the host closed during this turn")
 
     def close(self) -> None:
         self.closed = True

@@ -17,6 +17,7 @@ from coordinator.dialects.envelopes import entry_of
 from coordinator.engine import Engine
 from coordinator.errors import AlreadyAnswered, HostClosed, SessionBusy
 from coordinator.items.entry import NO_ID, Entry
+from coordinator.requests.cursor import Cursor
 from coordinator.runtime.backoff import doubling
 from coordinator.runtime.turn_queue import Ticket, too_busy
 from coordinator.sending.run import ActiveRun
@@ -39,7 +40,7 @@ class TurnLease:
         deadline = anyio.current_time() + limits.turn_wait_seconds
         if not overlap:
             await engine.turns.enter(self.session_id, self.ticket, deadline)
-        self._refuse_if_closed()
+        engine.turns.leases.refuse_if_closed()
         # Kept from now on, since a claim whose sender is cancelled still happens.
         engine.turns.leases.keep(self, limits.lease_seconds, engine.spawn)
         begin = m.BeginTurn(limit, claim=self.claim)
@@ -57,19 +58,19 @@ class TurnLease:
                 raise too_busy()
             await anyio.sleep(min(pause, LONGEST_POLL, left))
             head = await engine.registry.ask(self.session_id, m.GetHead())
-            self._refuse_if_closed()
+            engine.turns.leases.refuse_if_closed()
             if not turns.must_wait(head, self.claim, engine.runtime.now()):
                 return
 
-    def refuse_if_released(self, head: Head) -> None:
-        """Raises if the turn may no longer write, as far as this head shows."""
-        if self.claim.needs_lease or not head.exists:  # closing has then released its claim
-            self._refuse_if_closed()
-        turns.refuse_if_taken_over(head, self.claim)
+    def refuse_if_released(self, cursor: Cursor) -> None:
+        """Raises if the turn has lost its claim, as far as its run has seen.
 
-    def _refuse_if_closed(self) -> None:
-        if self.engine.turns.leases.closed:
-            raise HostClosed("the host closed during this turn")
+        A clear or a delete takes the claim too. That is no takeover, and has an error of its own.
+        """
+        if self.claim.needs_lease or not cursor.head.exists:  # closing has then released its claim
+            self.engine.turns.leases.refuse_if_closed()
+        if not cursor.was_cleared:
+            turns.refuse_if_taken_over(cursor.head, self.claim)
 
     def note(self, head: Head) -> None:
         """After the turn's own commit, which may have left it nothing to release."""

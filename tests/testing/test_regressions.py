@@ -12,6 +12,7 @@ from coordinator import (
     HistoryChanged,
     Limits,
     Reason,
+    SessionCleared,
     Skipped,
     StoreError,
     StoreUnavailable,
@@ -197,3 +198,19 @@ async def test_a_carried_message_is_not_kept_whole_as_the_question(open_host, se
             await session.compact()
             await turn.respond(client, model="m")
         assert long in await session.transcript()
+
+
+async def test_a_delete_that_a_turn_has_already_seen_is_not_called_a_takeover(
+    open_host, sqlite_path
+):
+    def delete():
+        with BlockingCoordinator(sqlite_path) as other:
+            other.session("s").delete()
+
+    store = MeddlingStore(sqlite_path)
+    async with open_host(store) as host, host.session("s").turn("q") as turn:
+        store.after_commit = delete
+        # After a summary of its own, the turn reads the session again.
+        await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
+        with pytest.raises(SessionCleared):
+            await turn.add_items([output("c")])
