@@ -24,6 +24,7 @@ from coordinator.testing.simulation.names import (
     listed,
     original,
     tokens_of,
+    with_part,
 )
 from coordinator.testing.simulation.rivals import Rivals
 from coordinator.testing.simulation.scenario import Scenario
@@ -32,6 +33,7 @@ COMPACTS = frozenset({"compact", "compact-all", "rebuild"})
 ROUNDING = 1e-6
 UNNAMED_TOKENS = 50
 """A reply may add this much to a request that its name does not show."""
+REASONING_TOKENS = 25
 
 _EXPECTED = (
     errors.StoreError,
@@ -150,16 +152,22 @@ def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
     # Between two calls of one commit, the window can hold items that never reach the disk.
     earlier = (o for o in history.operations if o.session == call.session and o.began < call.ended)
     names.update(name for other in earlier for name in other.names if name not in history.ids)
-    return sum(_most_tokens(name, scenario.apis) for name in names) > scenario.wait_tokens
+    sizes = (_most_tokens(name, scenario.apis, scenario.user_part) for name in names)
+    return sum(sizes) > scenario.wait_tokens
 
 
 @lru_cache(maxsize=4096)
-def _most_tokens(name: Name, apis: tuple[Api, ...]) -> int:
+def _most_tokens(name: Name, apis: tuple[Api, ...], user_part: str | None) -> int:
     if name[0] in "nx":
         return UNNAMED_TOKENS
-    # A call may bring a made-up result, and a reply its reasoning or the rest of a streamed text.
-    brings_more = name[0] in "ac"
-    return max(tokens_of([item(name, api)]) for api in apis) + UNNAMED_TOKENS * brings_more
+    forms = [item(name, api) for api in apis]
+    if user_part and name[0] in "up":
+        forms = [with_part(item(name, api), user_part, api) for api in apis]
+    # A call may bring a made-up result, and a reply the rest of a streamed text.
+    unnamed = UNNAMED_TOKENS * (name[0] in "ac")
+    if name[0] == "c" and apis != ("responses",):  # its reasoning is inside it
+        unnamed += REASONING_TOKENS
+    return max(tokens_of([form]) for form in forms) + unnamed
 
 
 def _may_unfold(call: Operation, history: History) -> bool:

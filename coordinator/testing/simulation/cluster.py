@@ -6,12 +6,11 @@ from unittest.mock import patch
 import trio
 
 from coordinator import Reason
-from coordinator.errors import UnreadableSummary
 from coordinator.runtime import replica
 from coordinator.testing.simulation import following
 from coordinator.testing.simulation.client import Client
 from coordinator.testing.simulation.disk import Disk
-from coordinator.testing.simulation.names import items, tokens_of
+from coordinator.testing.simulation.names import Api, items, tokens_of
 from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.turns import plain_turn
 from coordinator.testing.simulation.visit import Abandoned, Visit
@@ -45,9 +44,7 @@ class Cluster:
         try:
             await self._expect_progress(session)
         except Abandoned:
-            # The checker judges whether a summary could have been replaced by its originals.
-            if not isinstance(world.history.operations[-1].error, UnreadableSummary):
-                world.history.alarm("progress", "a call failed after the faults stopped", session)
+            world.history.alarm("progress", "a call failed after the faults stopped", session)
         for process in self._processes:
             process.stop()
 
@@ -90,6 +87,12 @@ class Cluster:
                     break
                 await trio.sleep(self._world.scenario.store_seconds)
 
+    def _api(self, session: str) -> Api:
+        """Only Responses can read its encrypted summary, once the originals have been dropped."""
+        world, stored = self._world, self._disk.stored[session]
+        api = world.pick_api()
+        return "responses" if stored.floor and len(world.scenario.apis) > 1 else api
+
     async def _expect_progress(self, session: str) -> None:
         """Make the session due. The next run result outside a backoff must get it compacted."""
         world, stored = self._world, self._disk.stored
@@ -105,7 +108,7 @@ class Cluster:
         results_left = 1 + world.scenario.filters
         while results_left:
             covered = len(stored[session].covered)
-            await (following.converse if follows else plain_turn)(visit)
+            await (following.converse(visit) if follows else plain_turn(visit, self._api(session)))
             if follows and (await visit.session.status()).last_skip is Reason.UNSETTLED:
                 continue  # after an edit, a followed history must stand for some calls
             waited = 0.0

@@ -39,10 +39,12 @@ class Filtered(NamedTuple):
 class Conversation:
     """One run."""
 
-    def __init__(self, visit: Visit, repeats: "Conversation | None" = None) -> None:
+    def __init__(
+        self, visit: Visit, repeats: "Conversation | None" = None, api: Api | None = None
+    ) -> None:
         world = self._world = visit.world
         self.visit = visit
-        self.api: Api = repeats.api if repeats else world.pick_api()
+        self.api: Api = repeats.api if repeats else api or world.pick_api()
         self._input: list[Item] = repeats.input() if repeats else []
         if repeats:
             self.question: Name = repeats.question

@@ -1,6 +1,7 @@
 """Judge each checkpoint that reached the disk, and all that may hold a deleted item."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from coordinator.testing.simulation.history import (
     NEVER,
@@ -14,6 +15,7 @@ from coordinator.testing.simulation.history import (
 from coordinator.testing.simulation.names import (
     NOTICE,
     Name,
+    Names,
     debris,
     group,
     is_private,
@@ -127,6 +129,17 @@ class Folds:
         if not call.server_side and (withheld := self._shown.kept_back(call, commit.tick)):
             yield "3 stale", f"{call.summary} applied though {listed(withheld)} had been withheld"
 
+    def _reduced_to_notices(self, tick: int) -> set[Name]:
+        """The outputs of which the model, and so the compactor, got a preview with no text left."""
+
+        def among(requests: Iterable[Names]) -> set[Name]:
+            pairs = (pair for names in requests for pair in pairwise(names))
+            return {f"o{group(one)}" for one, after in pairs if one[0] == "c" and after == NOTICE}
+
+        history = self._history
+        shown = among(request.names for request in history.requests if request.tick < tick)
+        return shown & among(call.given for call in history.calls.values() if call.tick < tick)
+
     def _check_cut(self, commit: Commit) -> Iterator[Finding]:
         after = commit.after
         window = set(map(original, after.window))
@@ -136,7 +149,7 @@ class Folds:
             lost = {name for name in lost if not is_private(name)}
         if len(self._scenario.apis) > 1:  # the compactor may be sent another API's items
             lost = {name for name in lost if name[0] != "r"}
-        if lost:
+        if lost := lost and lost - self._reduced_to_notices(commit.tick):
             yield "2 lossless", f"{listed(lost)} left the window without reaching the compactor"
         if after.floor and after.checkpoints[0].covers != after.floor:
             yield "2 lossless", "the checkpoint that stood for the dropped originals is gone"

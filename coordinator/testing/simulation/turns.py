@@ -13,7 +13,15 @@ from coordinator.testing.simulation.asking import Asking
 from coordinator.testing.simulation.checker import Refused, TooLong
 from coordinator.testing.simulation.conversation import MODEL, Conversation
 from coordinator.testing.simulation.history import NEVER, Operation, TurnRecord, TurnView
-from coordinator.testing.simulation.names import Name, Names, comparable, group, items, names_of
+from coordinator.testing.simulation.names import (
+    Api,
+    Name,
+    Names,
+    comparable,
+    group,
+    items,
+    names_of,
+)
 from coordinator.testing.simulation.visit import Abandoned, Visit
 
 
@@ -44,9 +52,9 @@ async def converse(
             await ask("a")
 
 
-async def plain_turn(visit: Visit) -> None:
+async def plain_turn(visit: Visit, api: Api) -> None:
     """It waits in line, so it must get past whatever lease the faults have left behind."""
-    turn = _Turn(Conversation(visit), None, queued=True, keyed=False)
+    turn = _Turn(Conversation(visit, api=api), None, queued=True, keyed=False)
     async with turn.opened():
         await (
             turn.ask("respond", "a") if visit.world.scenario.context_tokens else turn.record("a")
