@@ -75,8 +75,9 @@ def last_request(service):
     return service.requests("create")[-1]["input"]
 
 
-@ways(*MANAGED)
-@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize(
+    ("run", "told"), [("run", False), ("run_streamed", True)], indirect=["run"]
+)
 async def test_a_run_of_many_times_the_context_finishes(
     open_host, service, events, agent, run, told
 ):

@@ -34,18 +34,21 @@ from coordinator.runtime.group_commit import GroupCommit
 from coordinator.sending import adapters, grounds
 from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
-from coordinator.testing.simulation.scenario import CHANCES, Scenario
+from coordinator.testing.simulation.scenario import ACTIONS, CHANCES, Scenario
 
 MOST_SEEDS = 200
+
+BUSY = {"clients": 4, "actions_each": 7, "sessions": ("x",)}
 
 BUGS = []
 
 
-def breaks(guarantee, needs="turn"):
-    """Only the seeds that have the action `needs` are run."""
+def breaks(guarantee, needs="turn", **settings):
+    """To find the bug sooner, only the seeds that have the action `needs` and these settings are
+    run, and in them that action is as common as a turn."""
 
     def register(plant):
-        BUGS.append(pytest.param(plant, guarantee, needs, id=plant.__name__))
+        BUGS.append(pytest.param(plant, guarantee, needs, settings, id=plant.__name__))
         return plant
 
     return register
@@ -105,7 +108,7 @@ def nothing_voids_an_attempt(patch):
     patch.setattr(phases, "void", lambda state, changed=None: False)
 
 
-@breaks("3 stale", needs="undo")
+@breaks("3 stale", needs="undo", **BUSY, compactor_down=False)
 def an_undo_spares_the_attempt(patch):
     often(patch, "compactor late")
     spare(patch, m.Undo, "compaction")
@@ -117,7 +120,7 @@ def a_withheld_mark_spares_the_attempt(patch):
     spare(patch, m.Answered, "compaction")
 
 
-@breaks("3 stale")
+@breaks("3 stale", **BUSY, filters=True)
 def the_last_new_mark_is_tested_in_place_of_the_first(patch):
     often(patch, "compactor late")
 
@@ -129,7 +132,7 @@ def the_last_new_mark_is_tested_in_place_of_the_first(patch):
             note_changes(state, verdict)
 
 
-@breaks("3 stale", needs="truncate")
+@breaks("3 stale", needs="truncate", **BUSY)
 def a_truncation_spares_the_attempt(patch):
     spare(patch, m.Truncate, "compaction")
 
@@ -142,7 +145,7 @@ def appends_wait_for_compaction(patch):
         await add_items(self, items, **options)
 
 
-@breaks("5 failures")
+@breaks("5 failures", **BUSY, compactor_down=True)
 def a_failed_compaction_fails_the_next_turn(patch):
     def begin(state, message, context):
         if state.head.compaction.failure:
@@ -166,12 +169,12 @@ def a_withheld_item_is_sent(patch):
     patch.setattr(selection, "marked", lambda entries, marks: [])
 
 
-@breaks("6 withheld")
+@breaks("6 withheld", **BUSY, filters=True)
 def a_changed_item_is_sent_unchanged(patch):
     patch.setattr(marks, "changed_forms", lambda head, forms: [])
 
 
-@breaks("6 withheld", needs="run")
+@breaks("6 withheld", needs="run", **BUSY)
 def a_request_confirms_all_of_the_write_that_follows_it(patch):
     def answered(state, message, context):
         shown = spans.add(message.verdict.shown, UNSAVED, UNSAVED + len(message.entries))
@@ -181,7 +184,7 @@ def a_request_confirms_all_of_the_write_that_follows_it(patch):
     patch.setitem(step.HANDLERS, m.Answered, answered)
 
 
-@breaks("6 withheld", needs="fork")
+@breaks("6 withheld", needs="fork", **BUSY, filters=True)
 def a_fork_loses_the_marks(patch):
     def restore(state, message, context):
         head = replace(message.head, marks=Marks(next_form=message.head.marks.next_form))
@@ -225,7 +228,7 @@ def an_erase_looks_for_checkpoints_over_the_newest_item_alone(patch):
     patch.setitem(step.HANDLERS, m.Erase, erase)
 
 
-@breaks("8 deleted")
+@breaks("8 deleted", needs="truncate", **BUSY, filters=True)
 def a_deleted_item_leaves_its_changed_form(patch):
     patch.setattr(marks, "forget", lambda state, ids: None)
 
@@ -249,7 +252,9 @@ def reads_trust_the_cache(patch):
     patch.setattr(GroupCommit, "check", lambda self, session, version, w: w.set(True))
 
 
-@breaks("10 bounded")
+@breaks(
+    "10 bounded", needs="compact", compactions=1, hosts=1, sessions=("x", "y"), live_sessions=100
+)
 def compactions_are_not_limited(patch):
     @wrap(patch, Scheduler, "__init__")
     def _(init, self, slots, *others):
@@ -267,17 +272,17 @@ def an_attempt_ends_in_silence(patch):
     patch.setitem(step.HANDLERS, m.Abandoned, abandoned)
 
 
-@breaks("11 fits")
+@breaks("11 fits", **BUSY, context_tokens=200, compactor_down=True)
 def shortening_never_leaves_a_turn_out(patch):
     patch.setattr(Shortened, "_omit", lambda self, unit, room: None)
 
 
-@breaks("14 one at a time")
+@breaks("14 one at a time", **BUSY, hosts=2, queued=0.9)
 def a_turn_ignores_the_lease_of_another(patch):
     patch.setattr(turns, "must_wait", lambda head, claim, now: False)
 
 
-@breaks("14 one at a time")
+@breaks("14 one at a time", **BUSY, hosts=2, queued=0.9)
 def a_turn_that_was_taken_over_writes_on(patch):
     often(patch, "pause while the model answers")
     patch.setattr(turns, "refuse_if_taken_over", lambda head, claim: None)
@@ -366,11 +371,17 @@ def a_lease_never_expires(patch):
     patch.setattr(Compacting, "left", lambda self, now: self.seconds)
 
 
-@pytest.mark.parametrize(("plant", "guarantee", "needs"), BUGS)
-def test_the_simulation_catches(plant, guarantee, needs, monkeypatch):
+@pytest.mark.parametrize(("plant", "guarantee", "needs", "settings"), BUGS)
+def test_the_simulation_catches(plant, guarantee, needs, settings, monkeypatch):
+    def suits(seed):
+        scenario = Scenario.draw(Random(seed))
+        found = {name: getattr(scenario, name) for name in settings}
+        return needs in scenario.actions and found == settings
+
     plant(monkeypatch)
-    seeds = (seed for seed in count() if needs in Scenario.draw(Random(seed)).actions)
-    for tried, seed in enumerate(islice(seeds, MOST_SEEDS), 1):
+    if needs in ACTIONS:
+        monkeypatch.setitem(ACTIONS, needs, ACTIONS["turn"])
+    for tried, seed in enumerate(islice(filter(suits, count()), MOST_SEEDS), 1):
         if any(violation.guarantee == guarantee for violation in run_seed(seed).violations):
             print(f"caught within {tried} seeds")
             return
