@@ -115,4 +115,5 @@ def _info(row: SessionRow) -> SessionInfo | None:
         return None
     chain = head.checkpoints
     counts = (head.log.length, chain.covers, chain.count)
-    return SessionInfo(row.session_id, *counts, head.compaction.usage, *times, metadata)
+    usage, turn_usage = head.compaction.usage, head.calls.usage
+    return SessionInfo(row.session_id, *counts, usage, *times, metadata, turn_usage=turn_usage)

@@ -109,6 +109,7 @@ class Engine:
             self.hooks,
             self.lookups,
             self.shared_contexts,
+            self.listener.emit,
         )
         self.jobs = Jobs(services, self.listener, lambda run: self._spawn(self._compactions, run))
         self.turns = TurnQueue(runtime.new_reply, limits.wait_seconds)

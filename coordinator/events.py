@@ -14,6 +14,16 @@ class Event:
 
 
 @attrs.frozen
+class ModelCalled(Event):
+    """A reply was billed. `Status` has the totals, since an event can be dropped."""
+
+    model: str | None
+    """None if we could not see which."""
+    usage: Usage
+    for_summary: bool = False
+
+
+@attrs.frozen
 class CompactionStarted(Event):
     attempt: int
     tokens: int
@@ -76,6 +86,14 @@ class RequestShortened(Event):
     omitted: int
     tokens_before: int
     tokens_after: int
+
+
+@attrs.frozen
+class OutputsCleared(Event):
+    """From this request on, more old tool outputs and arguments are sent as stubs."""
+
+    tokens_saved: int
+    """By all the window's stubs, in each request."""
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from coordinator.usage import Usage
+from coordinator.usage import NO_USAGE, Usage
 
 DEATHS_BEFORE_WARNING = 3
 RUNS_KEEP_DYING = (
@@ -121,6 +121,7 @@ class SessionInfo:
     metadata: dict[str, Any] = attrs.field(factory=dict, repr=False)
     damaged: bool = False
     """Its record cannot be read, so the counts are zero. It can be cleared or deleted."""
+    turn_usage: Usage = NO_USAGE
 
 
 @attrs.frozen
@@ -173,3 +174,7 @@ class Status:
     """The latest request did not fit, and a shorter copy was sent."""
     lowered: Lowered | None = None
     """How the latest model is sent the history, if it refused that as it is stored."""
+    turn_usage: Usage = NO_USAGE
+    """Of every reply to a turn that we saw."""
+    cleared_tokens: int = 0
+    """What stubs saved in the latest request. `tokens` is without them."""

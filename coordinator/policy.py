@@ -69,6 +69,10 @@ class Policy:
     """When compaction cannot make a request fit in time, send a shorter copy."""
     preview_tokens: int | None = attrs.field(default=None, validator=positive)
     """Send a preview of every tool output that is larger than this, even if it would fit."""
+    clear: bool | None = None
+    """Send stubs for old tool outputs. By default, only in requests with the recall tools."""
+    cache_prompts: bool = True
+    """Mark our requests for the prompt cache, where the provider caches only what is marked."""
 
     @trigger_tokens.default
     def _by_context(self) -> int:

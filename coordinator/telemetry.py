@@ -1,6 +1,7 @@
 """A listener that turns events into OpenTelemetry spans and metrics."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 
 from coordinator import events
 from coordinator.errors import MissingExtra
@@ -22,7 +23,10 @@ class OpenTelemetryListener:
         self,
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
+        attributes: Callable[[str], Mapping[str, str]] | None = None,
     ) -> None:
+        """`attributes` gives labels for a session's model calls from its id, such as its tenant."""
+        self._attributes = attributes
         self._tracer = trace.get_tracer("coordinator", tracer_provider=tracer_provider)
         meter = metrics.get_meter("coordinator", meter_provider=meter_provider)
         self._compactions = meter.create_counter("coordinator.compactions")
@@ -34,10 +38,14 @@ class OpenTelemetryListener:
         self._shortened = meter.create_counter("coordinator.requests.shortened")
         self._shortened_items = meter.create_counter("coordinator.requests.shortened_items")
         self._dying = meter.create_counter("coordinator.sessions.dying")
+        self._calls = meter.create_counter("coordinator.model.calls")
+        self._billed = meter.create_counter("coordinator.model.tokens", unit="{token}")
         self._spans: OrderedDict[int | None, trace.Span] = OrderedDict()
 
     def __call__(self, event: events.Event) -> None:
         match event:
+            case events.ModelCalled():
+                self._count(event)
             case events.CompactionStarted():
                 self._spans[event.attempt] = self._start(event)
                 if len(self._spans) > OPEN_SPANS:
@@ -66,6 +74,22 @@ class OpenTelemetryListener:
                 self._waits.record(event.seconds, {"timed_out": event.timed_out})
             case events.ReasoningDropped():
                 self._dropped.add(event.count, {"reason": event.reason})
+
+    def _count(self, event: events.ModelCalled) -> None:
+        """The types of token do not overlap, and each has one price."""
+        usage, purpose = event.usage, "summary" if event.for_summary else "turn"
+        labels = {"purpose": purpose} | ({"model": event.model} if event.model else {})
+        if self._attributes is not None:
+            labels |= self._attributes(event.session_id)
+        self._calls.add(usage.calls, labels)
+        tokens = {
+            "input": usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens,
+            "cache_read": usage.cached_tokens,
+            "cache_write": usage.cache_write_tokens,
+            "output": usage.output_tokens,
+        }
+        for type, count in tokens.items():
+            self._billed.add(max(count, 0), {"type": type, **labels})
 
     def _start(self, event: events.Event) -> trace.Span:
         # A root span: a compaction outlives the request that set it off.

@@ -6,16 +6,26 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from agents import FunctionTool, Model, ModelBehaviorError, OpenAIChatCompletionsModel
+from agents import (
+    FunctionTool,
+    Model,
+    ModelBehaviorError,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+)
 from agents.models.chatcmpl_converter import Converter
+from agents.models.openai_responses import Converter as ResponsesConverter
 
 from coordinator.agents.failures import ErrorInResponse, error_behind
 from coordinator.agents.shortcuts import splicing_copy
+from coordinator.agents.usage import usage_of
 from coordinator.clients.accounts import model_key
+from coordinator.dialects.encoding import plain
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
-from coordinator.items.bodies import items_of
+from coordinator.items.bodies import Item, items_of
 from coordinator.items.entry import RESPONSES, Style
+from coordinator.requests.clearing import can_recall, compacts_on_the_server
 from coordinator.requests.request import Request, Target
 from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.sending import adapters
@@ -78,7 +88,7 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         name = getattr(model, "model", None)
         name = name if isinstance(name, str) else type(model).__name__
         key = model_key(getattr(model, "_client", model), name, vars(self._settings))
-        described = (getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS)
+        described = [getattr(t, field, None) for t in self._tools for field in _TOOL_FIELDS]
         fixed, room = (
             estimate_of([self._instructions, *described]),
             reply_limit(vars(self._settings)),
@@ -93,11 +103,24 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
             room,
             becomes_chat=becomes_chat,
             client=getattr(model, "_client", None),
+            options=self._options_to_repeat(),
+            can_recall=can_recall(text for text in described if isinstance(text, str))
+            and not compacts_on_the_server(vars(self._settings)),
         )
         self._call = await self._on_engine(partial(self._open_call, self._input, target))
         if becomes_chat:
             self._call.as_sent = partial(_as_chat, name)
         return self._call
+
+    def _options_to_repeat(self) -> Callable[[], Item] | None:
+        """The function holds no history, since the session keeps it after the run."""
+        named = by_name(self._args, self._options)
+        is_plain = all(isinstance(tool, FunctionTool) for tool in self._tools)
+        if not (isinstance(self._model, OpenAIResponsesModel) and is_plain) or named.get("prompt"):
+            return None
+        return partial(
+            _as_options, self._instructions, self._tools, named["handoffs"], self._settings
+        )
 
     def _on_host(self, call: Callable[[], Any]) -> Any:
         return self._on_engine(lambda engine: call())
@@ -138,7 +161,8 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
         stored = self._settings.store is not False
         is_kept = stored and id and id.startswith("resp_")  # only the Responses API keeps them
         tokens = usage.total_tokens if usage else 0
-        return ModelReply(output or (), tokens, id if is_kept else None, Style(unstored=not stored))
+        id, style = id if is_kept else None, Style(unstored=not stored)
+        return ModelReply(output or (), tokens, id, style, usage=usage_of(usage))
 
     def shows_output(self, event: Any) -> bool:
         """A failure that comes with output is no refusal: a hosted tool may have run."""
@@ -157,6 +181,17 @@ class ModelAdapter(adapters.Adapter, adapters.StreamAdapter):
 def by_name(args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """The arguments with which the Runner called a model."""
     return dict(zip(_PARAMETERS, args, strict=False)) | options
+
+
+def _as_options(instructions: str | None, tools: Any, handoffs: Any, settings: Any) -> Item:
+    return {
+        "instructions": instructions,
+        "tools": ResponsesConverter.convert_tools(tools, handoffs).tools,
+        "reasoning": plain(settings.reasoning),
+        "prompt_cache_retention": settings.prompt_cache_retention,
+        **(settings.extra_args or {}),
+        **(settings.extra_body or {}),
+    }
 
 
 def _as_chat(model: str, request: Request) -> object:

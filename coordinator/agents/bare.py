@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from coordinator.agents import exchange
 from coordinator.agents.exchange import ModelExchange, digest
 from coordinator.agents.saved_runs import saved_run, settling_run, unsettled_items
+from coordinator.agents.usage import usage_of
 from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
@@ -60,6 +61,8 @@ class Progress:
     response: ResponseRef | None = None
     leftover: ModelExchange | None = None
     """What the context showed at the read. If it was used before, that is another run's."""
+    billed: int | None = None
+    """How many of the context's replies are accounted for. None for a run that has been loaded."""
 
     def own(self, latest: ModelExchange | None) -> ModelExchange | None:
         if self.opening and latest and self.leftover and latest.digests is self.leftover.digests:
@@ -84,7 +87,14 @@ class BareRun:
             run = await ActiveRun.start(engine, self.session_id, begin)
             refuse_if_followed(run.cursor.head)
             read, leftover = await _fitted(run), exchange.latest_exchange(self.wrapper)
-            self._keep(Progress(read, opening=True, leftover=leftover))
+            self._keep(
+                Progress(
+                    read,
+                    opening=True,
+                    leftover=leftover,
+                    billed=len(self.wrapper.usage.request_usage_entries),
+                )
+            )
             handed = read.cursor.held
         return await engine.runtime.compute(handed, partial(items_of, handed))
 
@@ -111,6 +121,9 @@ class BareRun:
         entries = sdk.less_made_up(entries, run.cursor)
 
         message: m.Opened | m.Added | m.Answered
+        replies = self.wrapper.usage.request_usage_entries
+        for counts in () if progress.billed is None else replies[progress.billed :]:
+            run.bill(ModelReply(usage=usage_of(counts)))
         if _is_from_model(entries, shown, progress.opening):
             message = await self._storing(run, read.request, entries, latest, shown)
         else:
@@ -130,7 +143,11 @@ class BareRun:
         request = read.request
         if isinstance(message, m.Answered):  # its guess has been learned
             request = replace(request, guess=Guess())
-        self._keep(Progress(Handout(read.setup, run.cursor, request), response=response))
+        self._keep(
+            Progress(
+                Handout(read.setup, run.cursor, request), response=response, billed=len(replies)
+            )
+        )
         if not is_last:
             refuse_to_go_on(run.cursor)
 

@@ -88,6 +88,10 @@ class Interception(RunHooks[Any]):
         with anyio.CancelScope(shield=True), suppress(CoordinatorError):
             await self.run.keep_started_calls()
 
+    async def on_failed(self) -> None:
+        with anyio.CancelScope(shield=True), suppress(CoordinatorError):
+            await self.run.send_bills()
+
     def _note_agent_behind(self, part: Any) -> None:
         """Our hooks hear nothing of a nested run, so its tools and handoffs are followed now."""
         if isinstance(part, Handoff):
@@ -144,11 +148,13 @@ async def _noting_cancellation(stream: Callable[..., Any], *args: Any, **options
     """A streamed run goes on in a task of its own, which `stream_events` waits for."""
     try:
         return await stream(*args, **options)
-    except asyncio.CancelledError:
+    except BaseException as error:
         interception, result = _current.get(), options.get("streamed_result")
         is_asked_for = getattr(result, "_cancel_mode", None) == "immediate"  # not by a guardrail
-        if interception and options.get("session") is interception.run and is_asked_for:
-            await interception.on_cancelled()
+        if interception and options.get("session") is interception.run:
+            if isinstance(error, asyncio.CancelledError) and is_asked_for:
+                await interception.on_cancelled()
+            await interception.on_failed()
         raise
 
 

@@ -62,8 +62,10 @@ class AgentSession:
         with self._managed(input, options) as options:
             try:
                 return await Runner.run(starting_agent, input, **options)
-            except asyncio.CancelledError:
-                await options["hooks"].on_cancelled()
+            except BaseException as error:
+                if isinstance(error, asyncio.CancelledError):
+                    await options["hooks"].on_cancelled()
+                await options["hooks"].on_failed()
                 raise
 
     def run_sync(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:

@@ -21,6 +21,7 @@ _OTHER_GROUNDS = re.compile(
     r"|not authori[sz]ed|api.?key|(have|has) access|must be verified",
     re.IGNORECASE,
 )
+_CACHING = re.compile(r"cache.?control|caching", re.IGNORECASE)
 _HISTORY = re.compile(r"\b(messages|input|contents)(\b$|[.\[]\d)")
 _OPTIONS = (
     "temperature|top_[pk]|max_\\w*tokens|budget_tokens|tool_choice|response_format|\\w+_penalty"
@@ -49,6 +50,13 @@ def is_of_form(error: BaseException) -> bool:
     if said.status == 500:
         return bool(_TEMPLATE_OR_PARSER.search(said.message))
     return said.status in _OF_FORM and not _names_an_option(said)
+
+
+def is_about_caching(error: BaseException) -> bool:
+    said = what_the_service_said(error)
+    if said is None or said.status not in (*_OF_FORM, 403):
+        return False
+    return bool(_CACHING.search(f"{said.param} {said.message}"))
 
 
 def _names_an_option(said: ServiceSaid) -> bool:

@@ -17,14 +17,15 @@ from coordinator.compaction.selection import Selection, Selector, live_request, 
 from coordinator.compaction.services import Services
 from coordinator.compaction.sharing import Displaced, Guest
 from coordinator.compaction.tenants import Tenant
-from coordinator.compactors.openai import entry_taker
+from coordinator.compactors.built_in import built_in
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
+from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import ResponseRef
 from coordinator.dialects.encoding import encode_items
-from coordinator.dialects.protocol import Conditions, api_names
+from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, api_names
 from coordinator.errors import (
     CompactionError,
     ContextOverflow,
@@ -33,6 +34,7 @@ from coordinator.errors import (
     ServerBusy,
     UnreadableSummary,
 )
+from coordinator.events import ModelCalled
 from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
 from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
 from coordinator.outcomes import Compacted, Reason
@@ -112,6 +114,10 @@ class Folding:
         if response is not None and (done := await self._fold_by(response)):
             return done
         folded = await self._read_rows()
+        if (settings := self._cached_settings()) and (
+            done := await self._fold_from_cache(settings)
+        ):
+            return done
         base = () if self._order.rebuild else assignment.base
         return await self._fold_input(base, [*folded, *assignment.entries])
 
@@ -150,6 +156,46 @@ class Folding:
             if assignment.plan.by_response_only:
                 raise
             return None
+        base = await self._assemble(chosen, summary, assignment.following)
+        return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
+
+    def _cached_settings(self) -> TurnSettings | None:
+        """Those of the latest turn, if the provider's cache still holds what we are to send."""
+        head, settings = self._assignment.head, self._assignment.turn_settings
+        if not isinstance(settings, TurnSettings) or not settings.dialect.bit & self._apis:
+            return None
+        is_changed = (
+            self._order.rebuild
+            or self._tenant.setup.policy.input_filter
+            or head.size.is_partial
+            or settings.model in head.size.lowerings
+        )
+        has_expired = self._services.runtime.now() - head.calls.at > settings.dialect.cache_seconds
+        return None if is_changed or has_expired else settings
+
+    async def _fold_from_cache(self, settings: TurnSettings) -> Compacted | None:
+        """In one call that begins as the turn's did. None means that it must be sent plainly."""
+        assignment, compactor = self._assignment, built_in(self._compactor)
+        prefix = [*assignment.base, *assignment.entries]
+        tokens = tokens_of(prefix) + assignment.head.size.fixed
+        if compactor is None or tokens < LEAST_CACHED_TOKENS:
+            return None
+        summarise = compactor._cache_reader(settings, tokens)
+        await self._capacity()
+        if summarise is None or self._guest is not None:  # a shared context takes only small pieces
+            return None
+        chosen = await self._select(prefix)
+        if {entry.id for entry in assignment.entries}.isdisjoint(entry.id for entry in chosen.sent):
+            return None
+        window = await self._compute(
+            prefix, partial(self._selector.as_a_turn_sent_it, prefix, settings)
+        )
+        try:
+            summary = await self._pay(partial(summarise, window))
+        except CompactionError as error:
+            if error.permanent or isinstance(error, ContextOverflow):
+                return None
+            raise
         base = await self._assemble(chosen, summary, assignment.following)
         return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
 
@@ -217,7 +263,7 @@ class Folding:
 
     async def _send(self, sent: list[Entry]) -> list[Entry]:
         call: Callable[[], Awaitable[Summary]]
-        if (take_entries := entry_taker(self._compactor)) is not None:
+        if (own := built_in(self._compactor)) and (take_entries := own._entry_taker()):
             call = partial(take_entries, sent)
         else:
             items = await self._compute(sent, partial(items_of, sent))
@@ -286,6 +332,8 @@ class Folding:
         )
 
     def _bill(self, usage: Usage) -> None:
+        if usage.calls:
+            self._services.emit(ModelCalled(self._session_id, usage.model, usage, for_summary=True))
         self.unreported += usage
         self.total += usage
 

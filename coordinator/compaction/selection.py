@@ -7,6 +7,7 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.compaction.services import Services
+from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.core import spans
 from coordinator.core.cuts import marked
 from coordinator.core.spans import Spans
@@ -14,7 +15,7 @@ from coordinator.dialects.encoding import encode_items
 from coordinator.dialects.protocol import Conditions
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import Entry, Kind
-from coordinator.items.pairing import carried, last_question
+from coordinator.items.pairing import carried, last_question, open_calls, with_partners
 from coordinator.limits import Limits
 from coordinator.policy import InputFilter
 from coordinator.requests.windows import recognise, valid
@@ -40,6 +41,32 @@ class Selector:
         self, prefix: Sequence[Entry], absent: Iterable[int], as_stored: bool = False
     ) -> Selection:
         """With `as_stored` nothing is translated, since a filter may know only one API's shapes."""
+        shown, absent = self._as_shown(prefix, absent)
+        carry = carried(prefix, absent)
+        if not all(entry.apis & self.conditions.apis for entry in shown) and as_stored:
+            return Selection(prefix, carry, [e for i, e in enumerate(shown) if i not in carry])
+        return Selection(prefix, carry, valid(shown, self.conditions, carry))
+
+    def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
+        return self.select(prefix, self._private(prefix))
+
+    def as_a_turn_sent_it(self, prefix: Sequence[Entry], settings: TurnSettings) -> list[Entry]:
+        """What `unfiltered` sends, with the system messages and thinking that the cache holds."""
+        shown, absent = self._as_shown(prefix, self._private(prefix))
+        declarations = [
+            i for i, e in enumerate(prefix) if e.kind in (Kind.TOOLS, Kind.CONFIGURATION)
+        ]
+        without = with_partners(prefix, [*absent, *open_calls(prefix)]).union(declarations)
+        conditions = replace(self.conditions, apis=settings.dialect.bit, preamble=settings.preamble)
+        window, mark = valid(shown, conditions, without), settings.dialect.with_cache_markers
+        return mark(window) if mark is not None and settings.marked else window
+
+    def _private(self, prefix: Sequence[Entry]) -> list[int]:
+        return marked(prefix, spans.union(self.withheld, self.held_back))
+
+    def _as_shown(
+        self, prefix: Sequence[Entry], absent: Iterable[int]
+    ) -> tuple[list[Entry], list[int]]:
         shown, absent = list(prefix), list(absent)
         for index, entry in enumerate(prefix if self.forms else ()):
             form = self.forms.get(entry.id, entry)
@@ -47,13 +74,7 @@ class Selector:
                 shown[index] = form if form is entry else replace(form, key=0)
             else:  # it would part from its call or output
                 absent.append(index)
-        carry = carried(prefix, absent)
-        if not all(entry.apis & self.conditions.apis for entry in shown) and as_stored:
-            return Selection(prefix, carry, [e for i, e in enumerate(shown) if i not in carry])
-        return Selection(prefix, carry, valid(shown, self.conditions, carry))
-
-    def unfiltered(self, prefix: Sequence[Entry]) -> Selection:
-        return self.select(prefix, marked(prefix, spans.union(self.withheld, self.held_back)))
+        return shown, absent
 
 
 @attrs.frozen

@@ -1,11 +1,14 @@
 """What the compactions of one host share."""
 
+from collections.abc import Callable
+
 import attrs
 
 from coordinator.compaction.lookups import Lookups
 from coordinator.compaction.scheduler import Scheduler
 from coordinator.compaction.sharing import SharedContexts
 from coordinator.compaction.tenants import Tenants
+from coordinator.events import Event
 from coordinator.limits import Limits
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
@@ -24,3 +27,4 @@ class Services:
     hooks: Hooks
     lookups: Lookups
     shared_contexts: SharedContexts
+    emit: Callable[[Event], None]

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from coordinator.clients.errors import check_client
 from coordinator.compactors.api import account_of, usage_of
+from coordinator.compactors.built_in import BuiltInCompactor, TakesEntries
+from coordinator.compactors.chat import above_thinking
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
+from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.dialects import anthropic
 from coordinator.dialects.anthropic.rules import ON_DEMAND_BETA
 from coordinator.dialects.parts import Binary, Binding, bound, every, words_of
 from coordinator.dialects.reading import read
 from coordinator.errors import CompactionError, ContextOverflow, InvalidInput
-from coordinator.items.bodies import Item
+from coordinator.items.bodies import Item, items_of
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_TOKENS = 8_192
 
 
-class AnthropicCompactor:
+class AnthropicCompactor(BuiltInCompactor):
     """`options` go into every request: `system`, `tools`, `max_tokens`, `betas` and the rest.
 
     `compaction={"instructions": ...}` replaces the service's own summary prompt. Histories past
@@ -43,6 +46,7 @@ class AnthropicCompactor:
         from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
         self._endpoint = Endpoint(client, "beta.messages.create", MessageCreateParamsBase)
+        self._client = client
         self._options = {
             "model": model,
             "max_tokens": DEFAULT_MAX_TOKENS,
@@ -55,7 +59,19 @@ class AnthropicCompactor:
 
     async def compact(self, items: list[Item]) -> Summary:
         messages = [message for item in items for message in _sendable(deepcopy(item))]
-        reply = await self._endpoint.call(self._options | {"messages": messages})
+        return await self._summary(self._options, messages)
+
+    def _cache_reader(self, settings: TurnSettings, tokens: int) -> TakesEntries | None:
+        if settings.dialect is not anthropic.DIALECT or tokens > (self.max_input_tokens or tokens):
+            return None
+        options = settings.repeated_by(self._client, self._options)
+        if options is None:
+            return None
+        options["max_tokens"] = above_thinking(options["max_tokens"], options)
+        return lambda window: self._summary(options, items_of(window))
+
+    async def _summary(self, options: Item, messages: list[Item]) -> Summary:
+        reply = await self._endpoint.call(options | {"messages": messages})
         usage = usage_of(reply, anthropic.DIALECT, self._options["model"])
         match reply:
             case {

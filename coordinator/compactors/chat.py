@@ -96,7 +96,7 @@ class OpenAIChat:
                 raise
             reply = await post("max_completion_tokens")
             self._limit_field = "max_completion_tokens"  # only now, as an error may quote a session
-        return _completion(reply, chat.DIALECT, self._options["model"])
+        return completion_of(reply, chat.DIALECT, self._options["model"])
 
 
 class AnthropicChat:
@@ -107,15 +107,19 @@ class AnthropicChat:
         self._options = options
 
     async def ask(self, system: str, text: str, max_tokens: int) -> Completion:
-        budget = count_at(self._options, "thinking", "budget_tokens")
         request = {
             "system": system,
             "messages": [{"role": "user", "content": text}],
-            # The service refuses a limit that does not exceed the thinking budget.
-            "max_tokens": max_tokens if max_tokens > budget else max_tokens + budget,
+            "max_tokens": above_thinking(max_tokens, self._options),
         }
         reply = await self._endpoint.call(self._options | request)
-        return _completion(reply, anthropic.DIALECT, self._options["model"])
+        return completion_of(reply, anthropic.DIALECT, self._options["model"])
+
+
+def above_thinking(max_tokens: int, options: Item) -> int:
+    """Anthropic refuses a limit that does not exceed the thinking budget."""
+    budget = count_at(options, "thinking", "budget_tokens")
+    return max_tokens if max_tokens > budget else max_tokens + budget
 
 
 def _check(holder: Item, usage: Usage) -> None:
@@ -130,7 +134,7 @@ def _check(holder: Item, usage: Usage) -> None:
     raise CompactionError(said, retry_after=pause, usage=usage) from cause
 
 
-def _completion(body: Item, dialect: Dialect, model: str) -> Completion:
+def completion_of(body: Item, dialect: Dialect, model: str) -> Completion:
     usage = usage_of(body, dialect, model)
     for holder in (body, *(body.get("choices") or ())[:1]):
         _check(holder, usage)

@@ -1,16 +1,18 @@
 """Compaction through `POST /responses/compact`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from types import MethodType
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from coordinator.clients.errors import check_client
 from coordinator.clients.splicing import Encoded
 from coordinator.compactors.api import account_of, usage_of
+from coordinator.compactors.built_in import BuiltInCompactor, TakesEntries
 from coordinator.compactors.endpoint import Endpoint
 from coordinator.compactors.protocol import Summary
+from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.dialects import anthropic, responses
 from coordinator.dialects.encoding import as_items, encode_items
 from coordinator.dialects.protocol import Conditions
@@ -37,7 +39,7 @@ class CompactedContext:
     """For your records only: the service does not accept it as a `previous_response_id`."""
 
 
-class OpenAICompactor:
+class OpenAICompactor(BuiltInCompactor):
     """`options` go into every compact request: `instructions`, `tools` and the rest.
 
     On Azure, `model` is the deployment's name. Histories past `max_input_tokens`, or that the
@@ -59,34 +61,33 @@ class OpenAICompactor:
         if anthropic.DIALECT.serves(client):
             raise InvalidInput("OpenAICompactor needs an AsyncOpenAI client")
         self._endpoint = _endpoint(client, retries=False)
+        self._client = client
         self._options = {"model": model, **options}
         self.account = account_of(client)
         self.mode = check_mode(mode)
         self.max_input_tokens = max_input_tokens
 
     async def compact(self, items: list[Item]) -> Summary:
-        return await self._summary({"input": items})
+        return await self._summary(self._options, {"input": items})
 
-    async def _compact_entries(self, window: Sequence[Entry]) -> Summary:
-        return await self._summary({"input": Encoded(window)})
+    def _entry_taker(self) -> TakesEntries:
+        return partial(self._compact_entries, self._options)
+
+    def _cache_reader(self, settings: TurnSettings, tokens: int) -> TakesEntries | None:
+        if settings.dialect is not responses.DIALECT or tokens > (self.max_input_tokens or tokens):
+            return None
+        options = settings.repeated_by(self._client, self._options)
+        return None if options is None else partial(self._compact_entries, options)
+
+    async def _compact_entries(self, options: Item, window: Sequence[Entry]) -> Summary:
+        return await self._summary(options, {"input": Encoded(window)})
 
     async def compact_response(self, response_id: str) -> Summary:
-        return await self._summary({"previous_response_id": response_id})
+        return await self._summary(self._options, {"previous_response_id": response_id})
 
-    async def _summary(self, source: Item) -> Summary:
-        reply = await _post(self._endpoint, self._options, source)
+    async def _summary(self, options: Item, source: Item) -> Summary:
+        reply = await _post(self._endpoint, options, source)
         return Summary(reply.items, reply.usage)
-
-
-_COMPACT = OpenAICompactor.compact
-
-
-def entry_taker(compactor: Any) -> Callable[[Sequence[Entry]], Awaitable[Summary]] | None:
-    """Its `compact` for a window that is still JSON, unless anything would look at the items."""
-    method = compactor.compact
-    if type(method) is not MethodType or method.__func__ is not _COMPACT:
-        return None
-    return cast(OpenAICompactor, method.__self__)._compact_entries
 
 
 async def compact_context(

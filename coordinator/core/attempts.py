@@ -61,7 +61,16 @@ def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Sk
     context.effects.append(CompactionStarted(state.session_id, lease.attempt, state.tokens))
     following = window.tail[verdict.stop] if verdict.stop < len(window.tail) else None
     forms = {} if message.order.include_withheld else head.marks.forms
-    return m.Assignment(lease.attempt, state.head, verdict, window.base, entries, following, forms)
+    return m.Assignment(
+        lease.attempt,
+        state.head,
+        verdict,
+        window.base,
+        entries,
+        following,
+        forms,
+        window.turn_settings,
+    )
 
 
 def _hook_decides(order: m.Order, context: Context) -> bool:

@@ -39,7 +39,8 @@ def add(
     state.change(checkpoints=chain.ending_at(checkpoint))
     # A limit that belongs to no model was a guess, made to get past what is now folded.
     ceilings = {model: ceiling for model, ceiling in size.ceilings.items() if model}
-    state.amend("size", unremoved=max(size.correction, size.unremoved), ceilings=ceilings)
+    unremoved, cleared = max(size.correction, size.unremoved), replace(size.cleared, saved=0)
+    state.amend("size", unremoved=unremoved, ceilings=ceilings, cleared=cleared)
     _revise(state)
 
     phase = head.compaction.phase

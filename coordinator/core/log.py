@@ -118,4 +118,6 @@ def get_status(state: State, message: m.GetStatus, context: Context) -> Status:
         context_tokens=context.policy(head).context_tokens,
         shortened=head.size.shortened,
         lowered=lowering.outcome() if lowering and lowering.until > context.now else None,
+        turn_usage=head.calls.usage,
+        cleared_tokens=head.size.cleared.saved,
     )

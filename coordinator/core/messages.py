@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from coordinator.core import records
-from coordinator.core.records import Ceiling, Form, Head, Lowering, Pause, ResponseRef, Run
+from coordinator.core.records import Ceiling, Cleared, Form, Head, Lowering, Pause, ResponseRef, Run
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
 from coordinator.items.entry import ANY_API, Entry, Style
@@ -210,6 +210,11 @@ class Measure(Value, frozen=True):
     """If the response's usage describes the window."""
     shortened: bool = False
     lowering: Lowering | None = None
+    cleared: Cleared = Cleared()
+
+    @property
+    def is_partial(self) -> bool:
+        return self.shortened or bool(self.cleared.saved)
 
 
 class Recorded(Value, frozen=True):
@@ -270,6 +275,19 @@ class Judged(Message[None], frozen=True):
     """The request does not fit."""
     context_tokens: int | None = None
     """A limit that has yet to be proved, and so is not stored."""
+
+
+class Called(HeadMessage[None], frozen=True):
+    """A reply to a turn was billed, whether or not it is then stored."""
+
+    run: Run
+    usage: Usage
+    model: str = ""
+    prefix: int | None = None
+    """None if the request was not made from the session's window."""
+    refused_marker: bool = False
+    settings: object = None
+    """Its instructions and tools, for a summary call to repeat. They are never stored."""
 
 
 class Responded(HeadMessage[None], frozen=True):
@@ -366,6 +384,8 @@ class Assignment(Value, frozen=True):
     following: Entry | None
     """The first that is spared."""
     forms: dict[int, Form]
+    turn_settings: object = None
+    """From the latest `Called`, if that came from this worker."""
 
 
 class Claim(Message[Assignment | Skipped | Busy], frozen=True):

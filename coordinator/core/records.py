@@ -179,6 +179,15 @@ class Lowering(Record, frozen=True):
         return Lowered(get_args(LevelName)[level], self.items, self.refusal)
 
 
+class Cleared(Record, frozen=True):
+    """The old tool outputs that are sent as stubs. See `requests/clearing.py`."""
+
+    below: int = 0
+    """An id."""
+    saved: int = 0
+    """Our estimate of the tokens that this takes off the window."""
+
+
 class Size(Record, frozen=True):
     correction: int = 0
     """What the last response's usage counted, less our estimate of the window."""
@@ -194,6 +203,26 @@ class Size(Record, frozen=True):
     shortened: bool = False
     """The latest request had to be."""
     lowerings: dict[str, Lowering] = {}
+    cleared: Cleared = Cleared()
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the latest request held less than the window."""
+        return self.shortened or bool(self.cleared.saved)
+
+
+class Calls(Record, frozen=True):
+    """What the turns' model calls were billed, and what they left in the provider's cache."""
+
+    usage: Usage = NO_USAGE
+    prefix: int = 0
+    """A checksum of the latest one's account, model, instructions and tools."""
+    at: float = 0
+    unread_writes: int = 0
+    """Writes to the cache since it was last read."""
+    refuser: str = ""
+    """The model that refused our cache marker."""
+    refused_until: float = 0
 
 
 class Idle(Record, frozen=True, tag=0):
@@ -310,6 +339,7 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     first_turns: tuple[int, ...] = ()
     """Who holds a turn, until something is stored. If all of them let go, the head is deleted."""
     keyed_turns: tuple[KeyedTurn, ...] = ()
+    calls: Calls = Calls()
 
     @property
     def exists(self) -> bool:

@@ -90,7 +90,9 @@ def clear(state: State, message: m.Clear, context: Context) -> None:
     old = state.head
     if old.exists:
         empty = Head(
-            log=Log(next_id=old.log.next_id), compaction=Compaction(usage=old.compaction.usage)
+            log=Log(next_id=old.log.next_id),
+            compaction=Compaction(usage=old.compaction.usage),
+            calls=old.calls,
         )
         _start_anew(state, empty, context)
     else:

@@ -9,7 +9,7 @@ from coordinator.core import checkpoints, log, marks, phases, spans, triggers, t
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.cuts import marked
-from coordinator.core.records import Head, Lowering, Pause, ResponseRef, Run
+from coordinator.core.records import Cleared, Head, Lowering, Pause, ResponseRef, Run
 from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, SessionCleared
@@ -140,7 +140,7 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
             summary_ids = (state.head.checkpoints.last_made, made)
             return m.Recorded(state.head, run, stored, summary_ids=summary_ids)
         context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
-    elif current and own == run.own and not (message.measure.shortened or open_calls(stored)):
+    elif current and own == run.own and not (message.measure.is_partial or open_calls(stored)):
         response = ResponseRef(message.response_id or "", holds, verdict.exact)
         _remember(state, response)
     if message.final:
@@ -198,6 +198,7 @@ def _note_size(state: State, measure: m.Measure, current: bool, now: float) -> N
         correction = measure.correction
     elif correction == size.fixed:
         correction = measure.fixed
+    saved = measure.cleared.saved if current else size.cleared.saved
     state.amend(
         "size",
         correction=correction,
@@ -208,6 +209,7 @@ def _note_size(state: State, measure: m.Measure, current: bool, now: float) -> N
         ceilings=_by_model(size.ceilings, measure.model, measure.ceiling),
         lowerings=_by_model(size.lowerings, measure.model, lowering),
         shortened=measure.shortened,
+        cleared=Cleared(max(size.cleared.below, measure.cleared.below), saved),
     )
 
 

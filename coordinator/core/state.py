@@ -42,6 +42,8 @@ class Window:
     candidates: int = 0
     size: int = 0
     memo: dict[Hashable, Any] = attrs.Factory(dict)
+    turn_settings: object = None
+    """See `messages.Called`."""
 
     def entries(self, limit: int | None = None) -> list[Entry]:
         if limit is None:
@@ -98,8 +100,9 @@ class State:
 
     @property
     def tokens(self) -> int:
-        window = self.window
-        return max(0, window.base_tokens + window.tail_tokens + self.head.size.correction)
+        window, size = self.window, self.head.size
+        whole = window.base_tokens + window.tail_tokens
+        return max(0, whole + size.correction - size.cleared.saved)
 
     def change(self, **records: Any) -> None:
         self.head = replace(self.head, **records)

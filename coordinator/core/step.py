@@ -19,7 +19,7 @@ A handler that refuses, or lacks rows, raises before it changes anything.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coordinator.core import attempts, checkpoints, log, rewrite, runs, turns
+from coordinator.core import attempts, calls, checkpoints, log, rewrite, runs, turns
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.state import State
@@ -56,6 +56,7 @@ HANDLERS: dict[type, Callable[[State, Any, Context], Any]] = {
     m.Added: runs.added,
     m.Answered: runs.answered,
     m.Judged: runs.judged,
+    m.Called: calls.called,
     m.Responded: runs.responded,
     m.Suggest: attempts.suggest,
     m.Consider: attempts.consider,

@@ -16,6 +16,8 @@ from coordinator.policy import Policy
 
 GROWTH = 1 / 4
 """What must be new, as a share of the trigger or of a larger checkpoint, to fold again."""
+MOST_CLEARED = 3
+"""In triggers. What is cleared stays in memory, and the next summary has to read it."""
 STALLS_BEFORE_WARNING = 3
 MOST_CALM_CALLS = 64
 
@@ -75,7 +77,12 @@ def is_clogged(state: State, window: Sequence[Entry], context: Context) -> bool:
 
 
 def _past_trigger(state: State, policy: Policy) -> bool:
-    return policy.past_tokens(state.tokens) or policy.past_items(state.window.candidates)
+    return _past_tokens(state, policy) or policy.past_items(state.window.candidates)
+
+
+def _past_tokens(state: State, policy: Policy) -> bool:
+    cleared = state.head.size.cleared.saved
+    return policy.past_tokens(max(state.tokens, cleared // MOST_CLEARED))
 
 
 def plan(state: State, order: Order, context: Context) -> Plan | Reason:
@@ -203,7 +210,7 @@ def _has_grown(state: State, stop: int, policy: Policy) -> bool:
         candidates = window.candidates - sum(entry.kind in CANDIDATES for entry in spared)
         if candidates >= policy.trigger_items * GROWTH:
             return True
-    if policy.trigger_tokens and policy.past_tokens(state.tokens):
+    if policy.trigger_tokens and _past_tokens(state, policy):
         # Usage reveals growth that no estimate can, such as a file that is attached by id.
         tokens = window.tail_tokens - tokens_of(spared) + max(0, size.correction - size.unremoved)
         return tokens >= max(policy.trigger_tokens, window.base_tokens) * GROWTH

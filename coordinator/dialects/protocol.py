@@ -1,5 +1,6 @@
 """What a dialect must say about its API, and the list of the dialects."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
@@ -16,6 +17,9 @@ from coordinator.items.entry import ANY_API, Entry, Style
 from coordinator.usage import Usage
 
 BlockReader = Callable[[Item], Part]
+
+LEAST_CACHED_TOKENS = 900
+"""No provider caches a prefix of less than 1,024 tokens, and our estimate may be low."""
 
 
 class Preamble(msgspec.Struct, frozen=True, gc=False):
@@ -72,6 +76,7 @@ class ModelReply(msgspec.Struct, frozen=True, gc=False):
     """A hosted tool ran in it, and would act twice if the request were sent again."""
     dropped_reasoning: Counter[str] = msgspec.field(default_factory=Counter)
     """By the reason that the service gives."""
+    usage: Usage = Usage()
     entries: Sequence[Entry] = ()
     """Its items, once they are encoded."""
 
@@ -107,6 +112,15 @@ class Dialect:
     """The options that take room in the context."""
     splices: bool = False
     """Its client can be handed JSON that we already hold."""
+
+    # The prompt cache
+    cache_seconds: float = 3_600
+    """After this long without a request, the provider's cache has most likely expired."""
+    with_cache_markers: Callable[[list[Entry]], list[Entry]] | None = None
+    """For a provider that caches only what is marked."""
+    repeatable: Callable[[Item], Item | None] = lambda options: None
+    """Those of a request's options that a summary call must repeat to read its cache. None if it
+    has a tool that the service runs: that could act, and its definition may hold a token."""
 
     # Replies
     is_reply: Callable[[Item], bool]
@@ -147,6 +161,17 @@ def dialect_named(name: str) -> Dialect:
 
 def api_names(apis: int) -> str:
     return " or ".join(dialect.name for dialect in DIALECTS if dialect.bit & apis)
+
+
+def chosen_options(options: Item, names: Iterable[str]) -> Item:
+    """A `tool_choice` that forces a call is left out, since a summary could not be written."""
+    is_free = not re.search("required|any|name", str(options.get("tool_choice")))
+    return {n: options[n] for n in names if options.get(n) and (is_free or n != "tool_choice")}
+
+
+def tool_types(options: Item) -> set[object]:
+    tools = options.get("tools") or ()
+    return {tool.get("type", "custom") if isinstance(tool, dict) else None for tool in tools}
 
 
 def count_at(value: object, *path: str) -> int:

@@ -23,6 +23,7 @@ from coordinator.items.entry import CHAT
 from coordinator.items.pairing import SHORT_RULE_TOKENS
 from coordinator.requests.request import Request, Target
 from coordinator.sending.following import FollowedCall
+from coordinator.usage import Usage
 
 Message = TypeVar("Message")
 
@@ -129,10 +130,11 @@ class FrameworkHistory(Generic[Message]):
         )
         self.call.as_sent = self._as_sent
 
-    def read(self, reply: Message, input_tokens: int, stop_reason: object) -> ModelReply:
+    def read(self, reply: Message, usage: Usage, stop_reason: object) -> ModelReply:
         item = self._converter.item(reply)
         hosted = item is not None and has_provider_parts(item)
-        return ModelReply(tokens=input_tokens, ran_out=stop_reason == RAN_OUT, hosted=hosted)
+        ran_out = stop_reason == RAN_OUT
+        return ModelReply(tokens=usage.input_tokens, ran_out=ran_out, hosted=hosted, usage=usage)
 
     def _as_sent(self, request: Request) -> object:
         converter = self._converter

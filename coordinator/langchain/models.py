@@ -13,8 +13,10 @@ from coordinator.frameworks.history import STAMP, FrameworkHistory
 from coordinator.frameworks.items import estimate
 from coordinator.langchain.messages import LangChain, with_results_apart
 from coordinator.recall.tools import TOOLS
+from coordinator.requests.clearing import can_recall, compacts_on_the_server
 from coordinator.requests.request import Target
 from coordinator.requests.sizing import reply_limit
+from coordinator.usage import Usage
 
 HISTORY_STAMP = "coordinator_history"
 """The key, in the metadata of a reply that calls a recall tool, of the digest of its history."""
@@ -31,12 +33,14 @@ def history_for(
     options = {**(getattr(model, "model_kwargs", None) or {}), **settings}
     client = getattr(model, "root_async_client", None) or getattr(model, "_async_client", None)
     name = getattr(model, "model_name", None) or getattr(model, "model", None)
+    fixed = list(fixed)
     target = Target(
         model_key(client, name, options) if isinstance(name, str) else "",
         fixed=estimate(fixed),
         reply_tokens=reply_limit(vars(model) | options),
         client=client,
         context_tokens=_context_tokens(model, client),
+        can_recall=can_recall(fixed) and not compacts_on_the_server(vars(model) | options),
     )
     converter = LangChain(chains=bool(getattr(model, "use_previous_response_id", False)))
     return FrameworkHistory(converter, session_id, with_results_apart(messages), target)
@@ -78,6 +82,23 @@ def read_reply(history: FrameworkHistory[BaseMessage], reply: AIMessage | None) 
     """It also stamps the reply."""
     if reply is None:
         return ModelReply()
-    metadata, usage = reply.response_metadata, reply.usage_metadata
+    metadata = reply.response_metadata
     metadata.update(stamps_for(history, reply))
-    return history.read(reply, usage["input_tokens"] if usage else 0, metadata.get("stop_reason"))
+    return history.read(reply, _usage(reply), metadata.get("stop_reason"))
+
+
+def _usage(reply: AIMessage) -> Usage:
+    if not (counts := reply.usage_metadata):
+        return Usage()
+    # A service tier's name may come first, and Anthropic's writes may be given by lifetime.
+    details: Mapping[str, Any] = counts.get("input_token_details") or {}
+
+    def total(*endings: str) -> int:
+        return sum(count or 0 for name, count in details.items() if name.endswith(endings))
+
+    return Usage(
+        counts["input_tokens"],
+        counts["output_tokens"],
+        cached_tokens=total("cache_read"),
+        cache_write_tokens=total("cache_creation") or total("m_input_tokens", "h_input_tokens"),
+    )

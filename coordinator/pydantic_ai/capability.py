@@ -40,9 +40,11 @@ from coordinator.frameworks.recall import recall
 from coordinator.host import Coordinator
 from coordinator.pydantic_ai.messages import Piece, PydanticAI, messages_of, pieces_of
 from coordinator.recall.tools import TOOLS
+from coordinator.requests.clearing import compacts_on_the_server
 from coordinator.requests.request import Target
 from coordinator.requests.sizing import reply_limit
 from coordinator.sending.flight import Flight
+from coordinator.usage import Usage
 
 _CONVERTER = PydanticAI()
 
@@ -148,6 +150,7 @@ class BackgroundCompaction(AbstractCapability[Any]):
                 reply_tokens=reply_limit(settings),
                 client=client,
                 context_tokens=_context_tokens(request_context.model),
+                can_recall=self.recall and not compacts_on_the_server(settings),
             )
             history = FrameworkHistory(_CONVERTER, self._session_id(ctx), pieces, target)
             await on_host(self.host, history.open)
@@ -180,7 +183,14 @@ class BackgroundCompaction(AbstractCapability[Any]):
             return response
         # A streamed reply has been shown, so it stands, whatever stopped it.
         details = {} if request_context.streaming else response.provider_details or {}
-        reply = history.read(piece, response.usage.input_tokens, details.get("finish_reason"))
+        counts = response.usage
+        usage = Usage(
+            counts.input_tokens,
+            counts.output_tokens,
+            cached_tokens=counts.cache_read_tokens,
+            cache_write_tokens=counts.cache_write_tokens,
+        )
+        reply = history.read(piece, usage, details.get("finish_reason"))
         if not await on_host(self.host, lambda _: history.call.accept(reply)):
             self._retrying = True
             raise RetryModelRequest

@@ -18,6 +18,7 @@ from coordinator.recall.search import search
 from coordinator.recall.sources import Source
 from coordinator.recall.texts import READ, SEARCH
 from coordinator.recall.words import terms_of
+from coordinator.requests.clearing import READ_TOOL_OPENING
 
 RESULT_BYTES = 8_000
 MOST_HITS = 20
@@ -70,7 +71,7 @@ TOOLS = (
     ),
     Tool(
         READ,
-        f"Read a history item by its id, from {SEARCH} or from a notice such as 'the whole is "
+        f"{READ_TOOL_OPENING}, from {SEARCH} or from a notice such as 'the whole is "
         "history item 12'. For 'history items 12 to 20', pass id 12 and after 8. A long result "
         "comes in pages, and its last line says how to go on.",
         _schema(

@@ -12,10 +12,11 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.dialects.protocol import Conditions, dialect_for
+from coordinator.core.records import Cleared
+from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, dialect_for
 from coordinator.items.entry import CHAT, LEFT_OUT, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, open_calls, turn_input
-from coordinator.requests import levels, windows
+from coordinator.requests import clearing, levels, windows
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.our_messages import no_reply
 from coordinator.requests.request import Draft, Request, WayIn
@@ -29,7 +30,7 @@ Window = list[Entry]
 def compile_request(cursor: Cursor, draft: Draft) -> Request:
     """A request that is valid, and fits."""
     compiler = _Compiler(cursor, draft)
-    return compiler.fitted(compiler.valid_turns())
+    return replace(compiler.fitted(compiler.valid_turns()), cleared=compiler.cleared)
 
 
 def sendable(cursor: Cursor, draft: Draft) -> Window:
@@ -45,6 +46,7 @@ class _Compiler:
         self._lowering = cursor.lowering_for(draft)
         self._conditions = _conditions(cursor, draft)
         self._reading = cursor.newer or cursor.reading
+        self.cleared = Cleared(cursor.cleared_below)
 
     # The passes, in order. `fitted` comes between the two lists, if the request is too large.
 
@@ -54,6 +56,7 @@ class _Compiler:
             self._with_the_newer_window,
             self._with_originals_for_an_unreadable_summary,
             self._with_what_the_read_limit_cut,
+            self._with_stubs_for_old_outputs,
             self._in_the_targets_api_and_level,
             self._by_the_dialects_turn_rules,
         )
@@ -64,6 +67,7 @@ class _Compiler:
             self._with_plain_text_joined,
             self._with_a_reply_between_questions,
             self._by_the_dialects_window_rules,
+            self._with_cache_markers,
         )
 
     def _with_the_newer_window(self, window: Window) -> Window:
@@ -82,6 +86,17 @@ class _Compiler:
             return window
         at = next((i for i, entry in enumerate(window) if entry.id > cut[-1].id), len(window))
         return [*window[:at], *(replace(e, traits=e.traits | LEFT_OUT) for e in cut), *window[at:]]
+
+    def _with_stubs_for_old_outputs(self, window: Window) -> Window:
+        cursor = self._cursor
+        policy, target = cursor.policy(), cursor.target
+        if not (policy.trigger_tokens and clearing.is_wanted(policy, target)):
+            return window
+        stubs = clearing.Clearing(window, cursor.head, self._reading.memo)
+        trigger = cursor.gauge.estimate_for(policy.trigger_tokens)
+        tokens = tokens_of(window) + target.fixed
+        window, self.cleared = stubs.next(self.cleared.below, tokens, trigger, target.is_cached)
+        return window
 
     def _in_the_targets_api_and_level(self, window: Window) -> Window:
         cursor, wanted = self._cursor, list[levels.Level]()
@@ -119,6 +134,12 @@ class _Compiler:
 
     def _by_the_dialects_window_rules(self, window: Window) -> Window:
         return windows.apply(self._dialect.window_rules, window, self._conditions)
+
+    def _with_cache_markers(self, window: Window) -> Window:
+        target, mark = self._cursor.target, self._dialect.with_cache_markers
+        if mark is None or not target.marks_cache or self._draft.guess.unmarked:
+            return window
+        return mark(window) if tokens_of(window) + target.fixed >= LEAST_CACHED_TOKENS else window
 
     def fitted(self, window: Window) -> Request:
         cursor, guess = self._cursor, self._draft.guess

@@ -47,6 +47,8 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     lowering: Lowering | None = None
     refused_uploads: spans.Spans = ()
     """The entries that go without their pictures and files."""
+    cleared: int = 0
+    """The id below which its latest answered request had stubs."""
 
     @classmethod
     def at(cls, reading: m.Reading) -> Self:
@@ -106,6 +108,10 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     @property
     def revision(self) -> int:
         return (self.newer or self.reading).run.revision
+
+    @property
+    def cleared_below(self) -> int:
+        return max(self.cleared, self.head.size.cleared.below)
 
     @property
     def first_own(self) -> int:
@@ -183,19 +189,22 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         return replace(verdict, hidden=hidden, shown=shown)
 
     def measure(self, request: Request, reply: ModelReply | None = None) -> m.Measure:
-        model, fixed = self.target.model, self.target.fixed
+        fixed = self.target.fixed
+        known = m.Measure(
+            self.target.model,
+            self.ceiling,
+            fixed,
+            shortened=request.shortened,
+            lowering=self.lowering,
+        )
         if reply is None:
-            return m.Measure(
-                model, self.ceiling, fixed, shortened=request.shortened, lowering=self.lowering
-            )
+            return known
         estimate = request.estimate + tokens_of(reply.entries)
         whole = self.run.whole and not request.is_partial
         counted = _counted(reply)
         correction = counted - estimate + fixed if counted and whole else None
         tokens = counted or self.gauge.tokens(estimate)
-        return m.Measure(
-            model, self.ceiling, fixed, tokens, correction, request.shortened, self.lowering
-        )
+        return replace(known, tokens=tokens, correction=correction, cleared=request.cleared)
 
     def learning(self, request: Request, reply: ModelReply, until: float) -> Self:
         """With what a reply shows: the true size of its request, and that the guess for it held.
@@ -214,7 +223,12 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         uploads = spans.union(self.refused_uploads, guess.uploads)
         lowering = replace(guess.lowering, until=until) if guess.lowering else self.lowering
         return replace(
-            self, gauge=gauge, ceiling=ceiling, lowering=lowering, refused_uploads=uploads
+            self,
+            gauge=gauge,
+            ceiling=ceiling,
+            lowering=lowering,
+            refused_uploads=uploads,
+            cleared=request.cleared.below,
         )
 
     def storing(
@@ -231,8 +245,11 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
         entries, summary = split_summary(before, reply.entries)
         shown = spans.add(verdict.shown, UNSAVED + len(before), UNSAVED + len(entries))
         whole = self.run.whole and not request.is_partial
-        # A summary that the service makes of a lowered history would lack what was left out.
-        is_as_stored = whole and self.lowering is None
+        measure = self.measure(request, reply)
+        if not (verdict.saw_whole_window and self.lowering is None):
+            measure = replace(measure, correction=None)
+        # A summary that the service made of a lowered or cleared history would lack what was cut.
+        is_as_stored = whole and self.lowering is None and not request.cleared.saved
         hidden_summary = self.summary_ids if verdict.hid_own_summary else ()
         verdict = replace(
             verdict,
@@ -241,9 +258,6 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
             saw_whole_window=verdict.saw_whole_window and is_as_stored,
             exact=verdict.exact and is_as_stored and self.newer is None,
         )
-        measure = self.measure(request, reply)
-        if not verdict.saw_whole_window:
-            measure = replace(measure, correction=None)
         # A run that was resumed after a change may hold deleted items, which we no longer know.
         reading = self.reading
         foreign = reading.is_stale and (

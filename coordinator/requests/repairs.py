@@ -1,4 +1,4 @@
-"""What to try after a refusal that we do not understand: the same, then each level in turn."""
+"""What to try after a refusal that we do not understand: the same, no cache marker, each level."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,19 @@ from msgspec.structs import replace
 from coordinator.core.records import Lowering
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.levels import Level, history_of, levels_in, lowered_to
-from coordinator.requests.request import Draft
+from coordinator.requests.request import Draft, Guess
 
 
-def lowerings_to_try(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Iterator[Lowering]:
+def guesses_to_try(
+    cursor: Cursor, draft: Draft, is_unreadable: bool, refusal: str
+) -> Iterator[Guess]:
     """`is_unreadable` means that the service says that it cannot decrypt something."""
+    yield (guess := replace(draft.guess, unmarked=True))
+    for lowering in _lowerings(cursor, draft, is_unreadable):
+        yield replace(guess, lowering=replace(lowering, refusal=refusal))
+
+
+def _lowerings(cursor: Cursor, draft: Draft, is_unreadable: bool) -> Iterator[Lowering]:
     policy, entries, first_own = cursor.policy(), draft.entries, cursor.first_own
     lowest = Level[policy.lowest_level.upper()]
     others = cursor.written_by_others

@@ -1,14 +1,16 @@
 """What goes into compiling a request, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from zlib import crc32
 
 import msgspec
 
 from coordinator.core.messages import Verdict
-from coordinator.core.records import Lowering
+from coordinator.core.records import Cleared, Lowering
 from coordinator.core.spans import Spans
 from coordinator.dialects.protocol import Preamble
+from coordinator.items.bodies import Item
 from coordinator.items.entry import ANY_API, CHAT, Entry
 from coordinator.requests.sizing import Gauge, Trial
 
@@ -30,6 +32,21 @@ class Target(msgspec.Struct, frozen=True, gc=False):
     """The one that sends it, if we can see that. Its server may know the model's limit."""
     context_tokens: int | None = None
     """The model's limit, if a framework knows it."""
+    options: Callable[[], Item] | None = None
+    """Gives the request's options, if the window goes out as we compile it."""
+    can_recall: bool = False
+    """The model has our recall tools."""
+    may_mark: bool = False
+    """We build the request, its provider caches only what is marked, and no option marks it."""
+
+    # What the session's earlier calls say of the prompt cache. The run fills these in.
+    is_cached: bool = False
+    marks_cache: bool = False
+
+    @property
+    def prefix(self) -> int:
+        """A checksum of what comes before the window. If it changes, none of the cache is read."""
+        return crc32(f"{self.model} {self.preamble.checksum} {self.fixed}".encode(errors="replace"))
 
     @property
     def apis_on_the_wire(self) -> int:
@@ -50,6 +67,8 @@ class Guess(msgspec.Struct, frozen=True, gc=False):
     uploads: Spans = ()
     """The entries that go without their pictures and files."""
     lowering: Lowering | None = None
+    unmarked: bool = False
+    """The request goes without our cache marker."""
 
 
 NO_GUESS = Guess()
@@ -87,6 +106,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     """The estimate before it was shortened."""
     shortened: bool = False
     """In order to fit, and not only because the policy asks for previews."""
+    cleared: Cleared = Cleared()
 
     @property
     def is_partial(self) -> bool:

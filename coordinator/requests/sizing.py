@@ -52,7 +52,7 @@ def gauge_of(reading: Reading) -> Gauge:
     size = reading.head.size
     if size.correction == size.fixed or not reading.run.whole:
         return Gauge()
-    window = tokens_of(reading.entries)
+    window = tokens_of(reading.entries) - size.cleared.saved
     return Gauge(max(window + size.fixed, 1), max(window + size.correction, 1))
 
 

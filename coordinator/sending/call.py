@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from coordinator.clients.errors import is_unreadable
 from coordinator.clients.overflow import Overflow, may_be_busy, overflow_of
-from coordinator.clients.refusals import is_of_form, quote
+from coordinator.clients.refusals import is_about_caching, is_of_form, quote
 from coordinator.core import spans
 from coordinator.dialects.protocol import ModelReply
 from coordinator.errors import UnreadableSummary
-from coordinator.requests.repairs import lowerings_to_try
+from coordinator.requests.repairs import guesses_to_try
 from coordinator.requests.request import Draft, Guess, Request, WayIn
 from coordinator.requests.too_large import TooLarge
 from coordinator.runtime.environment import encode
@@ -68,6 +68,11 @@ class ModelCall:
         """Whether there is now another request to try."""
         if (overflow := overflow_of(error)) is not None:
             return await self._shrink(overflow, may_be_busy(error))
+        guess = self.draft.guess
+        if self.run.cursor.target.marks_cache and not guess.unmarked and is_about_caching(error):
+            await self.run.refresh()
+            unmarked = replace(self.draft, guess=replace(guess, unmarked=True))
+            return self._go_on_with(await self.run.prepare(unmarked))
         return (is_of_form(error) or is_unreadable(error)) and await self._repair(error)
 
     def give_up(self, error: BaseException) -> NoReturn:
@@ -83,12 +88,14 @@ class ModelCall:
         self._paid_tries += 1
         may_repeat = not reply.hosted and self._paid_tries < MOST_PAID_TRIES
         if reply.ran_out and may_repeat and await self._shrink(Overflow(), busy=False):
+            self.run.bill(reply)
             return False
         await self.keep(reply)
         return True
 
     async def keep(self, reply: ModelReply) -> None:
         """This is the reply to the request in hand, and the call is over."""
+        self.run.bill(reply, self.request)
         self.reply = replace(reply, entries=await encode(reply.items, self.run.engine.limits))
         self.run.learn(self.request, self.reply)
 
@@ -116,16 +123,16 @@ class ModelCall:
     async def _next_level(self, repairs: _Repairs) -> Draft | None:
         """It skips the levels that change nothing. The window may be newer than at the last try."""
         refused = self.as_sent(self.request)
-        lowerings = lowerings_to_try(self.run.cursor, self.draft, is_unreadable(repairs.error))
-        for lowering in islice(lowerings, repairs.tried, None):
-            guess = replace(self.draft.guess, lowering=replace(lowering, refusal=repairs.refusal))
+        cursor, unreadable = self.run.cursor, is_unreadable(repairs.error)
+        guesses = guesses_to_try(cursor, self.draft, unreadable, repairs.refusal)
+        for guess in islice(guesses, repairs.tried, None):
             draft = replace(self.draft, guess=guess)
             try:
                 if self.as_sent(await self.run.compile(draft)) != refused:
                     return draft
             except UnreadableSummary:
                 # This level needs originals that are gone, but the summary may not be to blame.
-                if is_unreadable(repairs.error):
+                if unreadable:
                     raise
             repairs.tried += 1
         return None

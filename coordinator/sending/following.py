@@ -80,12 +80,18 @@ class FollowedCall(ModelCall):
         """The reply is stored with the next history, so only its usage matters here."""
         await super().keep(reply)
         run, request, cursor = self.run, self.request, self.run.cursor
-        # Usage is worth a commit only near the trigger, or with something new to remember.
+        run.send_bills()
+        # The size matters only near the trigger, or with something new to remember.
         near = cursor.policy().past_tokens(2 * max(reply.tokens, request.needed_tokens))
         size, model = cursor.head.size, cursor.target.model
         stored = (size.ceilings.get(model), size.lowerings.get(model), size.shortened)
         moved = model != size.model and (size.ceilings or size.lowerings)
-        if near or moved or stored != (cursor.ceiling, cursor.lowering, request.shortened):
+        if (
+            near
+            or moved
+            or size.cleared != request.cleared
+            or stored != (cursor.ceiling, cursor.lowering, request.shortened)
+        ):
             message = cursor.storing(request, all_shown(()), (), self.reply)
             with suppress(CoordinatorError):  # the reply is worth more than its measure
                 await run.engine.registry.tell(run.session_id, message, run.setup)

@@ -106,7 +106,7 @@ class ManagedCall(SdkCall):
         shown = spans.minus(message.verdict.shown, spans.of(unseen))
         pause = sdk.pause(cursor, links) if sdk.may_go_on(entries, judged, links) else None
         measure = self.measure or message.measure
-        if not message.verdict.saw_whole_window:
+        if message.measure.correction is None:
             measure = replace(measure, correction=None)
         verdict = replace(message.verdict, shown=shown)
         return replace(message, verdict=verdict, measure=measure, pause=pause)
@@ -230,6 +230,11 @@ class ManagedRun:
             message = m.Added(run.cursor.run, entries, pause, question=question)
             await self.on_host(lambda _: run.write(message))
 
+    async def send_bills(self) -> None:
+        """For a run that has failed, and so will not write its last reply."""
+        if (run := self.active) is not None:
+            await self.on_host(partial(_send_bills, run))
+
     # What the model's adapter calls
 
     async def open_call(self, input: Sequence[Any], target: Target, engine: Engine) -> ManagedCall:
@@ -254,3 +259,7 @@ class ManagedRun:
             # The request may fail, or call a recall tool, before the run's next write.
             await run.report(call.request, replace(verdict, shown=()))
         return call
+
+
+async def _send_bills(run: ActiveRun, engine: Engine) -> None:
+    run.send_bills()

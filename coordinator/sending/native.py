@@ -18,6 +18,7 @@ from coordinator.dialects.protocol import DIALECTS, Dialect, ModelReply
 from coordinator.errors import ErrorInReply, InvalidInput
 from coordinator.items.bodies import Item, items_of
 from coordinator.items.entry import Entry
+from coordinator.requests.clearing import can_recall, compacts_on_the_server
 from coordinator.requests.levels import for_api
 from coordinator.requests.request import Request, Target
 from coordinator.requests.sizing import estimate_of, reply_limit
@@ -55,13 +56,19 @@ class ClientAdapter(Adapter):
         beside = [
             {field: options[field]} for field in self.dialect.fixed_fields if field in options
         ]
+        described = str(beside)
+        preamble = preamble_of(described)
+        is_marked = preamble.cache_markers or "cache_control" in str(options.get("extra_body"))
         return Target(
             model_key(self.client, self.model, options),
             self.dialect.bit,
             estimate_of(map(options.get, self.dialect.fixed_fields)),
             reply_limit(options),
-            preamble_of(beside),
+            preamble,
             client=self.client,
+            options=partial(with_extra_body, options),
+            can_recall=can_recall([described]) and not compacts_on_the_server(options),
+            may_mark=self.dialect.with_cache_markers is not None and not is_marked,
         )
 
     async def send(self, request: Request) -> Any:
@@ -96,6 +103,10 @@ class ClientAdapter(Adapter):
 
     def replay(self, items: Sequence[Entry]) -> Any:
         return self.typed(self.reply_from(items))
+
+
+def with_extra_body(options: Item) -> Item:
+    return {**options, **(options.get("extra_body") or {})}
 
 
 class Piece(NamedTuple):

@@ -13,6 +13,7 @@ from coordinator.core import messages as m
 from coordinator.core.records import Head, Run, Size
 from coordinator.dialects.encoding import encode_like
 from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.request import Draft, Request, Target, WayIn
@@ -25,6 +26,11 @@ class DetachedRun(ActiveRun):
 
     async def refresh(self) -> None:
         pass
+
+    def bill(self, reply: ModelReply, request: Request | None = None) -> None:
+        """The session pays for it, but its request says nothing of the session's cache."""
+        super().bill(reply)
+        self.send_bills()
 
     async def prepare(self, draft: Draft) -> Request:
         return await self.compile(draft)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Self, TypeVar
 
@@ -9,14 +10,23 @@ import anyio
 import attrs
 from msgspec.structs import replace
 
+from coordinator.clients.accounts import model_of
 from coordinator.compaction.jobs import FIRST_POLL
 from coordinator.compaction.unfolding import originals_behind
+from coordinator.compactors.turn_settings import TurnSettings
+from coordinator.core import calls
 from coordinator.core import messages as m
 from coordinator.core.records import Ceiling
-from coordinator.dialects.protocol import ModelReply
+from coordinator.dialects.protocol import ModelReply, dialect_for
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError, HostClosed
-from coordinator.events import HistoryLowered, RequestShortened, TurnWaited
+from coordinator.events import (
+    HistoryLowered,
+    ModelCalled,
+    OutputsCleared,
+    RequestShortened,
+    TurnWaited,
+)
 from coordinator.items.entry import Entry, narrowed
 from coordinator.requests.compiling import compile_request
 from coordinator.requests.cursor import Cursor
@@ -45,6 +55,7 @@ class ActiveRun:
     """Its own server-side compaction has replaced its window."""
     _originals: dict[int, Sequence[Entry]] = attrs.Factory(dict)
     """Those behind a summary that its model cannot read, by the revision of that window."""
+    _unsent_bills: list[m.Called] = attrs.Factory(list)
 
     @classmethod
     async def start(cls, engine: Engine, session_id: str, message: m.Begin | m.Resume) -> Self:
@@ -67,6 +78,14 @@ class ActiveRun:
             known.insert(0, cursor.ceiling)
         ceiling = next((ceiling for ceiling in known if ceiling and ceiling.until > now), None)
         target = replace(target, apis=narrowed(cursor.target.apis, target.apis))
+        earlier, lifetime = cursor.head.calls, dialect_for(target.apis_on_the_wire).cache_seconds
+        is_cached = calls.is_cached(earlier, target.prefix, now, lifetime)
+        marks = (
+            target.may_mark
+            and cursor.reading.policy.cache_prompts
+            and calls.is_worth_marking(earlier, model, now, is_cached and cursor.run.whole)
+        )
+        target = replace(target, is_cached=is_cached, marks_cache=marks)
         lowering = cursor.head.size.lowerings.get(model)
         if model == cursor.target.model:
             lowering = cursor.lowering or lowering
@@ -222,11 +241,42 @@ class ActiveRun:
         verdict = verdict and cursor.with_twins(verdict)
         await self.ask(m.Judged(cursor.run, verdict, cursor.measure(request), urgent, limit))
 
+    def bill(self, reply: ModelReply, request: Request | None = None) -> None:
+        """`request` is the one that was answered, if it was made from the session's window."""
+        cursor, usage = self._cursor, reply.usage
+        target = cursor.target
+        usage = attrs.evolve(usage, model=reply.model or model_of(target.model) or None)
+        self.engine.listener.emit(ModelCalled(self.session_id, usage.model, usage))
+        message = m.Called(cursor.run, usage, target.model)
+        if request is not None:
+            # If a level was needed too, the marker was most likely not to blame.
+            refused = request.guess.unmarked and request.guess.lowering is None
+            settings = target.options and TurnSettings(
+                target.model,
+                dialect_for(target.apis),
+                target.preamble,
+                target.options,
+                marked=target.marks_cache and not refused,
+                used_cache=bool(usage.cached_tokens or usage.cache_write_tokens),
+            )
+            message = replace(
+                message, prefix=target.prefix, refused_marker=refused, settings=settings
+            )
+        self._unsent_bills.append(message)
+
+    def send_bills(self) -> None:
+        """They wait for the run's next message, so that both share a commit, or for its end."""
+        bills, self._unsent_bills = self._unsent_bills, []
+        for message in bills:
+            with suppress(HostClosed):
+                self.engine.registry.send(self.session_id, message)
+
     def learn(self, request: Request, reply: ModelReply) -> None:
         """The model took the request, so whatever was guessed for it is now known."""
         engine, trial = self.engine, request.guess.trial
         until = engine.runtime.now() + engine.limits.relearn_seconds
         cursor = self._cursor
+        is_newly_cleared = request.cleared.below > cursor.cleared_below
         # A look-up may have ended while the request was in flight.
         if cursor.ceiling is None and (found := self._hosts_ceiling(cursor.target)):
             cursor = replace(cursor, ceiling=found)
@@ -244,6 +294,8 @@ class ActiveRun:
                     "level %r; the transcript keeps them whole. The service said: %s",
                     *(self.session_id, lowered.items, lowered.level, lowered.refusal),
                 )
+        if is_newly_cleared:
+            engine.listener.emit(OutputsCleared(self.session_id, request.cleared.saved))
         if request.shortened:
             counts = (request.previewed, request.omitted, request.unshortened, request.estimate)
             engine.listener.emit(RequestShortened(self.session_id, *counts))
@@ -262,4 +314,5 @@ class ActiveRun:
         return recorded
 
     async def ask(self, message: m.Message[T]) -> T:
+        self.send_bills()
         return await self.engine.registry.ask(self.session_id, message, self.setup)

@@ -4,7 +4,7 @@ from functools import partial
 
 from coordinator.dialects import prefixes
 from coordinator.dialects import rules as shared
-from coordinator.dialects.anthropic import items, replies, rules
+from coordinator.dialects.anthropic import caching, items, replies, rules
 from coordinator.dialects.anthropic.stream import AnthropicAssembler
 from coordinator.dialects.protocol import Dialect, is_client_of
 from coordinator.items.entry import ANTHROPIC
@@ -38,6 +38,9 @@ DIALECT = Dialect(
     resource=rules.resource,
     window_field="messages",
     fixed_fields=("system", "tools", "cache_control"),
+    cache_seconds=caching.SECONDS,
+    with_cache_markers=caching.with_markers,
+    repeatable=caching.repeatable,
     is_reply=replies.is_reply,
     read_reply=replies.read,
     read_usage=replies.usage,

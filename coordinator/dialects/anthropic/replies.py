@@ -31,6 +31,7 @@ def read(reply: Item) -> ModelReply:
         stop_reason=reply["stop_reason"],
         ran_out=reply["stop_reason"] == RAN_OUT,
         hosted=any(type.endswith(("_tool_use", "_tool_result")) for type in types),
+        usage=usage(reply),
     )
 
 
@@ -45,8 +46,12 @@ def usage(reply: Item) -> Usage:
     def total(*fields: str) -> int:
         return sum(count_at(each, field) for each in passes for field in fields)
 
-    cached = total("cache_read_input_tokens")
-    return Usage(total(*_INPUT_COUNTS), total("output_tokens"), cached_tokens=cached)
+    return Usage(
+        total(*_INPUT_COUNTS),
+        total("output_tokens"),
+        cached_tokens=total("cache_read_input_tokens"),
+        cache_write_tokens=total("cache_creation_input_tokens"),
+    )
 
 
 def reply_from(items: list[Item], model: str) -> Item:

@@ -3,8 +3,17 @@
 from coordinator.dialects import prefixes, rules
 from coordinator.dialects.chat import items, replies
 from coordinator.dialects.chat.stream import ChatAssembler
-from coordinator.dialects.protocol import Dialect, is_client_of
+from coordinator.dialects.protocol import Dialect, chosen_options, is_client_of, tool_types
+from coordinator.items.bodies import Item
 from coordinator.items.entry import CHAT
+
+_PREFIX_OPTIONS = ("tools", "tool_choice", "reasoning_effort", "prompt_cache_key")
+
+
+def _repeatable(options: Item) -> Item | None:
+    is_inert = tool_types(options) <= {"function", "custom"}
+    return chosen_options(options, _PREFIX_OPTIONS) if is_inert else None
+
 
 DIALECT = Dialect(
     name="chat",
@@ -24,6 +33,7 @@ DIALECT = Dialect(
     resource=lambda client, options, window: (client.chat.completions, options),
     window_field="messages",
     splices=True,
+    repeatable=_repeatable,
     is_reply=replies.is_reply,
     read_reply=replies.read,
     read_usage=replies.usage,

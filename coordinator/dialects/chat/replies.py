@@ -1,6 +1,7 @@
 """Read and make a chat completion."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from coordinator.dialects.chat.items import SAID_FIELDS, text_block
@@ -18,7 +19,7 @@ def is_reply(reply: Item) -> bool:
 
 
 def read(reply: Item) -> ModelReply:
-    choice = reply["choices"][0]
+    choice, billed = reply["choices"][0], usage(reply)
     said: Item = {"role": "assistant", "content": None} | without_nulls(choice["message"])
     if calls := said.pop("tool_calls", None):
         said["tool_calls"] = [
@@ -35,8 +36,9 @@ def read(reply: Item) -> ModelReply:
             said.get("reasoning_content")
             or said.get("reasoning")
             or count_at(reply, "usage", "completion_tokens_details", "reasoning_tokens")
-            or usage(reply).output_tokens > count_at(reply, "usage", "completion_tokens")
+            or billed.output_tokens > count_at(reply, "usage", "completion_tokens")
         ),
+        usage=billed,
     )
 
 
@@ -45,8 +47,13 @@ def usage(reply: Item) -> Usage:
     read, written, total = (
         count_at(reply, "usage", f"{name}_tokens") for name in ("prompt", "completion", "total")
     )
-    cached = count_at(reply, "usage", "prompt_tokens_details", "cached_tokens")
-    return Usage(read, max(written, total - read) if read else written, cached_tokens=cached)
+    details = partial(count_at, reply, "usage", "prompt_tokens_details")
+    return Usage(
+        read,
+        max(written, total - read) if read else written,
+        cached_tokens=details("cached_tokens"),
+        cache_write_tokens=details("cache_write_tokens"),
+    )
 
 
 def reply_from(items: list[Item], model: str) -> Item:

@@ -1,6 +1,6 @@
 """The Responses API, whose items are messages, reasoning, calls and outputs."""
 
-from coordinator.dialects.protocol import Dialect, is_client_of
+from coordinator.dialects.protocol import Dialect, chosen_options, is_client_of, tool_types
 from coordinator.dialects.responses import items, replies, rules
 from coordinator.dialects.responses.stream import ResponsesAssembler
 from coordinator.dialects.rules import (
@@ -9,7 +9,19 @@ from coordinator.dialects.rules import (
     calls_have_results,
     for_each_item,
 )
+from coordinator.items.bodies import Item
 from coordinator.items.entry import RESPONSES
+
+_CACHE_OPTIONS = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+_RUN_BY_THE_CALLER = {"function", "custom", "namespace", "apply_patch", "local_shell"}
+
+
+def _repeatable(options: Item) -> Item | None:
+    """A stored prompt brings instructions and tools that we do not see."""
+    if "prompt" in options or not tool_types(options) <= _RUN_BY_THE_CALLER:
+        return None
+    return chosen_options(options, ("instructions", "tools", "reasoning", *_CACHE_OPTIONS))
+
 
 DIALECT = Dialect(
     name="responses",
@@ -30,6 +42,7 @@ DIALECT = Dialect(
     window_field="input",
     fixed_fields=("instructions", "tools"),
     splices=True,
+    repeatable=_repeatable,
     is_reply=lambda reply: isinstance(reply.get("output"), list),
     read_reply=replies.read,
     read_usage=replies.usage,

@@ -22,7 +22,9 @@ def read(reply: Item) -> ModelReply:
         id=reply.get("id") if stored else None,
         style=Style(unstored=not stored),
         model=reply.get("model"),
+        stop_reason=reply.get("status"),
         dropped_reasoning=Counter(str(drop.get("reason")) for drop in drops),
+        usage=usage(reply),
     )
 
 
@@ -31,6 +33,7 @@ def usage(reply: Item) -> Usage:
         count_at(reply, "usage", "input_tokens"),
         count_at(reply, "usage", "output_tokens"),
         cached_tokens=count_at(reply, "usage", "input_tokens_details", "cached_tokens"),
+        cache_write_tokens=count_at(reply, "usage", "input_tokens_details", "cache_write_tokens"),
     )
 
 

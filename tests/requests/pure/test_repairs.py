@@ -6,14 +6,15 @@ from msgspec.structs import replace
 from coordinator.core.records import Checkpoints, Head, Lowering
 from coordinator.core.spans import LOWEST
 from coordinator.items.entry import NO_ID, UNSAVED
-from coordinator.requests.repairs import lowerings_to_try
+from coordinator.requests.repairs import guesses_to_try
 from tests.requests.pure import cursor, draft, talk
 
 FOLDED = Head(checkpoints=Checkpoints(cut=2))
 
 
 def tries(window, is_unreadable=False, **options):
-    return list(lowerings_to_try(cursor(window, **options), draft(window), is_unreadable))
+    guesses = guesses_to_try(cursor(window, **options), draft(window), is_unreadable, "")
+    return [guess.lowering for guess in guesses if guess.lowering]
 
 
 def test_the_history_goes_down_a_level_at_a_time_and_the_live_turn_stays():

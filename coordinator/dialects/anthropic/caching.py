@@ -1,0 +1,59 @@
+"""Anthropic's prompt cache, which holds a request only up to a block that is marked."""
+
+from coordinator.dialects.envelopes import changed
+from coordinator.dialects.parts import Binding, bound
+from coordinator.dialects.protocol import chosen_options, tool_types
+from coordinator.dialects.reading import content_of
+from coordinator.items.bodies import Item, item_of
+from coordinator.items.entry import MODEL_MADE, Entry, Kind
+
+SECONDS = 300
+
+_PREFIX_OPTIONS = ("system", "tools", "tool_choice", "thinking", "cache_control", "betas")
+_RUN_BY_THE_CALLER = ("custom", "bash_", "text_editor_", "memory_", "computer_")
+
+
+def with_markers(window: list[Entry]) -> list[Entry]:
+    """Mark where this request ends, and where the one before it did.
+
+    The service looks only twenty blocks back from a marker, and one round may add more. A block is
+    marked, and not the request, which Bedrock and Vertex would refuse.
+    """
+    if any(map(_is_marked, window)):
+        return window
+    marked = list(window)
+    for index in _request_ends(window):
+        message = item_of(window[index])
+        if isinstance(text := message.get("content"), str):
+            message["content"] = [{"type": "text", "text": text}]
+        match message.get("content"):
+            case [*_, dict(block)]:
+                block["cache_control"] = {"type": "ephemeral"}
+                marked[index] = changed(window[index], message)
+    return marked
+
+
+def _is_marked(entry: Entry) -> bool:
+    may_be = b'"cache_control"' in entry.body
+    return may_be and bool(bound(Binding.CACHE_MARKER, content_of(entry).parts))
+
+
+def _request_ends(window: list[Entry]) -> list[int]:
+    """The indexes of the last two messages of the user's that a reply follows, or will."""
+    ends: list[int] = []
+    before_reply = True
+    for index in reversed(range(len(window))):
+        kind = window[index].kind
+        if before_reply and kind in (Kind.USER, Kind.OUTPUT):
+            ends.append(index)
+            if len(ends) == 2:
+                break
+            before_reply = False
+        before_reply = before_reply or kind in MODEL_MADE
+    return ends
+
+
+def repeatable(options: Item) -> Item | None:
+    is_inert = all(str(type).startswith(_RUN_BY_THE_CALLER) for type in tool_types(options))
+    has_servers = "mcp_servers" in options
+    return chosen_options(options, _PREFIX_OPTIONS) if is_inert and not has_servers else None

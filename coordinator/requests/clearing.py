@@ -1,0 +1,102 @@
+"""Send stubs in place of old tool outputs and long arguments, which the model can recall.
+
+Only the request changes. The window keeps the originals, so a summary and the recall tools get
+them, and the head keeps one id, so every worker sends the same bytes.
+
+Each move of that id costs the prompt cache from the first new stub on. So it moves rarely and far,
+and more readily when the cache has expired anyway.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from coordinator.core import spans
+from coordinator.core.records import Cleared, Head
+from coordinator.items.entry import LEFT_OUT, Entry, Kind, tokens_of
+from coordinator.items.pairing import seams
+from coordinator.policy import Policy
+from coordinator.requests.clipping import STUB_TOKENS, stub
+from coordinator.requests.request import Target
+
+READ_TOOL_OPENING = "Read a history item by its id"
+"""Starts the description of our tool. A user's own tool might share its name."""
+
+# As shares of the policy's trigger.
+CLEARS_AT = 3 / 4
+KEPT_WHOLE = 1 / 5
+LEAST_SAVING = 1 / 4
+LEAST_FREE_SAVING = 1 / 8
+
+
+def can_recall(described: Iterable[object]) -> bool:
+    """From a request's tools, in whatever types they come."""
+    return any(READ_TOOL_OPENING in str(tool) for tool in described)
+
+
+def compacts_on_the_server(options: Mapping[str, Any]) -> bool:
+    """The service's own summary would then be made of stubs."""
+    places = (options, options.get("extra_body") or {}, options.get("extra_args") or {})
+    return any(
+        "context_management" in str(name) and place[name] for place in places for name in place
+    )
+
+
+def is_wanted(policy: Policy, target: Target) -> bool:
+    return target.can_recall and policy.shorten if policy.clear is None else policy.clear
+
+
+class Clearing:
+    """What each entry of a window would be as a stub."""
+
+    def __init__(self, window: list[Entry], head: Head, memo: dict[Hashable, Any]) -> None:
+        self._window, self._memo = window, memo
+        # A stub must lead somewhere, and the recall tools give only what some request has shown.
+        marks, unfolded = head.marks, spans.within(head.log.ids, head.checkpoints.cut)
+        private = spans.union(marks.withheld, spans.union(marks.unseen, marks.appended))
+        self._recallable = spans.minus(unfolded, private)
+
+    def next(
+        self, known: int, tokens: int, trigger: int, is_cached: bool
+    ) -> tuple[list[Entry], Cleared]:
+        """The window with stubs below the id `known`, or below a later one if that pays.
+
+        `tokens` is the size of the request without any.
+        """
+        window, now = self._below(known)
+        if is_cached and tokens - now.saved < trigger * CLEARS_AT:
+            return window, now
+        further, then = self._below(max(known, self._start_of_recent(trigger * KEPT_WHOLE)))
+        least = trigger * (LEAST_SAVING if is_cached else LEAST_FREE_SAVING)
+        return (further, then) if then.saved - now.saved >= least else (window, now)
+
+    def _below(self, stop: int) -> tuple[list[Entry], Cleared]:
+        window, saved = list(self._window), 0
+        ids = spans.within(self._recallable, stop=stop)
+        for index, entry in enumerate(window if ids else ()):
+            if _may_shrink(entry) and spans.holds(ids, entry.id):
+                window[index] = self._stub(entry)
+                saved += entry.tokens - window[index].tokens
+        return window, Cleared(stop, saved)
+
+    def _stub(self, entry: Entry) -> Entry:
+        shorter: Entry
+        source, shorter = self._memo.get(key := ("stub", entry.id, entry.kind), (None, entry))
+        if source is None or source.body != entry.body:
+            self._memo[key] = (entry, shorter := stub(entry))
+        return shorter
+
+    def _start_of_recent(self, room: float) -> int:
+        """The id that begins the latest rounds that fit in `room`, or else the last round."""
+        window, start = self._window, len(self._window)
+        for seam in reversed([0, *seams(window)]):
+            room -= tokens_of(window[seam:start])
+            if room < 0 and start < len(window):
+                break
+            start = seam
+        older = (entry.id for entry in window[:start] if spans.holds(self._recallable, entry.id))
+        return max(older, default=-1) + 1
+
+
+def _may_shrink(entry: Entry) -> bool:
+    is_tools = entry.kind in (Kind.CALL, Kind.OUTPUT) and not entry.traits & LEFT_OUT
+    return is_tools and entry.tokens > 2 * STUB_TOKENS
