@@ -1,6 +1,5 @@
 """This library in a tool loop. It runs on virtual time, so its timers follow the recording."""
 
-import tempfile
 from collections import Counter
 
 import attrs
@@ -55,15 +54,14 @@ class Ours:
 
     def replay(self, make_provider):
         clock = trio.testing.MockClock(autojump_threshold=0)
-        with tempfile.TemporaryDirectory() as folder:
-            return trio.run(self._replay, make_provider, f"{folder}/sessions.db", clock=clock)
+        return trio.run(self._replay, make_provider, clock=clock)
 
-    async def _replay(self, make_provider, path):
+    async def _replay(self, make_provider):
         provider, events = make_provider(_Clock()), Counter()
         client, prefix = provider.client(), self._prefix(provider)
         options = prefix | ({"max_tokens": MAX_TOKENS} if provider.name == "anthropic" else {})
         async with Coordinator(
-            path,
+            ":memory:",
             compactor=self._compactor(provider, client, prefix),
             policy=Policy(**{"context_tokens": CONTEXT_TOKENS} | self.policy),
             on_event=lambda event: events.update([type(event).__name__]),

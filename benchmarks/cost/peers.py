@@ -6,8 +6,11 @@ Each imports its framework when it runs, since the imports take longer than a sh
 import asyncio
 import os
 from collections.abc import Callable
+from unittest import mock
 
 import attrs
+import msgspec
+from openai.resources.responses import responses
 
 from benchmarks.cost.provider import CONTEXT_TOKENS, DESCRIPTION, INSTRUCTIONS, MAX_TOKENS, SCHEMA
 
@@ -32,8 +35,17 @@ class Peer:
 
     def replay(self, make_provider):
         provider = make_provider(_Clock())
-        asyncio.run(self.converse(provider))
+        with mock.patch.object(responses, "async_maybe_transform", _transform_all_but_input):
+            asyncio.run(self.converse(provider))
         return provider.bill
+
+
+async def _transform_all_but_input(body, shape, transform=responses.async_maybe_transform):
+    """The client's walk over a long input changes nothing, and takes most of a replay's time."""
+    if not isinstance(items := body.get("input"), list):
+        return await transform(body, shape)
+    plain = msgspec.to_builtins(items, enc_hook=lambda model: model.to_dict(mode="json"))
+    return await transform({**body, "input": []}, shape) | {"input": plain}
 
 
 async def agents_sdk(provider):

@@ -11,7 +11,7 @@ import msgspec
 
 from benchmarks.cost.reading import CHARACTERS_PER_TOKEN, text_of, tokens_of
 from coordinator.testing import PromptCache, function_call, message
-from coordinator.testing.service import in_process, routes, wire
+from coordinator.testing.service import ids, in_process, routes, wire
 
 MODELS = {"openai": "gpt-5.4", "anthropic": "claude-sonnet-4-6"}
 CONTEXT_TOKENS = 128_000
@@ -20,6 +20,7 @@ LONGEST_SUMMARY_TOKENS = 2_500
 SCHEMA = {"type": "object", "properties": {}, "additionalProperties": True}
 DESCRIPTION = "Works on the project."
 
+_STORED_RESPONSES = 20
 _ASKED = re.compile(r"Begin your reply with <(summary\d*)>|<compaction>\n<summary>")
 
 
@@ -40,6 +41,7 @@ class Provider:
         self.bill = Counter()
         self._steps = iter(zip(recording.steps, needs, strict=True))
         self._cache = PromptCache(clock.now, openai_seconds=openai_seconds, count=tokens_of)
+        self._stored = ids.Recent(_STORED_RESPONSES)
         self._outputs = {}
         for step, following in zip(recording.steps, recording.steps[1:], strict=False):
             self._outputs |= {call.id: (call.output, following.sent_at) for call in step.calls}
@@ -64,9 +66,11 @@ class Provider:
         if api is None:
             return wire.error_reply("responses", 404, "unknown_url", f"No route for {path}.")
         body = msgspec.json.decode(raw)
-        window = body["input" if api == "responses" else "messages"]
+        window = body.get("input" if api == "responses" else "messages") or []
         if isinstance(window, str):
             window = [{"role": "user", "content": window}]
+        if previous := body.get("previous_response_id"):
+            window = self._stored.get(previous) + window
         use = self._cache.use(api, body, window)
         self.bill["overflows"] += use.tokens > CONTEXT_TOKENS
         is_native = path.endswith("/compact") or "compaction" in body
@@ -77,7 +81,10 @@ class Provider:
                 output = self._compacted(api, text_of(output), window)
         else:
             output = await self._take_step(window, use)
-        return routes.encode(api, self._reply(api, output, use), body)
+        reply = self._reply(api, output, use)
+        if api == "responses":
+            self._stored.put(reply["id"], window + reply["output"])
+        return routes.encode(api, reply, body)
 
     async def _take_step(self, window, use):
         step, needs = next(self._steps)

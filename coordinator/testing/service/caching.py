@@ -5,7 +5,7 @@ of every prompt. Anthropic keeps only the prefixes that end at a `cache_control`
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import accumulate
 
 import attrs
@@ -47,11 +47,11 @@ class CacheUse:
 
 @attrs.frozen
 class _Block:
-    item: Json
-    """What is counted: a tool, an item, or a message with one block."""
-    identity: object
-    marked_for: float | None = None
+    digest: int
+    tokens: int
+    marked_for: float | None
     """The seconds that an Anthropic marker on this block asks for."""
+    takes_marker: bool
 
 
 class PromptCache:
@@ -80,20 +80,49 @@ class PromptCache:
         self._count = count
         # By a prefix's hash: when it was last used, and for how many seconds that keeps it.
         self._entries: dict[int, tuple[float, float]] = {}
+        self._known_items: dict[int, list[_Block]] = {}
         self._next_sweep = _FIRST_SWEEP
 
     def use(self, api: Api, body: Json, window: list[Json], account: str = "") -> CacheUse:
         """Read and write for one request. `window` holds the messages that the model reads."""
-        split = _anthropic_blocks if api == "anthropic" else _openai_blocks
-        blocks = list(split(body, window))
-        key = hash((api, account, body["model"], body.get("prompt_cache_key")))
-        keys = [key := hash((key, _encode(block.identity))) for block in blocks]
-        sizes = list(accumulate(self._count(block.item) for block in blocks))
         self._sweep()
+        blocks = self._blocks(api, body, window)
+        key = hash((api, account, body["model"], body.get("prompt_cache_key")))
+        keys = [key := hash((key, block.digest)) for block in blocks]
+        sizes = list(accumulate(block.tokens for block in blocks))
         if api == "anthropic":
-            return self._use_markers(blocks, keys, sizes)
+            return self._use_markers(_with_top_level_marker(blocks, body), keys, sizes)
         retention = str(body.get("prompt_cache_retention"))
         return self._use_prefixes(keys, sizes, _OPENAI_SECONDS.get(retention, self.openai_seconds))
+
+    def _blocks(self, api: Api, body: Json, window: list[Json]) -> list[_Block]:
+        blocks = [self._block(tool, tool) for tool in body.get("tools") or ()]
+        if system := body.get("system" if api == "anthropic" else "instructions"):
+            blocks += self._split(api, {"role": "system", "content": system})
+        if api == "anthropic":
+            # A change of these keeps the entries for tools and system, and loses the later ones.
+            settings = [body.get("tool_choice") or {"type": "auto"}, body.get("thinking")]
+            blocks.append(_Block(hash(_encode(settings)), 0, None, takes_marker=False))
+        for item in window:
+            blocks += self._split(api, item)
+        return blocks
+
+    def _split(self, api: Api, item: Json) -> list[_Block]:
+        """An item comes again in every later request, so its blocks are remembered."""
+        key = hash((api, msgspec.json.encode(item)))
+        if key not in self._known_items:
+            if api == "anthropic":
+                alone = [{"role": item["role"], "content": [part]} for part in blocks_of(item)]
+                self._known_items[key] = [self._block(one, one["content"][0]) for one in alone]
+            else:
+                self._known_items[key] = [self._block({**item, "type": kind_of(item)}, {})]
+        return self._known_items[key]
+
+    def _block(self, item: Json, holder: Json) -> _Block:
+        """`holder` is the part of the item that may have a marker."""
+        digest = hash(_encode(_as_read(item)))
+        takes_marker = holder.get("type") not in THINKING_BLOCKS
+        return _Block(digest, self._count(item), _lifetime(holder), takes_marker)
 
     def _use_prefixes(self, keys: list[int], sizes: list[int], seconds: float) -> CacheUse:
         def cacheable(tokens: int) -> int:
@@ -101,9 +130,9 @@ class PromptCache:
 
         hits = (at for at in reversed(range(len(keys))) if self._holds(keys[at]))
         read = next((cacheable(sizes[at]) for at in hits), 0)
-        if whole := cacheable(sizes[-1]):
+        if whole := cacheable(tokens := sizes[-1] if sizes else 0):
             self._entries.update(dict.fromkeys(keys, (self.clock(), seconds)))
-        return CacheUse(sizes[-1], read, whole - read)
+        return CacheUse(tokens, read, whole - read)
 
     def _use_markers(self, blocks: list[_Block], keys: list[int], sizes: list[int]) -> CacheUse:
         markers = {
@@ -126,7 +155,8 @@ class PromptCache:
         return key in self._entries and self.clock() < sum(self._entries[key])
 
     def _sweep(self) -> None:
-        if len(self._entries) > self._next_sweep:
+        if len(self._entries) + len(self._known_items) > self._next_sweep:
+            self._known_items.clear()
             self._entries = {key: kept for key, kept in self._entries.items() if self._holds(key)}
             self._next_sweep = max(_FIRST_SWEEP, 2 * len(self._entries))
 
@@ -136,33 +166,12 @@ def has_markers(body: Json, window: list[Json]) -> bool:
     return any("cache_control" in holder for holder in (body, *(body.get("tools") or ()), *parts))
 
 
-def _openai_blocks(body: Json, window: list[Json]) -> Iterator[_Block]:
-    for tool in body.get("tools") or ():
-        yield _Block(tool, tool)
-    if text := body.get("instructions"):
-        window = [{"role": "system", "content": text}, *window]
-    for item in window:
-        identity = _as_read(item)
-        if (kind := kind_of(item)) != "message" and "call_id" not in item:
-            identity["id"] = item.get("id")  # it may be all that tells two items apart
-        yield _Block(item, {**identity, "type": kind})
-
-
-def _anthropic_blocks(body: Json, window: list[Json]) -> list[_Block]:
-    blocks = [_Block(tool, _as_read(tool), _lifetime(tool)) for tool in body.get("tools") or ()]
-    # A change of these leaves the entries for tools and system, and loses those for messages.
-    settings = [body.get("tool_choice") or {"type": "auto"}, body.get("thinking")]
-    system = {"role": "system", "content": body.get("system")}
-    last = None
-    for message in (system, *window):
-        role = message["role"]
-        for part in blocks_of(message):
-            if part.get("type") not in THINKING_BLOCKS:
-                last = len(blocks)
-            identity = (role, _as_read(part), None if message is system else settings)
-            blocks.append(_Block({"role": role, "content": [part]}, identity, _lifetime(part)))
-    if last is not None and (seconds := _lifetime(body)) and not blocks[last].marked_for:
-        blocks[last] = attrs.evolve(blocks[last], marked_for=seconds)
+def _with_top_level_marker(blocks: list[_Block], body: Json) -> list[_Block]:
+    """The request's own marker goes on the last block that can take one."""
+    for at in reversed(range(len(blocks))):
+        if (last := blocks[at]).takes_marker:
+            marked = attrs.evolve(last, marked_for=last.marked_for or _lifetime(body))
+            return [*blocks[:at], marked, *blocks[at + 1 :]]
     return blocks
 
 
