@@ -11,7 +11,7 @@ import msgspec
 
 from benchmarks.cost.reading import CHARACTERS_PER_TOKEN, text_of, tokens_of
 from coordinator.testing import PromptCache, function_call, message
-from coordinator.testing.service import ids, in_process, routes, wire
+from coordinator.testing.service import admission, in_process, routes, wire
 
 MODELS = {"openai": "gpt-5.4", "anthropic": "claude-sonnet-4-6"}
 CONTEXT_TOKENS = 128_000
@@ -20,7 +20,6 @@ LONGEST_SUMMARY_TOKENS = 2_500
 SCHEMA = {"type": "object", "properties": {}, "additionalProperties": True}
 DESCRIPTION = "Works on the project."
 
-_STORED_RESPONSES = 20
 _ASKED = re.compile(r"Begin your reply with <(summary\d*)>|<compaction>\n<summary>")
 
 
@@ -41,7 +40,7 @@ class Provider:
         self.bill = Counter()
         self._steps = iter(zip(recording.steps, needs, strict=True))
         self._cache = PromptCache(clock.now, openai_seconds=openai_seconds, count=tokens_of)
-        self._stored = ids.Recent(_STORED_RESPONSES)
+        self._stored = {}
         self._outputs = {}
         for step, following in zip(recording.steps, recording.steps[1:], strict=False):
             self._outputs |= {call.id: (call.output, following.sent_at) for call in step.calls}
@@ -69,8 +68,8 @@ class Provider:
         window = body.get("input" if api == "responses" else "messages") or []
         if isinstance(window, str):
             window = [{"role": "user", "content": window}]
-        if previous := body.get("previous_response_id"):
-            window = self._stored.get(previous) + window
+        if previous := self._stored.get(body.get("previous_response_id")):
+            window = previous.window() + window
         use = self._cache.use(api, body, window)
         self.bill["overflows"] += use.tokens > CONTEXT_TOKENS
         is_native = path.endswith("/compact") or "compaction" in body
@@ -83,7 +82,8 @@ class Provider:
             output = await self._take_step(window, use)
         reply = self._reply(api, output, use)
         if api == "responses":
-            self._stored.put(reply["id"], window + reply["output"])
+            said = msgspec.json.encode(reply["output"])
+            self._stored[reply["id"]] = admission.StoredResponse(previous, raw, said)
         return routes.encode(api, reply, body)
 
     async def _take_step(self, window, use):
