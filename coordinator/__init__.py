@@ -53,6 +53,7 @@ from coordinator.events import (
 from coordinator.host import Coordinator, Stats
 from coordinator.limits import Limits
 from coordinator.outcomes import (
+    CheckpointInfo,
     Compacted,
     Lowered,
     Original,
@@ -74,6 +75,7 @@ __all__ = [
     "AlreadyAnswered",
     "AnthropicCompactor",
     "Archive",
+    "CheckpointInfo",
     "Compacted",
     "CompactedContext",
     "CompactionApplied",

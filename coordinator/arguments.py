@@ -31,6 +31,16 @@ def check_id_text(text: str) -> None:
         raise InvalidInput("a session id cannot hold NUL or a lone surrogate")
 
 
+def check_pin(name: str, text: str = "") -> None:
+    for what, value in (("name", name), ("text", text)):
+        if not isinstance(value, str):
+            raise InvalidInput(f"a pin's {what} is a string, not {type(value).__name__}")
+        if value.encode(errors="ignore").decode() != value:
+            raise InvalidInput(f"a pin's {what} cannot hold a lone surrogate")
+    if not name:
+        raise InvalidInput("a pin's name cannot be empty")
+
+
 def encode_metadata(metadata: Mapping[str, object], limits: Limits) -> bytes:
     """An empty object is stored as nothing."""
     try:

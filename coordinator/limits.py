@@ -40,6 +40,10 @@ class Limits:
     """Nesting in one item. A deeper one is refused."""
     metadata_bytes: int = attrs.field(default=16 * 1_024, validator=positive)
     """One session's metadata as JSON. More is refused."""
+    pins: int = attrs.field(default=32, validator=positive)
+    """Pins of one session. Another is refused."""
+    pin_bytes: int = attrs.field(default=32 * 1_024, validator=positive)
+    """The names and texts of one session's pins together, as UTF-8. More is refused."""
     append_keys: int = attrs.field(default=256, validator=positive)
     """Append keys remembered per session. The oldest is forgotten."""
     turn_keys: int = attrs.field(default=32, validator=positive)

@@ -137,6 +137,28 @@ class Original:
     item: dict[str, Any] = attrs.field(repr=False)
 
 
+@attrs.frozen
+class CheckpointInfo:
+    """A summary, which stands for the start of the transcript."""
+
+    covers: int
+    """How many items that is, counting originals that were dropped."""
+    first_id: int | None
+    last_id: int | None
+    """Of the originals that it covers. Both are None if all of those were dropped."""
+    made_at: float
+    """In seconds since the epoch."""
+    tokens_before: int
+    tokens_after: int
+    usage: Usage
+    encrypted: bool
+    """Only its provider can read the summary itself."""
+    text: str | None = attrs.field(repr=False)
+    """The summary, and the words and names kept beside it. None if nothing of it can be read."""
+    items: list[dict[str, Any]] = attrs.field(repr=False)
+    """All that the window holds in place of what it covers, with the items that stay whole."""
+
+
 LevelName = Literal["exact", "portable", "no_media", "text"]
 
 

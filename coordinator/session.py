@@ -10,28 +10,38 @@ from typing import Any
 
 import anyio.lowlevel
 
-from coordinator.arguments import check_count, check_session_id, encode_metadata
+from coordinator.arguments import check_count, check_pin, check_session_id, encode_metadata
 from coordinator.copying.archive import Archive, pack, unpack
+from coordinator.copying.describing import described
 from coordinator.copying.forking import forked
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.records import Head
+from coordinator.core.records import Head, Pin
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.engine import Engine
 from coordinator.errors import AlreadyAnswered, InvalidInput
 from coordinator.items.bodies import Item, decode_item, item_of, items_of
 from coordinator.items.entry import Entry
-from coordinator.outcomes import Compacted, Original, Queued, Reason, Skipped, Status
+from coordinator.outcomes import (
+    CheckpointInfo,
+    Compacted,
+    Original,
+    Queued,
+    Reason,
+    Skipped,
+    Status,
+)
 from coordinator.policy import Mode, check_mode
 from coordinator.recall.search import search
 from coordinator.recall.sources import Source
 from coordinator.recall.tools import answer
 from coordinator.recall.words import terms_of
+from coordinator.requests.pinning import tokens_for
 from coordinator.requests.request import Target
 from coordinator.runtime.environment import encode
 from coordinator.runtime.keys import hash_key
 from coordinator.runtime.parsing import drain
-from coordinator.runtime.reading import read_everything, read_originals, read_rows
+from coordinator.runtime.reading import read_checkpoints, read_everything, read_originals, read_rows
 from coordinator.sending.following import FollowedCall
 from coordinator.sending.native import Api, ClientAdapter
 from coordinator.sending.turn_lease import stored_reply
@@ -185,6 +195,12 @@ class Session:
     async def status(self) -> Status:
         return await self._engine().registry.ask(self.session_id, m.GetStatus())
 
+    async def checkpoints(self) -> list[CheckpointInfo]:
+        """What each summary covers and says, oldest first. The model is sent only the last."""
+        engine = await self._flushed()
+        snapshot = await read_checkpoints(engine.store, self.session_id)
+        return await engine.runtime.compute_on(len(snapshot.rows), partial(described, snapshot))
+
     async def metadata(self) -> dict[str, Any]:
         engine = await self._flushed()
         stored = await read_rows(engine.store, self.session_id, metadata=True)
@@ -195,6 +211,29 @@ class Session:
         engine = self._engine()
         encoded = encode_metadata(metadata, engine.limits)
         await engine.registry.ask(self.session_id, m.SetMetadata(encoded))
+
+    # Pinning
+
+    async def pin(self, name: str, text: str) -> None:
+        """Have every request hold this text, word for word, in place of any other of this name.
+
+        It is not part of the transcript, and no compactor gets it.
+        """
+        check_pin(name, text)
+        engine = self._engine()
+        setup = await engine.tenants.setup(self.session_id, engine.hooks)
+        message = m.SetPin(name, text, tokens_for(name, text))
+        await engine.registry.ask(self.session_id, message, setup)
+
+    async def unpin(self, name: str) -> bool:
+        """Delete a pin. False if there is none of this name."""
+        check_pin(name)
+        return await self._engine().registry.ask(self.session_id, m.Unpin(name))
+
+    async def pins(self) -> dict[str, str]:
+        """The text of each pin by its name, with the one that was changed last at the end."""
+        pins = await self._engine().registry.ask(self.session_id, m.GetPins())
+        return {pin.name: pin.text for pin in pins}
 
     # Changing history. Each of these also drops every summary that covered what it removes.
 
@@ -218,7 +257,7 @@ class Session:
         return _originals(await self._engine().registry.ask(self.session_id, m.Erase(id)))
 
     async def clear_session(self) -> None:
-        """Delete every item. The session keeps its metadata and usage."""
+        """Delete every item and pin. The session keeps its metadata and usage."""
         await self._engine().registry.ask(self.session_id, m.Clear())
 
     async def delete(self) -> bool:
@@ -266,7 +305,7 @@ class Session:
     # Copying
 
     async def fork(self, new_id: str, *, before: int | None = None) -> "Session":
-        """Copy the history, or what precedes the id `before`, to an empty session."""
+        """Copy the pins and the history, or what precedes the id `before`, to an empty session."""
         check_count("before", before)
         target, engine = Session(new_id, self._engine), await self._flushed()
         snapshot = await read_everything(engine.store, self.session_id)
@@ -280,7 +319,7 @@ class Session:
         return target
 
     async def export(self) -> Archive:
-        """The transcript, checkpoints, marks and metadata, as of one moment."""
+        """The transcript, checkpoints, pins, marks and metadata, as of one moment."""
         engine = await self._flushed()
         snapshot = await read_everything(engine.store, self.session_id)
         state = await engine.runtime.compute_on(len(snapshot.rows), partial(pack, snapshot))
@@ -303,8 +342,12 @@ class Session:
         expected = items_of(
             r for r in originals[max(dropped - wanted.dropped, 0) :] if isinstance(r, Entry)
         )
-        if await self.transcript(start=wanted.dropped, limit=len(expected)) != expected:
-            raise InvalidInput(f"the session {self.session_id!r} already holds other items")
+        pins = {row.name: row.text for row in message.rows if isinstance(row, Pin)}
+        # An archive without items is known only by its pins.
+        has_other_pins = bool(pins) and not expected and await self.pins() != pins
+        begins_with = await self.transcript(start=wanted.dropped, limit=len(expected))
+        if begins_with != expected or has_other_pins:
+            raise InvalidInput(f"the session {self.session_id!r} already holds other items or pins")
         return False
 
     async def _flushed(self) -> Engine:

@@ -11,6 +11,7 @@ from coordinator.cli import (
     compaction,
     editing,
     listing,
+    memory,
     retention,
     search,
     show,
@@ -36,7 +37,14 @@ def _panel(title: str, **commands: Callable[..., None]) -> None:
 
 
 _panel("Check the guarantees", stress=stress.stress, simulate=simulate.simulate)
-_panel("Look", sessions=listing.sessions, show=show.show, search=search.search)
+_panel(
+    "Look",
+    sessions=listing.sessions,
+    show=show.show,
+    search=search.search,
+    checkpoints=memory.checkpoints,
+    pins=memory.pins,
+)
 _panel("Compact", compact=compaction.compact, undo=compaction.undo)
 _panel("Move", import_=transfer.import_sessions, export=transfer.export, fork=editing.fork)
 _panel(

@@ -79,7 +79,7 @@ def _draw_checkpoint(checkpoint: CheckpointEntry) -> None:
 
 
 def _describe(status: Status) -> dict[str, str]:
-    skip = status.last_skip
+    skip, turns = status.last_skip, status.turn_usage
     rows = {
         "Transcript": f"{counted(status.items, 'item')}, {status.covers:,} folded",
         "Dropped": f"the first {counted(status.dropped, 'original')}" if status.dropped else "",
@@ -89,6 +89,7 @@ def _describe(status: Status) -> dict[str, str]:
         "Shortened": "the latest request did not fit, so a shorter copy was sent"
         * status.shortened,
         "Billed": describe_usage(status.usage),
+        "Turns billed": describe_usage(turns, "model call") if turns.calls else "",
         "Compacting": "now" if status.compacting else "",
         "Last skip": f"{skip}: {skip.explanation}" if skip else "",
         "Last error": status.last_error or "",
@@ -97,10 +98,12 @@ def _describe(status: Status) -> dict[str, str]:
     return {name: value for name, value in rows.items() if value}
 
 
-def describe_usage(usage: Usage) -> str:
-    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+def describe_usage(usage: Usage, call: str = "compactor call") -> str:
+    shares = [(usage.cached_tokens, "cached"), (usage.cache_write_tokens, "written to the cache")]
+    listed = ", ".join(f"{tokens:,} {how}" for tokens, how in shares if tokens)
+    cached = f" ({listed})" if listed else ""
     model = f", the latest to {usage.model}" if usage.model else ""
     return (
         f"{usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out, "
-        f"in {counted(usage.calls, 'compactor call')}{model}"
+        f"in {counted(usage.calls, call)}{model}"
     )

@@ -1,1 +1,1 @@
-"""Whole sessions as exports, forks and imports. Pure."""
+"""Whole sessions as exports, forks, imports and descriptions. Pure."""

@@ -8,17 +8,32 @@ from zlib import crc32
 import msgspec
 from msgspec.structs import replace
 
-from coordinator.arguments import encode_metadata
+from coordinator.arguments import check_pin, encode_metadata
 from coordinator.copying.importing import ChainBuilder, settled_apis
 from coordinator.core import spans
 from coordinator.core.messages import Restore
-from coordinator.core.records import FORM_KEYS, Compaction, Followed, Form, Head, Log, Marks, Runs
+from coordinator.core.pins import check_limits
+from coordinator.core.records import (
+    FORM_KEYS,
+    PIN_KEYS,
+    Calls,
+    Compaction,
+    Followed,
+    Form,
+    Head,
+    Log,
+    Marks,
+    Pin,
+    Pins,
+    Runs,
+)
 from coordinator.core.state import Row
 from coordinator.dialects.encoding import encode_items
 from coordinator.errors import InvalidInput
 from coordinator.items.bodies import Item, item_of, items_of
 from coordinator.items.entry import ANY_API, Entry, Style
 from coordinator.limits import Limits
+from coordinator.requests.pinning import tokens_for
 from coordinator.runtime.reading import Snapshot
 from coordinator.usage import NO_USAGE, Usage
 
@@ -45,6 +60,13 @@ class ArchivedForm(msgspec.Struct, frozen=True, omit_defaults=True):
     ours: bool = False
 
 
+class ArchivedPin(msgspec.Struct, frozen=True):
+    name: str
+    text: str
+    place: Serial
+    """It stands after the items below this serial."""
+
+
 class ArchivedState(msgspec.Struct, frozen=True, omit_defaults=True):
     """A serial is an item's id. Sets of them are the flat bounds of half-open ranges."""
 
@@ -61,6 +83,8 @@ class ArchivedState(msgspec.Struct, frozen=True, omit_defaults=True):
     times: tuple[Time | None, ...] = ()
     forms: tuple[ArchivedForm, ...] = ()
     followed: bool = False
+    pins: tuple[ArchivedPin, ...] = ()
+    turn_usage: Usage = NO_USAGE
 
 
 class Archive(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -97,6 +121,8 @@ def pack(snapshot: Snapshot) -> ArchivedState:
         times=tuple(e.time for e in originals) if any(e.time for e in originals) else (),
         forms=tuple(ArchivedForm(e.id, item_of(e), marks.forms[e.id].ours) for e in forms),
         followed=head.followed is not None,
+        turn_usage=head.calls.usage,
+        pins=tuple(ArchivedPin(pin.name, pin.text, pin.place) for pin in snapshot.pins()),
     )
 
 
@@ -125,6 +151,8 @@ def unpack(archive: Archive, limits: Limits) -> Restore:
         [entry] = encode_items([form.item], limits)
         rows.append(replace(entry, id=form.serial, key=key))
         forms[form.serial] = Form(key, crc32(entry.body), form.ours)
+    pins = _pins(state.pins, next_id, limits)
+    rows += pins
     head = Head(
         log=replace(log, apis=apis),
         checkpoints=chain.checkpoints,
@@ -133,9 +161,24 @@ def unpack(archive: Archive, limits: Limits) -> Restore:
         ),
         runs=Runs(Style(state.omit_reasoning_ids, state.unstored)),
         compaction=Compaction(usage=state.usage),
+        calls=Calls(usage=state.turn_usage),
         followed=Followed() if state.followed else None,
+        pins=Pins(spans.of(pin.key for pin in pins), PIN_KEYS + len(pins)),
     )
     return Restore(head, rows, encode_metadata(archive.metadata, limits))
+
+
+def _pins(saved: Sequence[ArchivedPin], next_id: int, limits: Limits) -> list[Pin]:
+    pins = []
+    for key, pin in enumerate(saved, PIN_KEYS):
+        check_pin(pin.name, pin.text)
+        # The ids of deleted items at the end are used again, and the pin came before those.
+        place = min(pin.place, next_id)
+        pins.append(Pin(key, pin.name, pin.text, tokens_for(pin.name, pin.text), place))
+    if len({pin.name for pin in pins}) < len(pins):
+        raise InvalidInput("state.pins must give each name only once")
+    check_limits(pins, limits)
+    return pins
 
 
 def _numbered(entries: Sequence[Entry], serials: Sequence[int]) -> list[Entry]:

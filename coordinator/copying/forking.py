@@ -4,16 +4,17 @@ from msgspec.structs import replace
 
 from coordinator.core import rewrite, spans
 from coordinator.core.messages import Restore
-from coordinator.core.records import Compaction, Runs
+from coordinator.core.records import Calls, Compaction, Runs
 from coordinator.core.state import State
 from coordinator.runtime.reading import Snapshot
 
 
 def forked(snapshot: Snapshot, before: int | None) -> Restore:
-    """It keeps every id, mark and checkpoint that still holds, and starts its usage at zero."""
+    """It keeps the pins and every id, mark and checkpoint that still holds, but no usage."""
     head = snapshot.head
     state = State("")
-    state.start_over(replace(head, compaction=Compaction(), runs=Runs(head.runs.style), staged=()))
+    runs = Runs(head.runs.style)
+    state.start_over(replace(head, compaction=Compaction(), calls=Calls(), runs=runs, staged=()))
     state.shelf = snapshot.rows
     if before is not None:
         rewrite.remove_from(state, before)

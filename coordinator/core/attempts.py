@@ -59,7 +59,7 @@ def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Sk
     )
     state.amend("compaction", phase=lease)
     context.effects.append(CompactionStarted(state.session_id, lease.attempt, state.tokens))
-    following = window.tail[verdict.stop] if verdict.stop < len(window.tail) else None
+    spared = window.tail[verdict.stop :]
     forms = {} if message.order.include_withheld else head.marks.forms
     return m.Assignment(
         lease.attempt,
@@ -67,9 +67,10 @@ def claim(state: State, message: m.Claim, context: Context) -> m.Assignment | Sk
         verdict,
         window.base,
         entries,
-        following,
+        spared,
         forms,
         window.turn_settings,
+        window.pins,
     )
 
 

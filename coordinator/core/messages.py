@@ -6,7 +6,17 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from coordinator.core import records
-from coordinator.core.records import Ceiling, Cleared, Form, Head, Lowering, Pause, ResponseRef, Run
+from coordinator.core.records import (
+    Ceiling,
+    Cleared,
+    Form,
+    Head,
+    Lowering,
+    Pause,
+    Pin,
+    ResponseRef,
+    Run,
+)
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
 from coordinator.items.entry import ANY_API, Entry, Style
@@ -60,6 +70,20 @@ class GetStatus(Message[Status], frozen=True):
 
 class SetMetadata(HeadMessage[None], frozen=True):
     encoded: bytes
+
+
+class SetPin(Message[None], frozen=True):
+    name: str
+    text: str
+    tokens: int
+
+
+class Unpin(Message[bool], frozen=True):
+    name: str
+
+
+class GetPins(Message[Sequence[Pin]], frozen=True):
+    pass
 
 
 class Pop(HeadMessage[Entry | None], frozen=True):
@@ -133,6 +157,7 @@ class Reading(Value, frozen=True):
     """It resumes a run whose own copy of the history may hold an item that has been deleted."""
     memo: dict[Hashable, Any] = {}
     """Work that the runs of one window share."""
+    pins: Sequence[Pin] = ()
 
     @property
     def is_stale(self) -> bool:
@@ -226,6 +251,7 @@ class Recorded(Value, frozen=True):
     """What the response holds, if it could be compacted by id."""
     summary_ids: Spans = ()
     """Of the run's own server-side compaction, if it was applied."""
+    pins: Sequence[Pin] = ()
 
     @property
     def checkpointed(self) -> bool:
@@ -381,11 +407,17 @@ class Assignment(Value, frozen=True):
     base: Sequence[Entry]
     entries: Sequence[Entry]
     """The part of the tail to fold."""
-    following: Entry | None
-    """The first that is spared."""
+    spared: Sequence[Entry]
+    """The rest of the tail."""
     forms: dict[int, Form]
     turn_settings: object = None
     """From the latest `Called`, if that came from this worker."""
+    pins: Sequence[Pin] = ()
+    """No compactor gets them. They tell where the turns' requests differ from the window."""
+
+    @property
+    def following(self) -> Entry | None:
+        return self.spared[0] if self.spared else None
 
 
 class Claim(Message[Assignment | Skipped | Busy], frozen=True):

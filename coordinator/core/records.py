@@ -17,6 +17,7 @@ from coordinator.usage import NO_USAGE, Usage
 # compactor made counts down from -1, and the other rows count up from these.
 FORM_KEYS = 2**59
 CHECKPOINT_KEYS = 2**60
+PIN_KEYS = 2**61
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -83,6 +84,26 @@ class Checkpoints(Record, frozen=True):
         key, cut, covers = (last.key, last.cut, last.covers) if last else (0, 0, 0)
         keys = spans.within(self.keys, stop=key + 1)
         return msgspec.structs.replace(self, keys=keys, cut=cut, covers=covers)
+
+
+class Pin(Record, frozen=True):
+    """A row that holds one text of one pin."""
+
+    key: int
+    name: str
+    text: str
+    tokens: int
+    place: int
+    """A request has it after the items below this id."""
+
+
+class Pins(Record, frozen=True):
+    keys: Spans = ()
+    next_key: int = PIN_KEYS
+
+    @property
+    def were_ever_set(self) -> bool:
+        return self.next_key > PIN_KEYS
 
 
 class Form(Record, frozen=True):
@@ -339,6 +360,7 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     first_turns: tuple[int, ...] = ()
     """Who holds a turn, until something is stored. If all of them let go, the head is deleted."""
     keyed_turns: tuple[KeyedTurn, ...] = ()
+    pins: Pins = Pins()
     calls: Calls = Calls()
 
     @property

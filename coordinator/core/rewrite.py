@@ -6,7 +6,7 @@ all of them, and so needs to read nothing.
 
 from msgspec.structs import replace
 
-from coordinator.core import checkpoints, log, marks, phases, runs, spans, triggers
+from coordinator.core import checkpoints, log, marks, phases, pins, runs, spans, triggers
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, Head, KeyedTurn, Log
@@ -100,7 +100,7 @@ def clear(state: State, message: m.Clear, context: Context) -> None:
 
 
 def restore(state: State, message: m.Restore, context: Context) -> bool:
-    if state.head.log.length:
+    if state.head.log.length or state.head.pins.keys:
         return False
     _start_anew(state, message.head, context)
     state.added += message.rows
@@ -137,7 +137,9 @@ def follow(state: State, message: m.Follow, context: Context) -> m.Reading | Non
         return None
     followed = head.followed or Followed()
     if message.kept < head.log.dropped:
+        pinned = state.window.pins
         clear(state, m.Clear(), context)
+        pins.hold(state, pinned)  # to the caller this is an edit like any other
     elif edited := spans.part(head.log.ids, message.kept - head.log.dropped):
         lost, calmer = rewrite(state, edited), replace(followed, calm=followed.calm + 1)
         # A reminder that moves along at the end must not hide an edit further back.

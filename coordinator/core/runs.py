@@ -39,7 +39,13 @@ def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
     # The head of a first turn goes if that turn fails, which must end no other run.
     run = Run(head.incarnation if head.exists else 0, head.log.revision, head.end, whole)
     return m.Reading(
-        head, run, entries, context.setup.policy, tail[before_limit:start], memo=window.memo
+        head,
+        run,
+        entries,
+        context.setup.policy,
+        tail[before_limit:start],
+        memo=window.memo,
+        pins=window.pins,
     )
 
 
@@ -51,6 +57,7 @@ def begin_turn(state: State, message: m.BeginTurn, context: Context) -> m.Readin
 
 def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     head, window, policy = state.head, state.window.entries(), context.setup.policy
+    pins = state.window.pins
     if not head.exists:
         raise SessionCleared("the session of the run that this resumes no longer exists")
     pairs = pair_calls([*window, *message.entries])
@@ -64,12 +71,13 @@ def resume(state: State, message: m.Resume, context: Context) -> m.Reading:
     if pause is None:
         run = Run(head.incarnation, -1, head.end, whole=True)
         return m.Reading(
-            head, run, window, policy, on_record=False, doubtful=bool(head.log.rewritten)
+            head, run, window, policy, on_record=False, doubtful=bool(head.log.rewritten), pins=pins
         )
     # A newer checkpoint may hold items in another form than the run had them in.
     same = pause.run.revision == head.log.revision
     held = [e for e in window if spans.holds(pause.held, e.id) and (same or e.id == e.key)]
-    return m.Reading(head, pause.run, held, policy, doubtful=_may_hold_deleted(pause, head, window))
+    doubtful = _may_hold_deleted(pause, head, window)
+    return m.Reading(head, pause.run, held, policy, doubtful=doubtful, pins=pins)
 
 
 def _is_resumed_by(pause: Pause, links: set[str]) -> bool:
@@ -102,7 +110,7 @@ def added(state: State, message: m.Added, context: Context) -> m.Recorded:
         state.amend("runs", pauses=_pauses(head.runs.pauses, run, stored, message.pause))
     if message.turn is not None:
         turns.wrote(state, message.turn, run, context)
-    return m.Recorded(state.head, run, stored)
+    return m.Recorded(state.head, run, stored, pins=state.window.pins)
 
 
 def opened(state: State, message: m.Opened, context: Context) -> m.Recorded:
@@ -138,14 +146,14 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
         made = state.head.checkpoints.last_made
         if verdict.saw_whole_window and _fold(state, run, first + before, summary, holds, context):
             summary_ids = (state.head.checkpoints.last_made, made)
-            return m.Recorded(state.head, run, stored, summary_ids=summary_ids)
+            return replace(recorded, head=state.head, summary_ids=summary_ids)
         context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
     elif current and own == run.own and not (message.measure.is_partial or open_calls(stored)):
         response = ResponseRef(message.response_id or "", holds, verdict.exact)
         _remember(state, response)
     if message.final:
         triggers.ask_policy(state, context)
-    return m.Recorded(state.head, run, stored, response)
+    return replace(recorded, head=state.head, response=response)
 
 
 def judged(state: State, message: m.Judged, context: Context) -> None:

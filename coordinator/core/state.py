@@ -10,11 +10,11 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.core import spans
-from coordinator.core.records import NO_HEAD, Checkpoint, Head
+from coordinator.core.records import NO_HEAD, Checkpoint, Head, Pin
 from coordinator.core.spans import Spans
 from coordinator.items.entry import CANDIDATES, Entry, size_of, tokens_of
 
-Row = Entry | Checkpoint
+Row = Entry | Checkpoint | Pin
 
 _id = attrgetter("id")
 
@@ -37,6 +37,8 @@ class Window:
     checkpoint: Checkpoint | None = None
     base: Sequence[Entry] = ()
     tail: list[Entry] = attrs.Factory(list)
+    pins: Sequence[Pin] = ()
+    """They are loaded with the window, but are none of its entries."""
     base_tokens: int = 0
     tail_tokens: int = 0
     candidates: int = 0
@@ -90,7 +92,7 @@ class State:
         """Take on a head whose rows have nothing in common with those at hand."""
         self.head = head
         self.window = Window()
-        self.loaded = not (head.log.ids or head.checkpoints.keys)
+        self.loaded = not (head.log.ids or head.checkpoints.keys or head.pins.keys)
         """The window is all there. Otherwise it is a beginning, which loading goes on with."""
         self.shelf: dict[int, Row] = {}
         """Rows at hand that are not in the window."""
@@ -101,7 +103,7 @@ class State:
     @property
     def tokens(self) -> int:
         window, size = self.window, self.head.size
-        whole = window.base_tokens + window.tail_tokens
+        whole = window.base_tokens + window.tail_tokens + sum([pin.tokens for pin in window.pins])
         return max(0, whole + size.correction - size.cleared.saved)
 
     def change(self, **records: Any) -> None:
@@ -118,6 +120,7 @@ class State:
         """Shelve the window, so that the next one can be made from what the two share."""
         window = self.window
         self.shelf.update({entry.key: entry for entry in window.entries()})
+        self.shelf.update({pin.key: pin for pin in window.pins})
         if window.checkpoint is not None:
             self.shelf[window.checkpoint.key] = window.checkpoint
         self.window, self.loaded = Window(), False

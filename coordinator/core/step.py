@@ -19,7 +19,7 @@ A handler that refuses, or lacks rows, raises before it changes anything.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coordinator.core import attempts, calls, checkpoints, log, rewrite, runs, turns
+from coordinator.core import attempts, calls, checkpoints, log, pins, rewrite, runs, turns
 from coordinator.core import messages as m
 from coordinator.core.context import Context
 from coordinator.core.state import State
@@ -38,6 +38,9 @@ HANDLERS: dict[type, Callable[[State, Any, Context], Any]] = {
     m.GetHead: log.get_head,
     m.GetStatus: log.get_status,
     m.SetMetadata: log.set_metadata,
+    m.SetPin: pins.pin,
+    m.Unpin: pins.unpin,
+    m.GetPins: pins.get_pins,
     m.Pop: rewrite.pop,
     m.Truncate: rewrite.truncate,
     m.Erase: rewrite.erase,

@@ -183,6 +183,8 @@ def _usable_response(state: State, order: Order, explicit: bool) -> ResponseRef 
     head, marks = state.head, state.head.marks
     known = [ref for ref in head.runs.responses if order.response_id in (None, ref.id)]
     untouched = not (marks.horizon or head.log.rewritten or head.log.cleared)
+    if head.pins.were_ever_set:  # a response may hold them, and a summary would outlast them
+        return None
     if order.unstored and not explicit:
         return None
     if known:

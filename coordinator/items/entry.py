@@ -30,6 +30,8 @@ DECLARES: Final = 64
 """A system message that changes tools or settings, which no summary could stand for."""
 PLAIN_TEXT: Final = 32
 """It is at the lowest level, and may be joined to its neighbours."""
+PIN: Final = 1024
+"""Our message that quotes a session's pins, or the reply to that. Only requests hold these."""
 LEFT_OUT: Final = 16
 """It is not to be sent. It is in a window only so that rules can see what its neighbours lost."""
 

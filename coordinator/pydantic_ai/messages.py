@@ -23,6 +23,7 @@ Piece: TypeAlias = tuple[pai.ModelMessage, Any]
 _CONTEXT = "context"
 """The role of what a tool or the framework adds. A user's message would start a turn, and the
 latest one is never shortened."""
+_PIN_MARK, _PINNED_KIND = "pydantic-ai-harness.compaction.pin.", "compaction.pinned"
 _NO_TIME = datetime.fromtimestamp(0, UTC)
 """Of the messages that we make. A chain of stored responses needs them the same each time."""
 
@@ -64,6 +65,8 @@ class PydanticAI(Converter[Piece]):
         holder, part = message
         if holder.kind == "response":
             return _reply(holder)
+        if _is_pinned(part):
+            return None
         match part.part_kind:
             case "user-prompt" if holder.run_id and holder.parts[0].part_kind == "tool-return":
                 # A tool attached it. A prompt that was merged with an earlier run's results is in
@@ -89,6 +92,8 @@ class PydanticAI(Converter[Piece]):
         _, part = aside
         if getattr(part, "scope", None) == "request":
             return None
+        if _is_pinned(part):
+            return part.part_kind, str(part.content)
         if getattr(part, "base_kind", None) == "pydantic_ai.state":
             return part.kind, part.key
         if isinstance(part, pai.SystemPromptPart | pai.InstructionCapabilityPart):
@@ -148,6 +153,16 @@ class PydanticAI(Converter[Piece]):
         reply, _ = message
         assert reply.kind == "response"
         return replace(reply, parts=[p for p in reply.parts if not _is_bound(p, reply)]), None
+
+
+def _is_pinned(part: Any) -> bool:
+    """By `pin()` of pydantic-ai's harness, which need not be installed."""
+    if part.part_kind != "user-prompt":
+        return getattr(part, "kind", None) == _PINNED_KIND
+    return not isinstance(part.content, str) and any(
+        isinstance(each, pai.TextContent) and _PIN_MARK in str(each.metadata)
+        for each in part.content
+    )
 
 
 def _is_bound(part: pai.ModelResponsePart, reply: pai.ModelResponse) -> bool:

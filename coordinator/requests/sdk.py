@@ -15,6 +15,7 @@ from coordinator.items.entry import MODEL_MADE, NO_ID, RESPONSES, SHORTENED, Ent
 from coordinator.items.pairing import pair_calls
 from coordinator.requests.compiling import sendable
 from coordinator.requests.cursor import Cursor
+from coordinator.requests.pinning import without_copies
 from coordinator.requests.request import Draft, WayIn
 from coordinator.requests.swapping import is_made_up
 
@@ -54,7 +55,9 @@ def resumed_history(cursor: Cursor) -> list[Entry]:
 
 
 def less_made_up(entries: list[Entry], cursor: Cursor) -> list[Entry]:
-    """The Runner writes whatever a `session_input_callback` has changed, our own results too."""
+    """The Runner writes all that a `session_input_callback` changed, even our results and pins."""
+    if cursor.head.pins.were_ever_set:  # the last is the user's own, whatever it looks like
+        entries = [*without_copies(entries[:-1]), *entries[-1:]]
     if not any(map(is_made_up, entries)):
         return entries
     handed = {entry.closes for entry in cursor.held if entry.id == NO_ID}

@@ -58,7 +58,9 @@ def assemble(
     the rest of its input.
     """
     kept = [prefix[index] for index in sorted(carry)]
-    adopted = _adopt(summary, apis, sent, kept)
+    # A compactor may retain a call that is carried as well.
+    carried_ids = {entry.id for entry in kept if entry.id and (entry.opens or entry.closes)}
+    adopted = [e for e in _adopt(summary, apis, sent, kept) if e.id not in carried_ids]
     input = [] if live is None else _input_ending_with(live, prefix)
     # The compactor may retain only some of it, or may have been given a clamped copy.
     retained = {(entry.id, fingerprint(entry)) for entry in adopted}

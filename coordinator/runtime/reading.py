@@ -6,7 +6,7 @@ from typing import cast
 import attrs
 
 from coordinator.core import spans
-from coordinator.core.records import NO_HEAD, Checkpoint, Head
+from coordinator.core.records import NO_HEAD, Checkpoint, Head, Pin
 from coordinator.core.spans import Spans
 from coordinator.core.state import Row
 from coordinator.errors import SessionDamaged
@@ -32,6 +32,9 @@ class Snapshot:
         """Oldest first."""
         keys = spans.members(self.head.checkpoints.keys)
         return cast(list[Checkpoint], [self.rows[key] for key in keys])
+
+    def pins(self) -> list[Pin]:
+        return cast(list[Pin], [self.rows[key] for key in spans.members(self.head.pins.keys)])
 
 
 Choice = Callable[[Snapshot], Spans]
@@ -88,9 +91,16 @@ async def read_everything(store: GroupCommit, session_id: str) -> Snapshot:
     def named_by_head(known: Snapshot) -> Spans:
         head = known.head
         forms = spans.of(form.key for form in head.marks.forms.values())
-        return (*head.log.ids, *forms, *head.checkpoints.keys)
+        return (*head.log.ids, *forms, *head.checkpoints.keys, *head.pins.keys)
 
-    def shown_by_checkpoints(known: Snapshot) -> Spans:
-        return spans.of(key for checkpoint in known.checkpoints() for key in checkpoint.window())
+    return await read_rows(store, session_id, named_by_head, _shown_by_checkpoints, metadata=True)
 
-    return await read_rows(store, session_id, named_by_head, shown_by_checkpoints, metadata=True)
+
+async def read_checkpoints(store: GroupCommit, session_id: str) -> Snapshot:
+    return await read_rows(
+        store, session_id, lambda known: known.head.checkpoints.keys, _shown_by_checkpoints
+    )
+
+
+def _shown_by_checkpoints(known: Snapshot) -> Spans:
+    return spans.of(key for checkpoint in known.checkpoints() for key in checkpoint.window())

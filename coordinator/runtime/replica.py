@@ -18,6 +18,7 @@ from coordinator.core.records import (
     Head,
     KeyedTurn,
     Log,
+    Pin,
 )
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
@@ -101,8 +102,17 @@ class Replica:
         window.extend(cast(list[Entry], at_hand))
         later = spans.members(spans.part(rest, len(at_hand)))
         lacking += islice((id for id in later if id not in shelf), PAGE_ROWS)
+        lacking += self._fill_pins()
         state.loaded = not lacking
         return spans.of(lacking)
+
+    def _fill_pins(self) -> list[int]:
+        """The keys of those that are not at hand."""
+        state = self.state
+        held, keys = {pin.key: pin for pin in state.window.pins}, state.head.pins.keys
+        rows = {key: held.get(key) or state.shelf.get(key) for key in spans.members(keys)}
+        state.window.pins = [row for row in rows.values() if isinstance(row, Pin)]
+        return [key for key, row in rows.items() if row is None]
 
     def absorb(self, read: Read, page: Page) -> None:
         state = self.state
@@ -130,7 +140,7 @@ class Replica:
             state.start_over(head)
         elif head.log.revision != self.saved.log.revision:
             state.unload()
-        elif head.log.ids != self.saved.log.ids:
+        elif head.log.ids != self.saved.log.ids or head.pins != self.saved.pins:
             state.loaded = False
         state.head = self.saved = head
         self.version, self.touched, self.wanted = page.version, page.touched, ()
@@ -214,6 +224,8 @@ class Replica:
         head = state.head
         if (head.incarnation, head.log.revision) == (saved.incarnation, saved.log.revision):
             state.window.remove(saved.log.next_id, HIGHEST)
+            if head.pins != saved.pins:  # another worker may have used our keys for other texts
+                state.window.pins, state.loaded = (), False
             state.head, state.added, state.doomed, state.metadata = saved, [], (), None
         else:
             state.start_over(saved)
@@ -252,6 +264,7 @@ def _staging(old: Head, new: Head) -> Head:
         (old.log.next_id, new.log.next_id),
         (old.marks.next_form, new.marks.next_form),
         (old.checkpoints.next_key, new.checkpoints.next_key),
+        (old.pins.next_key, new.pins.next_key),
     ):
         taken = spans.add(taken, start, stop) if start < stop else taken
     chain = new.checkpoints
@@ -260,6 +273,7 @@ def _staging(old: Head, new: Head) -> Head:
         log=replace(old.log, next_id=new.log.next_id),
         checkpoints=replace(old.checkpoints, last_made=chain.last_made, next_key=chain.next_key),
         marks=replace(old.marks, next_form=new.marks.next_form),
+        pins=replace(old.pins, next_key=new.pins.next_key),
         staged=taken,
     )
 

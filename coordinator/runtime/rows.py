@@ -5,7 +5,7 @@ from zlib import crc32
 
 import msgspec
 
-from coordinator.core.records import CHECKPOINT_KEYS, Checkpoint, Head
+from coordinator.core.records import CHECKPOINT_KEYS, PIN_KEYS, Checkpoint, Head, Pin
 from coordinator.core.state import Row
 from coordinator.errors import SessionDamaged
 from coordinator.items.entry import Entry
@@ -23,6 +23,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _HEAD = msgspec.msgpack.Decoder(StoredHead)
 _ENTRY = msgspec.msgpack.Decoder(Entry)
 _CHECKPOINT = msgspec.msgpack.Decoder(Checkpoint)
+_PIN = msgspec.msgpack.Decoder(Pin)
 
 
 def encode_head(head: Head, writers: dict[int, int]) -> bytes:
@@ -34,7 +35,7 @@ def decode_head(session_id: str, value: bytes) -> StoredHead:
 
 
 def encode_row(row: Row) -> bytes:
-    if isinstance(row, Checkpoint):
+    if not isinstance(row, Entry):
         return _sealed(row)
     return _sealed(
         (
@@ -45,7 +46,9 @@ def encode_row(row: Row) -> bytes:
 
 
 def decode_row(session_id: str, key: int, value: bytes) -> Row:
-    decoder: msgspec.msgpack.Decoder[Any] = _CHECKPOINT if key >= CHECKPOINT_KEYS else _ENTRY
+    decoder: msgspec.msgpack.Decoder[Any] = (
+        _ENTRY if key < CHECKPOINT_KEYS else _CHECKPOINT if key < PIN_KEYS else _PIN
+    )
     row: Row = _opened(session_id, value, decoder)
     if row.key != key:
         raise SessionDamaged(session_id)

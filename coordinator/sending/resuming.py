@@ -14,6 +14,7 @@ from coordinator.engine import Engine
 from coordinator.errors import SessionCleared
 from coordinator.items.entry import MODEL_MADE, Entry
 from coordinator.requests import sdk
+from coordinator.requests.pinning import without_copies
 from coordinator.requests.swapping import is_made_up
 from coordinator.runtime.environment import encode
 from coordinator.runtime.reading import read_everything, read_originals
@@ -107,7 +108,7 @@ async def _is_intact(run: ActiveRun, saved: SavedRun, entries: Sequence[Entry]) 
 
 
 async def _fingerprints(engine: Engine, items: list[Any]) -> set[bytes]:
-    entries = await encode(items, engine.limits)
+    entries = without_copies(await encode(items, engine.limits))
     return await engine.runtime.compute(
         entries, lambda: {fingerprint(entry) for entry in entries if not is_made_up(entry)}
     )

@@ -5,7 +5,8 @@ from coordinator.dialects.parts import Binding, bound
 from coordinator.dialects.protocol import chosen_options, tool_types
 from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import Item, item_of
-from coordinator.items.entry import MODEL_MADE, Entry, Kind
+from coordinator.items.entry import MODEL_MADE, PIN, Entry, Kind
+from coordinator.items.pairing import first_of_input, last_question
 
 SECONDS = 300
 
@@ -22,7 +23,7 @@ def with_markers(window: list[Entry]) -> list[Entry]:
     if any(map(_is_marked, window)):
         return window
     marked = list(window)
-    for index in _request_ends(window):
+    for index in {*_request_ends(window), *_ends_before_pins(window)}:
         message = item_of(window[index])
         if isinstance(text := message.get("content"), str):
             message["content"] = [{"type": "text", "text": text}]
@@ -51,6 +52,20 @@ def _request_ends(window: list[Entry]) -> list[int]:
             before_reply = False
         before_reply = before_reply or kind in MODEL_MADE
     return ends
+
+
+def _ends_before_pins(window: list[Entry]) -> list[int]:
+    """The cache must hold what precedes the newest pin, in case that is replaced.
+
+    If it has just been, its old text most likely stood before the previous question. The entry
+    that ends there may be too far back for any other marker to find.
+    """
+    pins = [at for at, entry in enumerate(window) if entry.traits & PIN and entry.kind is Kind.USER]
+    if not pins:
+        return []
+    asked = last_question(window[: pins[-1]])
+    starts = (pins[-1], 0 if asked is None else first_of_input(window, asked))
+    return [at - 1 for at in starts if at and window[at - 1].kind is not Kind.INSTRUCTION]
 
 
 def repeatable(options: Item) -> Item | None:
