@@ -15,7 +15,7 @@ from coordinator.core import spans
 from coordinator.core.records import Cleared
 from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, dialect_for
 from coordinator.items.entry import CHAT, LEFT_OUT, Entry, Kind, tokens_of
-from coordinator.items.pairing import last_question, open_calls, turn_input
+from coordinator.items.pairing import last_question, open_calls
 from coordinator.requests import clearing, levels, windows
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.our_messages import no_reply
@@ -194,7 +194,9 @@ class _Compiler:
         places = [index for index, e in enumerate(window) if e.id == id and e.kind is Kind.USER]
         if not places:
             return []
-        input = turn_input(window[: places[-1] + 1], first_own)
+        input = levels.own_input(
+            window[: places[-1] + 1], first_own, self._cursor.written_by_others
+        )
         # Where we only infer what belongs to the input, an upload that was refused may be among it.
         is_inferred = any(window[index].id < first_own for index in input)
         return input[-1:] if is_inferred and tokens_of(window[i] for i in input) > room else input

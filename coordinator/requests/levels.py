@@ -70,10 +70,14 @@ def lowered_to(lowering: Lowering, level: Level, stop: int) -> Lowering:
 
 def history_of(window: Sequence[Entry], first_own: int, others: Spans) -> Sequence[Entry]:
     """What comes before the live turn, whose ids start at `first_own`, but for `others`."""
-    since = [index for index, entry in enumerate(window) if entry.id >= first_own]
-    live = (*since, *turn_input(window, first_own))
-    own = (index for index in live if not spans.holds(others, window[index].id))
-    return window[: min(own, default=len(window))]
+    since = (index for index, entry in enumerate(window) if entry.id >= first_own)
+    own = (index for index in since if not spans.holds(others, window[index].id))
+    return window[: min((*own, *own_input(window, first_own, others)), default=len(window))]
+
+
+def own_input(window: Sequence[Entry], first_own: int, others: Spans) -> list[int]:
+    """The indexes of the live turn's input. A newer window may hold overlapping turns' too."""
+    return [i for i in turn_input(window, first_own) if not spans.holds(others, window[i].id)]
 
 
 def levels_in(

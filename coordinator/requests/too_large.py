@@ -13,9 +13,9 @@ from coordinator.core import spans
 from coordinator.core.messages import Reading
 from coordinator.core.spans import HIGHEST, LOWEST, Spans
 from coordinator.items.entry import MODEL_MADE, Entry, Kind, size_of, tokens_of
-from coordinator.items.pairing import turn_input
 from coordinator.policy import REQUEST_SHARE
 from coordinator.requests.clipping import media_in
+from coordinator.requests.levels import own_input
 from coordinator.requests.sizing import SMALLEST_CEILING, Gauge, Trial
 
 FIRST_SHRINK, LATER_SHRINK = 0.8, 0.5
@@ -32,6 +32,8 @@ class TooLarge(NamedTuple):
     gauge: Gauge
     first_own: int
     """The id from which entries are the turn's own."""
+    others: Spans
+    """But for these, which overlapping turns have stored."""
     stated: Overflow
 
     def old_uploads(self) -> Spans:
@@ -56,7 +58,7 @@ class TooLarge(NamedTuple):
         return Trial(tokens, stated, lasts, folds), self.gauge
 
     def _input(self) -> list[Entry]:
-        return [self.entries[index] for index in turn_input(self.entries, self.first_own)]
+        return [self.entries[i] for i in own_input(self.entries, self.first_own, self.others)]
 
     def _uploads(self) -> list[Entry]:
         expected = USUAL_ERROR * self.gauge.tokens(self.estimate)
