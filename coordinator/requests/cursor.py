@@ -30,7 +30,7 @@ from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, Target
 from coordinator.requests.sizing import Gauge, gauge_of
 
 
-class Cursor(msgspec.Struct, frozen=True, gc=False):
+class Cursor(msgspec.Struct, frozen=True):
     reading: m.Reading
     run: Run
     held: list[Entry]

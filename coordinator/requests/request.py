@@ -15,8 +15,12 @@ from coordinator.items.entry import ANY_API, CHAT, Entry
 from coordinator.requests.sizing import Gauge, Trial
 
 
-class Target(msgspec.Struct, frozen=True, gc=False):
-    """What a request is for, and what it holds besides the window."""
+class Target(msgspec.Struct, frozen=True):
+    """What a request is for, and what it holds besides the window.
+
+    The user's client may refer back to it. So neither this, nor whatever holds it, may be hidden
+    from the garbage collector with `gc=False`.
+    """
 
     model: str = ""
     """With its account: see `accounts.model_key`."""
