@@ -8,7 +8,6 @@ accept     the reply proves the guess, which the run then learns
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import NoReturn, Self
 
 import attrs
@@ -113,28 +112,31 @@ class ModelCall:
         if self._repairs is None:
             refusal = await run.engine.runtime.compute(entries, partial(quote, error, entries))
             self._repairs = _Repairs(error, refusal)
-        if (draft := await self._next_level(self._repairs)) is None:
+        if (level := await self._next_level(self._repairs)) is None:
             return False
         if is_first and not is_unreadable(error):
             return self._go_on_with(await run.prepare(self.draft))
-        self._repairs.tried += 1
+        self._repairs.tried, draft = level
         return self._go_on_with(await run.prepare(draft))
 
-    async def _next_level(self, repairs: _Repairs) -> Draft | None:
-        """It skips the levels that change nothing. The window may be newer than at the last try."""
+    async def _next_level(self, repairs: _Repairs) -> tuple[int, Draft] | None:
+        """The next guess that changes the request, and how many have then been tried.
+
+        The latest guess comes once more at the end. After it was made, a newer window may have
+        brought in items of other turns, which it has yet to cover.
+        """
         refused = self.as_sent(self.request)
         cursor, unreadable = self.run.cursor, is_unreadable(repairs.error)
-        guesses = guesses_to_try(cursor, self.draft, unreadable, repairs.refusal)
-        for guess in islice(guesses, repairs.tried, None):
+        guesses = [*enumerate(guesses_to_try(cursor, self.draft, unreadable, repairs.refusal), 1)]
+        for tried, guess in guesses[repairs.tried :] + guesses[: repairs.tried][-1:]:
             draft = replace(self.draft, guess=guess)
             try:
                 if self.as_sent(await self.run.compile(draft)) != refused:
-                    return draft
+                    return tried, draft
             except UnreadableSummary:
                 # This level needs originals that are gone, but the summary may not be to blame.
                 if unreadable:
                     raise
-            repairs.tried += 1
         return None
 
     async def _shrink(self, overflow: Overflow, busy: bool) -> bool:
@@ -158,6 +160,7 @@ class ModelCall:
             request.estimate,
             guess.gauge or cursor.gauge,
             cursor.first_own,
+            cursor.written_by_others,
             overflow,
         )
         known = spans.union(cursor.refused_uploads, guess.uploads)

@@ -123,8 +123,8 @@ class ActiveRun:
         if self._needs_room(request, first):
             request = await self._make_room(draft, request, first)
         # Closing takes back the session that a first turn made, which nobody has cleared.
-        if self._cursor.was_cleared and self.engine.turns.leases.closed:
-            raise HostClosed("the host closed during this turn")
+        if self._cursor.was_cleared:
+            self.engine.turns.leases.refuse_if_closed()
         refuse_deleted(self._cursor, draft)
         return request
 

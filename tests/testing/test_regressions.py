@@ -1,6 +1,9 @@
 """What the simulation has found, each cut down to the smallest case."""
 
+import gc
 import threading
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -22,7 +25,7 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.core.records import Compacting
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import SQLiteStore
-from coordinator.testing import texts
+from coordinator.testing import Rejection, texts
 from tests.support import assistant, call, chat, during_compaction, of_type, output, user
 
 pytestmark = pytest.mark.anyio
@@ -51,6 +54,12 @@ class MeddlingStore(SQLiteStore):
     def _run(self, name):
         if hook := vars(self).pop(name, None):
             hook()
+
+
+class KeepsTheLastQuestion:
+    async def compact(self, items):
+        questions = [item for item in items if item.get("role") == "user"]
+        return Summary([questions[-1], assistant("a summary")])
 
 
 def refuse():
@@ -214,3 +223,71 @@ async def test_a_delete_that_a_turn_has_already_seen_is_not_called_a_takeover(
         await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
         with pytest.raises(SessionCleared):
             await turn.add_items([output("c")])
+
+
+@pytest.mark.parametrize("stated", [False, True], ids=["known limit", "limit from a refusal"])
+async def test_another_turns_question_is_not_kept_whole_as_this_turns(
+    open_host, service, client, stated
+):
+    service.context_tokens = 1_000
+    policy = {"keep_turns": 0, "context_tokens": None if stated else 1_000}
+    async with open_host(compactor=KeepsTheLastQuestion(), **policy) as host:
+        session = host.session("s")
+        async with session.turn("mine " * 400, overlap=True) as turn:
+            await turn.record({"output": [call("c")]}, sent=turn.input)
+            await answer(session, "theirs " * 400)
+            await session.compact()
+            await session.add_items([user("by mistake")])
+            await session.pop_item()  # which makes the turn read the session again
+            await turn.add_items([output("c")])
+            await turn.respond(client, model="m")
+    sent = texts(service.requests("create")[-1]["input"])
+    assert "mine " * 400 in sent and "theirs " * 400 not in sent
+
+
+async def test_a_level_covers_the_call_that_a_newer_window_brings_in(open_host, service, client):
+    def refuse_calls(body):
+        has_call = any(item.get("type") == "function_call" for item in body["input"])
+        return Rejection(400, "e7", "No.") if has_call and "mine" in texts(body["input"]) else None
+
+    class Meddling:
+        """Just before the last level is chosen, another turn's open call goes into a checkpoint."""
+
+        def __init__(self):
+            self.responses, self.requests = self, 0
+
+        async def create(self, **body):
+            self.requests += 1
+            if self.requests == 3:
+                async with session.turn("theirs", overlap=True) as other:
+                    await other.record({"output": [call("open")]}, sent=other.input)
+                await answer(session, "later")
+                await session.compact()
+                await session.add_items([user("by mistake")])
+                await session.pop_item()  # which makes the refused turn read the session again
+            return await client.responses.create(**body)
+
+    service.refuse = refuse_calls
+    async with open_host(compactor=KeepsTheLastQuestion(), keep_turns=0) as host:
+        session = host.session("s")
+        await session.add_items([user("q"), call("c"), output("c"), assistant("a")])
+        await session.respond(Meddling(), "mine", model="m", overlap=True)
+        assert (await session.status()).lowered.level == "text"
+
+
+async def test_a_client_that_keeps_its_last_error_is_collected(open_host):
+    class Client:
+        def __init__(self):
+            self.responses = self
+
+        async def create(self, **body):
+            self.last_error = ConnectionError()  # its traceback will lead back to the turn
+            raise self.last_error
+
+    client = Client()
+    async with open_host() as host:
+        with suppress(ConnectionError):
+            await host.session("s").respond(client, "q", model="m")
+    client = weakref.ref(client)
+    gc.collect()
+    assert client() is None
