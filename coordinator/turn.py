@@ -36,6 +36,7 @@ from coordinator.items.entry import (
 )
 from coordinator.items.pairing import pair_calls
 from coordinator.requests.coverage import all_shown, judge
+from coordinator.requests.cursor import Cursor
 from coordinator.requests.deletions import refuse_deleted
 from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, WayIn
 from coordinator.runtime.environment import encode
@@ -90,8 +91,8 @@ class Turn:
         self._guess = NO_GUESS
         """For the caller's own request, if its last try was too large."""
         self._next: Request | None = None
-        self._handed: m.Reading | None = None
-        """The newer window that `input` last came from, which is what `record` judges against."""
+        self._handed: Cursor | None = None
+        """Where `input` last came from. `record` judges against the window and pins of that."""
 
     async def __aenter__(self) -> Self:
         return await self._enter(take_ticket())
@@ -117,7 +118,7 @@ class Turn:
                 self._asked = hash(tuple(entry.body for entry in self._unsaved))
                 self._guess = Guess(engine.known_limits.postponed(self._session_id, self._asked))
                 self._next = await run.prepare(self._draft())
-                self._handed = run.cursor.newer
+                self._handed = run.cursor
         except BaseException:
             self._run = None
             self._lease.leave()
@@ -163,7 +164,7 @@ class Turn:
         turn's last response have their outputs."""
         cursor = self._open().cursor
         refuse_deleted(cursor, self._draft())
-        self._handed = cursor.newer
+        self._handed = cursor
         return items_of(self._request().entries)
 
     async def add_items(self, items: Iterable[object]) -> None:
@@ -186,10 +187,11 @@ class Turn:
         """
         engine, run = self._engine(), self._open()
         dialect, reply = read_reply(response)
-        if self._handed is run.cursor.newer:
+        handed = self._handed or run.cursor
+        if handed.newer is run.cursor.newer and handed.pins == run.cursor.pins:
             request = self._request()
         else:
-            request = run.compile_at_once(self._draft(), self._handed)
+            request = run.compile_at_once(self._draft(), handed)
         held = request.entries
         verdict, shown = await engine.runtime.compute(
             held,
@@ -209,7 +211,7 @@ class Turn:
         call = ModelCall(run, self._draft(), request)
         await call.keep(reply)
         self._is_whole = True
-        await self._store(call, verdict, self._handed, outputs)
+        await self._store(call, verdict, handed.newer, outputs)
         with suppress(CoordinatorError):  # the write has happened, and must not seem to fail
             await run.catch_up(self._draft())
 
@@ -319,7 +321,7 @@ class Turn:
 
     def _request(self) -> Request:
         run = self._open()
-        self._next = self._next or run.compile_at_once(self._draft(), run.cursor.newer)
+        self._next = self._next or run.compile_at_once(self._draft(), run.cursor)
         return self._next
 
     def _open(self) -> ActiveRun:

@@ -30,6 +30,7 @@ from coordinator.core import messages as m
 from coordinator.engine import Engine
 from coordinator.errors import InvalidInput
 from coordinator.host import Coordinator
+from coordinator.outcomes import CheckpointInfo
 from coordinator.policy import check_mode
 from coordinator.sending.managed import ManagedRun
 
@@ -95,6 +96,21 @@ class AgentSession:
         interception = Interception(run, hooks, partial(binding.bind_tool_call, self))
         with interception.applied():
             yield options | {"session": run, "hooks": interception}
+
+    # As on `Session`.
+
+    async def pin(self, name: str, text: str) -> None:
+        """The bare Runner is handed the pins once, when its run begins."""
+        await self._on_host(lambda _: self._session.pin(name, text))
+
+    async def unpin(self, name: str) -> bool:
+        return await self._on_host(lambda _: self._session.unpin(name))
+
+    async def pins(self) -> dict[str, str]:
+        return await self._on_host(lambda _: self._session.pins())
+
+    async def checkpoints(self) -> list[CheckpointInfo]:
+        return await self._on_host(lambda _: self._session.checkpoints())
 
     # The SDK's `Session` protocol, for `Runner.run(..., session=)` and for your own calls.
 

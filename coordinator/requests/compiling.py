@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from coordinator.core import spans
 from coordinator.core.records import Cleared
 from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, dialect_for
-from coordinator.items.entry import CHAT, LEFT_OUT, Entry, Kind, tokens_of
+from coordinator.items.entry import CHAT, LEFT_OUT, PIN, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, open_calls
-from coordinator.requests import clearing, levels, windows
+from coordinator.requests import clearing, levels, pinning, windows
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.our_messages import no_reply
 from coordinator.requests.request import Draft, Request, WayIn
@@ -34,8 +34,8 @@ def compile_request(cursor: Cursor, draft: Draft) -> Request:
 
 
 def sendable(cursor: Cursor, draft: Draft) -> Window:
-    """The draft as it can be sent, whatever its size."""
-    compiler = _Compiler(cursor, draft)
+    """The draft as it can be sent, whatever its size. It has no pins: each request adds those."""
+    compiler = _Compiler(replace(cursor, pins=()), draft)
     return compiler.finished(compiler.valid_turns())
 
 
@@ -53,6 +53,7 @@ class _Compiler:
     def valid_turns(self) -> Window:
         return _through(
             list(self._draft.entries),
+            self._without_pins_from_an_earlier_read,
             self._with_the_newer_window,
             self._with_originals_for_an_unreadable_summary,
             self._with_what_the_read_limit_cut,
@@ -64,11 +65,17 @@ class _Compiler:
     def finished(self, window: Window) -> Window:
         return _through(
             window,
+            self._with_the_pins,
             self._with_plain_text_joined,
             self._with_a_reply_between_questions,
             self._by_the_dialects_window_rules,
             self._with_cache_markers,
         )
+
+    def _without_pins_from_an_earlier_read(self, window: Window) -> Window:
+        """A run that began on the bare Runner has them in its own copy of the history."""
+        was_handed = self._draft.way_in is WayIn.SDK and self._cursor.head.pins.were_ever_set
+        return pinning.without_copies(window) if was_handed else window
 
     def _with_the_newer_window(self, window: Window) -> Window:
         cursor, is_filtered = self._cursor, self._draft.way_in is WayIn.SDK
@@ -113,6 +120,10 @@ class _Compiler:
         key = (draft.way_in, draft.verdict is None, conditions.apis, conditions.style)
         return reusing_old_turns(self._reading.memo, key, rules, window, conditions)
 
+    def _with_the_pins(self, window: Window) -> Window:
+        """It comes after levels and shortening, so neither can touch them."""
+        return pinning.with_pins(window, self._cursor.pins, self._draft.has_question)
+
     def _with_plain_text_joined(self, window: Window) -> Window:
         return levels.in_alternating_turns(window, self._dialect) if self._lowering else window
 
@@ -127,7 +138,7 @@ class _Compiler:
         for before, entry in pairwise(window):
             meet = entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT)
             # The messages of one input were stored at one time, or are not yet stored.
-            if meet and (is_plain or before.time not in (None, entry.time)):
+            if meet and (is_plain or entry.traits & PIN or before.time not in (None, entry.time)):
                 bridged += no_reply(self._dialect)
             bridged.append(entry)
         return bridged
@@ -154,7 +165,8 @@ class _Compiler:
             return Request(whole, cursor.revision, estimate, tokens, guess)
 
         room = goal = gauge.estimate_for(most) - fixed if too_large else sys.maxsize
-        input = self._input_to_keep(window, room)
+        goal -= tokens_of(entry for entry in whole if entry.traits & PIN)
+        input = self._input_to_keep(window, goal)
         while True:
             shorter = Shortened(window, input)
             lost_media = shorter.drop_media(uploads)

@@ -21,7 +21,7 @@ from coordinator.clients.accounts import model_of, names_an_account
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.marks import changed_forms
-from coordinator.core.records import Ceiling, Head, Lowering, Run
+from coordinator.core.records import Ceiling, Head, Lowering, Pin, Run
 from coordinator.dialects.protocol import ModelReply, Preamble, dialect_for
 from coordinator.items.entry import HOSTED, NO_ID, UNSAVED, Entry, Kind, narrowed, tokens_of
 from coordinator.policy import REPLY_SHARE, Policy
@@ -47,6 +47,8 @@ class Cursor(msgspec.Struct, frozen=True):
     lowering: Lowering | None = None
     refused_uploads: spans.Spans = ()
     """The entries that go without their pictures and files."""
+    pins: Sequence[Pin] = ()
+    """As of `head`. Unlike a newer window, they are taken up at once."""
     cleared: int = 0
     """The id below which its latest answered request had stubs."""
 
@@ -54,7 +56,15 @@ class Cursor(msgspec.Struct, frozen=True):
     def at(cls, reading: m.Reading) -> Self:
         head = reading.head
         target = Target(head.size.model, head.log.apis, head.size.fixed)
-        return cls(reading, reading.run, reading.entries, head, target, gauge_of(reading))
+        return cls(
+            reading,
+            reading.run,
+            reading.entries,
+            head,
+            target,
+            gauge_of(reading),
+            pins=reading.pins,
+        )
 
     def own_target(self, name: str | None, apis: int) -> Target:
         """For a request that the caller sends, to an account that we do not see.
@@ -135,15 +145,16 @@ class Cursor(msgspec.Struct, frozen=True):
         return read_at < self.head.log.rewritten
 
     def taking_up(self, reading: m.Reading) -> Self:
+        informed = replace(self, head=reading.head, pins=reading.pins)
         if self.run.incarnation not in (0, reading.run.incarnation):
-            return replace(self, head=reading.head)
+            return informed
         ours, now = self.reading.head, reading.head
         if ours.followed is not None and (
             now.log.rewritten != ours.log.rewritten or now.checkpoints.cut > ours.log.next_id
         ):  # another call has followed another history, whose summaries are not ours
-            return replace(self, head=now)
+            return informed
         newer = self.newer if reading.run.revision == self.revision else reading
-        return replace(self, head=reading.head, newer=newer)
+        return replace(informed, newer=newer)
 
     def after(self, recorded: m.Recorded, summary: tuple[int, Entry] | None = None) -> Self:
         written = list(recorded.entries)
@@ -152,7 +163,15 @@ class Cursor(msgspec.Struct, frozen=True):
         run, head = replace(recorded.run, revision=self.run.revision), recorded.head
         target = replace(self.target, apis=narrowed(head.log.apis, self.target.apis))
         held, summary_ids = [*self.held, *written], recorded.summary_ids or self.summary_ids
-        return replace(self, run=run, head=head, held=held, target=target, summary_ids=summary_ids)
+        return replace(
+            self,
+            run=run,
+            head=head,
+            held=held,
+            target=target,
+            summary_ids=summary_ids,
+            pins=recorded.pins,
+        )
 
     def own(self) -> list[Entry]:
         if not self.run.own:

@@ -58,9 +58,12 @@ class ModelCall:
         return cls(run, draft, await run.prepare(draft))
 
     async def leave_out_deleted(self) -> None:
-        """For a request that has waited to be sent, while any worker may have deleted an item."""
+        """For a request that has waited to be sent, while any worker may have deleted an item
+        or changed a pin."""
+        pins = self.run.cursor.pins
         await self.run.refresh()
-        if self.run.cursor.holds_deleted or self.run.cursor.was_cleared:
+        cursor = self.run.cursor
+        if cursor.holds_deleted or cursor.was_cleared or cursor.pins != pins:
             self.request = await self.run.prepare(self.draft)
 
     async def refused(self, error: BaseException) -> bool:

@@ -112,8 +112,12 @@ class ActiveRun:
         self._cursor = replace(self._cursor, reading=replace(self._cursor.reading, doubtful=False))
 
     async def refresh(self) -> None:
-        """Learn of any deletion, on any worker, since the run last heard from its session."""
-        self._cursor = replace(self._cursor, head=await self.ask(m.GetHead()))
+        """Learn of any deletion or pin, on any worker, since the run last heard from its session."""
+        known, pins = self._cursor.head, self._cursor.pins
+        head = await self.ask(m.GetHead())
+        if head.pins != known.pins or (pins and head.incarnation != known.incarnation):
+            pins = await self.ask(m.GetPins())
+        self._cursor = replace(self._cursor, head=head, pins=pins)
 
     async def prepare(self, draft: Draft) -> Request:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
@@ -130,12 +134,14 @@ class ActiveRun:
 
     async def compile(self, draft: Draft) -> Request:
         await self._fetch_originals(self._cursor, draft)
-        compile = partial(self.compile_at_once, draft, self._cursor.newer)
+        compile = partial(self.compile_at_once, draft, self._cursor)
         return await self.engine.runtime.compute(draft.entries, compile)
 
-    def compile_at_once(self, draft: Draft, newer: m.Reading | None) -> Request:
-        """With no I/O, from the first window or from a `newer` one that the run has taken up."""
-        cursor = self._cursor if newer is self._cursor.newer else replace(self._cursor, newer=newer)
+    def compile_at_once(self, draft: Draft, as_of: Cursor) -> Request:
+        """With no I/O, from the window and the pins that the run had at that cursor."""
+        cursor = self._cursor
+        if as_of is not cursor:
+            cursor = replace(cursor, newer=as_of.newer, pins=as_of.pins)
         if cursor.unreadable_summary(draft) is not None:
             draft = replace(draft, originals=self._originals.get(cursor.revision))
         return compile_request(cursor, draft)
@@ -204,8 +210,9 @@ class ActiveRun:
                         patience.deadline = self.waits_until()
                     if not await engine.jobs.hurry(self.session_id):
                         await anyio.sleep(next(polls))  # another worker has it
+                pins = self._cursor.pins
                 await self._read_again(draft)
-                if self._cursor.revision != request.revision:
+                if self._cursor.revision != request.revision or self._cursor.pins != pins:
                     request = await self.compile(draft)
         if began is not None:
             waited = anyio.current_time() - began
