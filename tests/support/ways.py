@@ -19,8 +19,8 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from coordinator import Coordinator, Policy, SummaryCompactor
-from coordinator.agents import AgentSession
+from coordinator import Coordinator, Policy, SummaryCompactor, recall_definitions
+from coordinator.agents import AgentSession, recall_tools
 from coordinator.langchain import CompactionMiddleware
 from coordinator.pydantic_ai import BackgroundCompaction
 from coordinator.runtime import Runtime
@@ -103,6 +103,8 @@ class Talk:
         self.client = service.anthropic_client() if self.api == "anthropic" else service.client()
         self.model, self.system, self.profile = "m", "Be brief.", {}
         self.max_tokens = 100 if self.api == "anthropic" else None
+        self.recall = False
+        """Whether the model has the recall tools too."""
         self.page = lambda number: f"page {number}."
         self.pages_read, self.shown, self.history, self.events = [], [], [], []
 
@@ -172,6 +174,8 @@ class Talk:
 
     def _options(self):
         options = {"model": self.model, "api": self.api, "tools": [_READ[self.api]]}
+        if self.recall:
+            options["tools"] += recall_definitions(self.api)
         if self.max_tokens:
             options["max_output_tokens" if self.api == "responses" else "max_tokens"] = (
                 self.max_tokens
@@ -230,7 +234,7 @@ class Talk:
             instructions=self.system,
             model=kind(self.model, self.client),
             model_settings=agents.ModelSettings(max_tokens=self.max_tokens),
-            tools=[agents.function_tool(self._tool())],
+            tools=[agents.function_tool(self._tool()), *(recall_tools() if self.recall else ())],
         )
         session = AgentSession(self.session_id, self.host)
         if not streamed:
@@ -262,7 +266,7 @@ class Talk:
             self.chat_model(),
             [tool(self._tool())],
             system_prompt=self.system,
-            middleware=[CompactionMiddleware(self.host)],
+            middleware=[CompactionMiddleware(self.host, recall=self.recall)],
         )
         async for mode, data in agent.astream(
             {"messages": [*self.history, *items]},
@@ -301,7 +305,7 @@ class Talk:
             instructions=self.system,
             tools=[self._tool()],
             model_settings={"max_tokens": self.max_tokens} if self.max_tokens else None,
-            capabilities=[BackgroundCompaction(self.host)],
+            capabilities=[BackgroundCompaction(self.host, recall=self.recall)],
         )
         result = await agent.run(
             items[-1]["content"],
@@ -322,7 +326,15 @@ def _pydantic_message(said):
 
 @asynccontextmanager
 async def talking(
-    route, service, *, db=":memory:", summarises=False, limits=None, runtime=Runtime, **policy
+    route,
+    service,
+    *,
+    db=":memory:",
+    summarises=False,
+    compactor=None,
+    limits=None,
+    runtime=Runtime,
+    **policy,
 ):
     """A conversation on a host of its own. Other keywords go to the policy."""
     events = []
@@ -332,7 +344,7 @@ async def talking(
 
     async with Coordinator(
         db,
-        compactor=SummaryCompactor(service.client(), "s") if summarises else None,
+        compactor=SummaryCompactor(service.client(), "s") if summarises else compactor,
         policy=Policy(**policy),
         limits=limits,
         on_event=collect,
