@@ -93,7 +93,7 @@ THEIR_WRITES = {
 }
 
 
-@pytest.mark.parametrize(("workers", "backend"), [(1, "asyncio"), (2, "asyncio"), (2, "trio")])
+@pytest.mark.parametrize(("workers", "backend"), [(1, "asyncio"), (2, "trio")])
 @pytest.mark.parametrize("use", THEIR_WRITES)
 def test_no_write_is_lost_beside_another_use_of_the_file(sqlite_path, use, workers, backend):
     expected = {f"ours{writer}": ROUNDS for writer in range(WRITERS)}

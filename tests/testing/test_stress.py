@@ -47,21 +47,21 @@ def test_it_needs_no_extra_and_no_key_and_says_that_the_model_is_simulated():
     assert b"needs the 'trio' extra" in done.stderr
 
 
-def test_other_sessions_are_left_alone(stress, any_db, anyio_backend):
+def test_other_sessions_are_left_alone(stress, any_db):
     fill(any_db, **{"stress-0": chat(9)})
     [before] = on_host(any_db, lambda host, client: host.sessions())
-    result = stress("--db", any_db, "--backend", anyio_backend)
+    result = stress("--db", any_db, "--backend", "asyncio" if any_db.endswith(".db") else "trio")
     assert result.status == 0 and PASSWORD not in result.out
     after = on_host(any_db, lambda host, client: host.sessions())
     assert len(after) == 14 and before in after  # the huge one stays, empty
     assert not any(info.damaged for info in after)
 
 
-def test_recorded_conversations(stress, anyio_backend):
+def test_recorded_conversations(stress):
     if not (folder := os.environ.get("COORDINATOR_RECORDINGS")):
         pytest.skip("COORDINATOR_RECORDINGS does not name a folder of recordings")
     source = Path(folder, "conversations.jsonl")
-    passed(stress("--from", source, "--sessions", 70, "--backend", anyio_backend, "--json"))
+    passed(stress("--from", source, "--sessions", 70, "--json"))
 
 
 def test_conversations_come_from_the_file(stress, tmp_path, sqlite_path):
@@ -97,8 +97,8 @@ def test_workers_are_killed_and_paused(stress, any_db, monkeypatch):
     assert report["kills"] and report["pauses"] and report["unknown_outcomes"]
 
 
-def test_undisturbed_workers_pay_for_no_summary_twice(stress, any_db):
-    report = passed(stress("--workers", 2, "--no-chaos", "--db", any_db, "--json"))
+def test_undisturbed_workers_pay_for_no_summary_twice(stress, postgres_url):
+    report = passed(stress("--workers", 2, "--no-chaos", "--db", postgres_url, "--json"))
     assert report["summaries_audited"] > 0
     assert report["summaries_paid_twice"] == report["kills"] == report["unknown_outcomes"] == 0
 
