@@ -136,6 +136,8 @@ class Turn:
             elif isinstance(error, Exception) and self._run and not self._sends:
                 await self._learn(self._run, error)
         finally:
+            if self._run is not None:
+                self._run.send_bills()
             self._run = self._next = self._handed = None
             self._lease.leave()
 
@@ -299,6 +301,7 @@ class Turn:
             lease.refuse_if_released(run.cursor)
             recorded = await run.write(replace(message, question=question, turn=turn))
         except BaseException as error:
+            run.send_bills()
             self._run = None  # we no longer know what the session holds of this turn
             # A closing host's release can overtake the write.
             if isinstance(error, TurnTakenOver | SessionCleared):
