@@ -79,6 +79,10 @@ class Folds:
     def _check_given(self, call: Call) -> Iterator[Finding]:
         if deleted := self._deleted(call.informed, call.tick, call.given):
             yield "8 deleted", f"the compactor was sent {listed(deleted)} after its deletion"
+        # Where nothing can be too long, only clearing cuts an item, and that is for requests alone.
+        if not (self._scenario.context_tokens or self._scenario.compactor_items):
+            if stubs := [name for name in call.given if name.endswith("~")]:
+                yield "2 lossless", f"the compactor was sent the stub {listed(stubs)}"
 
     def _check_request(self, request: Request) -> Iterator[Finding]:
         names = [original(name) for name in request.names if name != NOTICE]

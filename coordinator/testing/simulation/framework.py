@@ -59,7 +59,7 @@ class _Runner:
     async def begin(self, limit: int | None) -> None:
         with self._run.visit.call("read", limit=limit) as call:
             read = await self._managed.get_items(limit)
-            names = names_of(read)
+            names = tuple(name.removesuffix("~") for name in names_of(read))  # some may be stubs
             call.result = sendable(names)
         self._history = [i for name, i in zip(names, read, strict=True) if name in call.result]
         self._run.read(call)

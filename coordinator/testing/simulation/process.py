@@ -30,6 +30,7 @@ class Process:
                 trigger_tokens=scenario.trigger_tokens,
                 wait_tokens=scenario.wait_tokens,
                 keep_turns=scenario.keep_turns,
+                clear=scenario.clears,
                 input_filter=_without_private if scenario.input_filter else None,
             ),
             limits=coordinator.Limits(
@@ -116,6 +117,8 @@ class Process:
                 what = "turn waited"
             case coordinator.RequestShortened():
                 what = "request shortened"
+            case coordinator.OutputsCleared():
+                what = "outputs cleared"
             case _:
                 return
         history.counts[what] += 1

@@ -112,6 +112,8 @@ class Scenario:
     trigger_tokens: int | None
     wait_tokens: int | None
     keep_turns: int
+    clears: bool
+    """Requests hold stubs in place of old outputs that are long."""
     compactor_items: int | None
     """More than this overflows the compactor."""
     retains: bool
@@ -195,6 +197,7 @@ class Scenario:
             live_sessions=random.choice((1, 100)),
             idle_seconds=random.choice((0.125, 300, 300, 300)),
             compactions=random.choice((1, 32)),
+            clears=(by_tokens or small) and random.random() < 0.3,
         )
 
 

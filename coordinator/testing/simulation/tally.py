@@ -79,6 +79,7 @@ SECTIONS = {
         "fork with a checkpoint",
         "commit of a part",
         "request shortened",
+        "outputs cleared",
         "live request too long",
         "turn waited",
         "call after a passivation",

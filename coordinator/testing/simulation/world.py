@@ -57,8 +57,9 @@ class World:
         return self.clock.sleep(self.delay(least, most))
 
     def new_group(self, session: str) -> str:
-        """For an item that may be long, if the model's context is small enough for it to matter."""
-        long = bool(self.scenario.context_tokens) and not self.calm and self.chance(0.25)
+        """For an item that may be long, if a small context or clearing makes that matter."""
+        matters = bool(self.scenario.context_tokens) or self.scenario.clears
+        long = matters and not self.calm and self.chance(0.25)
         return self.history.new_group(session, long)
 
     def pick_api(self) -> Api:
