@@ -44,8 +44,13 @@ async def _transform_all_but_input(body, shape, transform=responses.async_maybe_
     """The client's walk over a long input changes nothing, and takes most of a replay's time."""
     if not isinstance(items := body.get("input"), list):
         return await transform(body, shape)
-    plain = msgspec.to_builtins(items, enc_hook=lambda model: model.to_dict(mode="json"))
+    plain = msgspec.to_builtins(items, enc_hook=_plain)
     return await transform({**body, "input": []}, shape) | {"input": plain}
+
+
+def _plain(value):
+    """For a subclass of `str`, or one of the client's models."""
+    return str(value) if isinstance(value, str) else value.to_dict(mode="json")
 
 
 async def agents_sdk(provider):

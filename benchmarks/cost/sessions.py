@@ -68,14 +68,14 @@ def recorded(folder, names):
 
 
 def generated():
-    """Large reads, then edits that name what an earlier read showed, with one long pause."""
+    """Large reads, whose calls quote a line that an earlier one showed, with one long pause."""
     draw, items, times, shown = random.Random(0), [], [], []
     for step in range(16):
         if step % 4 == 0:
             items.append({"role": "user", "content": f"Go on with part {step // 4}."})
-        arguments = {"symbol": draw.choice(shown)} if shown else {"symbol": "main"}
-        shown += [f"handler_{step}_{line}" for line in range(8)]
-        output = "".join(f"def {name}():\n" + "    pass\n" * 500 for name in shown[-8:])
+        arguments = {"near": draw.choice(shown) if shown else "main"}
+        shown += [f"def handler_{step}_{line}(request):" for line in range(8)]
+        output = "".join(f"{line}\n" + "    pass\n" * 500 for line in shown[-8:])
         items.append(function_call("read", arguments, str(step)))
         items.append({"type": "function_call_output", "call_id": str(step), "output": output})
         if step % 4 == 3:
