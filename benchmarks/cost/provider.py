@@ -9,7 +9,7 @@ from collections import Counter
 import genai_prices
 import msgspec
 
-from benchmarks.cost.reading import CHARACTERS_PER_TOKEN, text_of, tokens_of
+from benchmarks.cost.reading import CHARACTERS_PER_TOKEN, holds, text_of, tokens_of
 from coordinator.testing import PromptCache, function_call, message
 from coordinator.testing.service import admission, in_process, routes, wire
 
@@ -91,7 +91,7 @@ class Provider:
         shown = text_of(window) if needs else ""
         output = [message(step.text)] if step.text else []
         output += [function_call(call.name, call.arguments, call.id) for call in step.calls]
-        self.bill.update(steps=1, short_steps=int(any(need not in shown for need in needs)))
+        self.bill.update(steps=1, short_steps=int(not all(holds(shown, n) for n in needs)))
         self.bill.update(step_input=use.tokens, step_input_read=use.read)
         self._charge(use, sum(map(tokens_of, output)))
         await self.clock.advance_to(step.replied_at)

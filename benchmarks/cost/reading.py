@@ -9,7 +9,8 @@ CHARACTERS_PER_TOKEN = 3.6
 TOKENS_PER_BLOCK = 34
 SHORTEST_LINE = 20
 
-_WORD = re.compile(r"\w+(?:[./-]\w+)*")
+_WORD = re.compile(r"\w+")
+_JOINED_WORDS = re.compile(r"\w+(?:[./-]\w+)+")
 _CODE_LIKE = re.compile(r"[A-Za-z0-9][_./][A-Za-z]|[a-z][A-Z]")
 _TEXT_FIELDS = ("text", "content", "output", "encrypted_content")
 
@@ -61,6 +62,18 @@ def _values(value):
     return value if isinstance(value, str) else ""
 
 
+def holds(text, fact):
+    """Whether the fact is in the text, and not merely as a piece of a longer word."""
+    end = len(text)
+    while (at := text.rfind(fact, 0, end)) >= 0:
+        end = at + len(fact)
+        edges = (text[max(at - 1, 0) : at + 1], text[end - 1 : end + 1])
+        if not any(len(edge) == 2 and _WORD.fullmatch(edge) for edge in edges):
+            return True
+        end -= 1
+    return False
+
+
 def needs_of(recording):
     """For each step, the code-like names and whole lines of its calls that the history held."""
     needs, history = [], ""
@@ -68,9 +81,10 @@ def needs_of(recording):
         history += f"\n{turn.prompt}"
         for step in turn.steps:
             used = "\n".join(_read_arguments(call.arguments)[1] for call in step.calls)
-            facts = {word for word in _WORD.findall(used) if _CODE_LIKE.search(word)}
+            words = {*_WORD.findall(used), *_JOINED_WORDS.findall(used)}
+            facts = {word for word in words if _CODE_LIKE.search(word)}
             lines = map(str.strip, used.splitlines())
             facts.update(line for line in lines if len(line) >= SHORTEST_LINE)
-            needs.append([fact for fact in facts if fact in history])
+            needs.append([fact for fact in facts if holds(history, fact)])
             history += "\n".join(["", step.text, used, *(call.output for call in step.calls)])
     return needs
