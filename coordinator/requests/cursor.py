@@ -23,7 +23,7 @@ from coordinator.core import spans
 from coordinator.core.marks import changed_forms
 from coordinator.core.records import Ceiling, Head, Lowering, Pin, Run
 from coordinator.dialects.protocol import ModelReply, Preamble, dialect_for
-from coordinator.items.entry import HOSTED, NO_ID, UNSAVED, Entry, Kind, narrowed, tokens_of
+from coordinator.items.entry import HOSTED, NO_ID, THINKS, UNSAVED, Entry, Kind, narrowed, tokens_of
 from coordinator.policy import REPLY_SHARE, Policy
 from coordinator.requests.levels import readable_summary
 from coordinator.requests.request import NO_GUESS, Draft, Guess, Request, Target
@@ -133,6 +133,13 @@ class Cursor(msgspec.Struct, frozen=True):
         """The ids that overlapping turns have stored among this run's own, or after them."""
         ids = (self.newer or self.reading).head.log.ids
         return spans.minus(spans.within(ids, self.first_own), self.run.own)
+
+    @property
+    def would_lose_reasoning(self) -> bool:
+        """By taking up the session's summary. If that covers part of this run, the run is a long
+        one, and waiting would only lose it more."""
+        has_reasoned = any(e.kind is Kind.REASONING or e.traits & THINKS for e in self.own())
+        return has_reasoned and self.head.checkpoints.cut <= self.first_own
 
     @property
     def was_cleared(self) -> bool:

@@ -159,8 +159,10 @@ class ActiveRun:
             )
 
     async def catch_up(self, draft: Draft) -> Request | None:
-        """A changed prefix costs the prompt cache and, on newer models, the reasoning that follows
-        it. So a run keeps its window until that is about to overflow, or holds a deleted item.
+        """Take up a newer window, since each request pays for all of the one that it holds.
+
+        But a changed prefix costs newer models the reasoning that follows it. A run that would lose
+        its own keeps its window until that is about to overflow, or holds a deleted item.
 
         Returns the request, if it took one to tell that the window can stay.
         """
@@ -168,8 +170,10 @@ class ActiveRun:
         if not (self._outdated or cursor.holds_deleted):
             if cursor.revision == cursor.head.log.revision:
                 return None
-            if not self._needs_room(request := await self.compile(draft), first=True):
-                return request
+            if cursor.would_lose_reasoning:
+                request = await self.compile(draft)
+                if not self._needs_room(request, first=True):
+                    return request
         await self._read_again(draft)
         return None
 
