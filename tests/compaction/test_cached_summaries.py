@@ -128,3 +128,19 @@ async def test_without_a_cache_the_record_is_quoted_as_data(route):
         await work(talk, service)
         await talk.session.compact()
     assert {len(body["messages"]) for body in service.requests("chat")} == {2}
+
+
+async def test_the_turns_before_a_slow_one_are_still_cached(service, clock):
+    def slow_page(number):
+        clock.now += 200
+        return "words " * 400
+
+    setup = {"compactor": native(service, "anthropic"), "runtime": clock.runtime}
+    async with talking("turn/anthropic", service, trigger_tokens=6_000, **setup) as talk:
+        await work(talk, service)
+        talk.page = slow_page
+        service.script(*reads(3, 4, 5))
+        await talk.say("Read on.")
+        await talk.host.idle()
+        usage = (await talk.session.status()).usage
+    assert usage.calls == 1 and usage.cached_tokens > 0.9 * usage.input_tokens

@@ -23,7 +23,9 @@ def with_markers(window: list[Entry]) -> list[Entry]:
     if any(map(_is_marked, window)):
         return window
     marked = list(window)
-    for index in {*_request_ends(window), *_ends_before_pins(window)}:
+    # There may be four, and a summary call holds no pins, so it could not read past one.
+    lasting = _ends_before_pins(window) or _end_before_the_turn(window)
+    for index in {*_request_ends(window), *lasting}:
         message = item_of(window[index])
         if isinstance(text := message.get("content"), str):
             message["content"] = [{"type": "text", "text": text}]
@@ -52,6 +54,12 @@ def _request_ends(window: list[Entry]) -> list[int]:
             before_reply = False
         before_reply = before_reply or kind in MODEL_MADE
     return ends
+
+
+def _end_before_the_turn(window: list[Entry]) -> list[int]:
+    """A summary most often stops there, and an entry that no marker renews expires."""
+    asked = last_question(window)
+    return [] if asked is None else _request_ends(window[: first_of_input(window, asked)])[:1]
 
 
 def _ends_before_pins(window: list[Entry]) -> list[int]:
