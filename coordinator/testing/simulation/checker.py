@@ -34,6 +34,8 @@ ROUNDING = 1e-6
 UNNAMED_TOKENS = 50
 """A reply may add this much to a request that its name does not show."""
 REASONING_TOKENS = 25
+PIN_TOKENS = 90
+"""With its acknowledgement, and the reply that may be made up to go before it."""
 
 _EXPECTED = (
     errors.StoreError,
@@ -150,10 +152,12 @@ def _may_wait(call: Operation, history: History, scenario: Scenario) -> bool:
     states = history.states(call.session, call.began, call.ended)
     names = {name for state in states for name in state.window}.union(call.shows or (), call.names)
     # Between two calls of one commit, the window can hold items that never reach the disk.
-    earlier = (o for o in history.operations if o.session == call.session and o.began < call.ended)
+    earlier = [o for o in history.operations if o.session == call.session and o.began < call.ended]
     names.update(name for other in earlier for name in other.names if name not in history.ids)
     sizes = (_most_tokens(name, scenario.apis, scenario.user_part) for name in names)
-    return sum(sizes) > scenario.wait_tokens
+    pins = {pin for state in states for pin in state.pins}
+    pins.update(other.pin for other in earlier if other.pin and other.ended > call.began)
+    return sum(sizes) + PIN_TOKENS * len(pins) > scenario.wait_tokens
 
 
 @lru_cache(maxsize=4096)

@@ -70,6 +70,12 @@ class Client:
                 await visit.remove(action, await visit.pick_id())
             case "fork":
                 await self._fork(session, await visit.pick_id() if world.chance(0.5) else None)
+            case "pin":
+                await visit.pin("pin")
+                if world.chance(0.5):
+                    await world.sleep(0, 60)
+                    await self._visit(session).pin("unpin")
+                    await self._visit(session).simply("pins")
             case "expire":
                 await visit.expire()
             case _:

@@ -8,7 +8,16 @@ from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, ResponseNotFound
 from coordinator.testing.simulation.history import Call
 from coordinator.testing.simulation.machine import Machine
-from coordinator.testing.simulation.names import Item, Names, group, item, items, name_of, names_of
+from coordinator.testing.simulation.names import (
+    Item,
+    Names,
+    group,
+    item,
+    items,
+    name_of,
+    names_of,
+    pins_in,
+)
 from coordinator.testing.simulation.world import World
 from coordinator.usage import Usage
 
@@ -30,12 +39,16 @@ class NamingCompactor:
 
     async def compact(self, items: list[Item]) -> Summary:
         call = await self._receive(names_of(items))
+        if pins_in(items):
+            self._world.history.alarm("pins", "the compactor was sent a pin", call.session)
         self._world.validate(call.session, items, *self._world.scenario.apis, signatures=False)
         return await self._answer(call, items)
 
     async def compact_response(self, response_id: str) -> Summary:
         world = self._world
         call = await self._receive(world.history.responses[response_id])
+        if response_id in world.history.pinned_responses:
+            world.history.alarm("pins", f"{response_id} was compacted with its pins", call.session)
         world.history.counts["compaction by response id"] += 1
         if world.strikes(call.host, "response id expired"):
             raise ResponseNotFound("the response has expired")

@@ -16,6 +16,7 @@ from coordinator.testing.simulation.names import (
     items,
     names_of,
     original,
+    pins_in,
     tokens_of,
     with_part,
 )
@@ -135,15 +136,18 @@ class Conversation:
     def prepared(self, request: list[Item]) -> None:
         """Note a request as the library made it."""
         history, visit = self._world.history, self.visit
-        names = names_of(request)
-        tick = history.log(visit.process.name, visit.name, "request:", *names)
+        names, pins = names_of(request), pins_in(request)
+        tick = history.log(
+            visit.process.name, visit.name, "request:", *names, *(f"+{p}" for p in pins)
+        )
         if self.record and not self.record.seen:
             self.record.asked, self.record.seen = tick, names
         # A resumed run brings a history of its own, which the library may no longer recognise.
         question = self.question if self._question_stands and not self.resumed else None
         # Its copy of a deleted text cannot be told from a twin that the session still has.
         informed = 0 if self.resumed and any(n[0] == "t" for n in names) else self._informed
-        history.requests.append(Request(visit.name, names, tick, question, informed))
+        history.requests.append(Request(visit.name, names, tick, question, informed, pins))
+        history.counts["request with pins"] += bool(pins)
         origins = {made[0] for name in names if (made := self._world.made.get(name))}
         history.counts["request with another API's items"] += bool(origins - {self.api})
         # `record` binds thinking to the input that it handed out, and not to the filtered one.
@@ -176,6 +180,8 @@ class Conversation:
     def response(self, request: list[Item], reply: Names, summarise: bool = False) -> Item:
         world, given = self._world, names_of(request)
         world.history.responses[apis.response_id(reply)] = given + reply
+        if pins_in(request):
+            world.history.pinned_responses.add(apis.response_id(reply))
         if summarise and self.api != "chat":
             reply = self._summarise(given) + reply
         thinks = reply[0][0] == "r" if self.api == "responses" else world.chance(0.5)
@@ -190,6 +196,7 @@ class Conversation:
         history, names = self._world.history, names_of(self._last_request)
         live = [name for name in names if name[0] in "upt"][-1:]
         needed = self._count(items((n for n in names if n in live or n[0] == "d"), self.api))
+        needed += self._count([each for each in self._last_request if pins_in([each])])
         if needed + NOTICE_TOKENS > (self._world.scenario.context_tokens or 0):
             history.counts["live request too long"] += 1
         else:

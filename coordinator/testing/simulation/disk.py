@@ -78,7 +78,7 @@ class Disk:
         self.tables = Tables()
         self.stored: dict[str, Stored] = defaultdict(Stored)
         self._history = history
-        self._decoded: dict[bytes, Name | records.Checkpoint] = {}
+        self._decoded: dict[bytes, Name | records.Checkpoint | records.Pin] = {}
         self._covered: dict[Checkpoint, Names] = {}
         self._used: set[tuple[int, int]] = set()
         self._attempts: dict[str, int | None] = {}
@@ -145,11 +145,14 @@ class Disk:
         """From the rows, not the head's lists of them, so that one which should be gone shows."""
         names: dict[int, Name] = {}
         chain: list[records.Checkpoint] = []
+        pins: list[Name] = []
         for key in sorted(rows):
             if not spans.holds(head.staged, key):
                 row = self._decode(session, key, rows[key])
                 if isinstance(row, str):
                     names[key] = row
+                elif isinstance(row, records.Pin):
+                    pins.append(row.text.removesuffix("."))
                 else:
                     chain.append(row)
         checkpoints = tuple(
@@ -165,7 +168,8 @@ class Disk:
         dropped = self._dropped(session, checkpoints[0], floor) if floor else ()
         transcript = dropped + tuple(names.pop(id) for id in ids)
         self._covered.update((each, transcript[: each.covers]) for each in checkpoints[-1:])
-        return Stored(transcript, floor, checkpoints, head.exists), tuple(names.values())
+        stored = Stored(transcript, floor, checkpoints, head.exists, tuple(pins))
+        return stored, tuple(names.values())
 
     def _dropped(self, session: str, checkpoint: Checkpoint, count: int) -> Names:
         known = self._covered.get(checkpoint) or self.stored[session].transcript[:count]
@@ -175,7 +179,9 @@ class Disk:
         summary = next(filter(is_summary, checkpoint.names))
         return known + self._history.calls[summary].given[len(known) - count :]
 
-    def _decode(self, session: str, key: int, value: bytes) -> Name | records.Checkpoint:
+    def _decode(
+        self, session: str, key: int, value: bytes
+    ) -> Name | records.Checkpoint | records.Pin:
         if value not in self._decoded:
             row = decode_row(session, key, value)
             if isinstance(row, Entry):

@@ -7,6 +7,7 @@ from coordinator.testing.simulation.history import (
     NEVER,
     Call,
     Commit,
+    Fate,
     Finding,
     History,
     Request,
@@ -14,6 +15,7 @@ from coordinator.testing.simulation.history import (
 )
 from coordinator.testing.simulation.names import (
     NOTICE,
+    SLOTS,
     Name,
     Names,
     debris,
@@ -22,6 +24,7 @@ from coordinator.testing.simulation.names import (
     is_summary,
     listed,
     original,
+    slot_of,
 )
 from coordinator.testing.simulation.scenario import Scenario
 from coordinator.testing.simulation.shown import Shown
@@ -80,9 +83,9 @@ class Folds:
         if deleted := self._deleted(call.informed, call.tick, call.given):
             yield "8 deleted", f"the compactor was sent {listed(deleted)} after its deletion"
         # Where nothing can be too long, only clearing cuts an item, and that is for requests alone.
-        if not (self._scenario.context_tokens or self._scenario.compactor_items):
-            if stubs := [name for name in call.given if name.endswith("~")]:
-                yield "2 lossless", f"the compactor was sent the stub {listed(stubs)}"
+        stubs = [name for name in call.given if name.endswith("~")]
+        if stubs and not (self._scenario.context_tokens or self._scenario.compactor_items):
+            yield "2 lossless", f"the compactor was sent the stub {listed(stubs)}"
 
     def _check_request(self, request: Request) -> Iterator[Finding]:
         names = [original(name) for name in request.names if name != NOTICE]
@@ -90,6 +93,8 @@ class Folds:
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
         if len(set(names)) < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
+        if not self._has_current_pins(request):
+            yield "pins", f"a request has the pins ({listed(request.pins)}), unlike its session"
         question = request.question
         now = self._history.states(request.session, request.tick, request.tick)[-1]
         # The service's own summary of the run stands for its question.
@@ -97,6 +102,29 @@ class Folds:
         summarised = any(call.server_side for call in calls)
         if question in now.transcript[now.floor :] and not (question in names or summarised):
             yield "11 fits", f"the request has lost its own question {question}"
+
+    def _has_current_pins(self, request: Request) -> bool:
+        """Each slot is as it was at some moment since the run last had to hear from its session."""
+        history, session = self._history, request.session
+        states = history.states(session, request.informed, request.tick)
+        # Between two calls of one commit, a slot can be in a state that never reaches the disk.
+        racing = [
+            call
+            for call in history.operations
+            if call.session == session
+            and call.began < request.tick
+            and (call.ended > request.informed or call.fate is Fate.UNSURE)
+        ]
+        for slot in SLOTS:
+            known = [[pin for pin in state.pins if slot_of(pin) == slot] for state in states]
+            for call in racing:
+                if call.pin and slot_of(call.pin) == slot:
+                    known.append([call.pin] if call.verb == "pin" else [])
+                elif call.verb in ("clear", "delete", "expire"):
+                    known.append([])
+            if [pin for pin in request.pins if slot_of(pin) == slot] not in known:
+                return False
+        return True
 
     def _check_remains(self, commit: Commit) -> Iterator[Finding]:
         """Nothing in the store stands for an item that is not in the transcript."""

@@ -30,6 +30,7 @@ class Stored(NamedTuple):
     floor: int = 0
     checkpoints: tuple[Checkpoint, ...] = ()
     exists: bool = False
+    pins: Names = ()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -49,7 +50,8 @@ class Stored(NamedTuple):
 
     def __str__(self) -> str:
         covers, names = self.checkpoint
-        return " ".join([f"[{' '.join(names)} covers {covers}]"] * bool(covers) + [*self.tail])
+        checkpoint = [f"[{' '.join(names)} covers {covers}]"] * bool(covers)
+        return " ".join([*checkpoint, *self.tail, *(f"+{pin}" for pin in self.pins)])
 
 
 @attrs.frozen
@@ -153,6 +155,10 @@ class Operation:
     verb: str
     names: Names = ()
     """What it writes."""
+    pin: Name = ""
+    """The one that it sets, or one that has the slot which it empties."""
+    may_not_fit: bool = False
+    """The model's context is so small that its pin may be refused."""
     mixed: bool = False
     """Its session may hold the items of several APIs."""
     limit: int | None = None
@@ -194,7 +200,7 @@ class Operation:
     """Seconds that it spent waiting for anything but the store."""
 
     def __str__(self) -> str:
-        words = [self.verb, *self.names]
+        words = [self.verb, *self.names, *self.pin.split()]
         words += [f"limit={self.limit}"] * (self.limit is not None) + ["keyed"] * self.keyed
         if self.turn and self.opens:
             words += ["queued"] * self.turn.queued + ["keyed"] * self.turn.keyed
@@ -243,6 +249,7 @@ class Request:
     """The run's own input, unless its filter has touched that."""
     informed: int
     """The run knew of every commit before this tick."""
+    pins: Names = ()
 
 
 @attrs.frozen
@@ -278,6 +285,8 @@ class History:
     """Of each item that reached the disk."""
     responses: dict[str, Names] = attrs.Factory(dict)
     """What the service holds under each response id."""
+    pinned_responses: set[str] = attrs.Factory(set)
+    """The ids of those whose request had pins."""
     alarms: list[Violation] = attrs.Factory(list)
     """What could be judged on the spot."""
     counts: Counter[str] = attrs.Factory(Counter)

@@ -165,7 +165,8 @@ class _Search:
             if commit.partial and (afresh or not model.stored.transcript):
                 # The first part of a write makes the session. It starts the session anew for a
                 # fork, and for a history that cannot be compared with dropped originals.
-                begun = model._replace(stored=Stored(exists=True), cleared=commit.tick)
+                empty = Stored(exists=True, pins=model.stored.pins)
+                begun = model._replace(stored=empty, cleared=commit.tick)
                 steps.append(Explanation(begun, done, spare))
                 steps.append(Explanation(begun._replace(cleared=model.cleared), done, spare))
             for step in steps:

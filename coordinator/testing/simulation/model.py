@@ -12,11 +12,18 @@ from coordinator.errors import (
     TurnTakenOver,
 )
 from coordinator.testing.simulation.history import Fate, History, Operation, Stored, TurnRecord
-from coordinator.testing.simulation.names import Name, Names, comparable, erased_with, sendable
+from coordinator.testing.simulation.names import (
+    Name,
+    Names,
+    comparable,
+    erased_with,
+    sendable,
+    slot_of,
+)
 
-READS = frozenset({"get", "open", "read", "transcript", "status"})
+READS = frozenset({"get", "open", "read", "transcript", "status", "pins"})
 DELETES = frozenset({"pop", "truncate", "erase", "clear", "delete", "expire", "drop"})
-WRITES = DELETES | {"add", "write", "follow", "undo", "fork"}
+WRITES = DELETES | {"add", "write", "follow", "undo", "fork", "pin", "unpin"}
 
 
 class Model(NamedTuple):
@@ -47,7 +54,7 @@ def after(model: Model, operation: Operation, tick: int, history: History) -> li
 
 def _outcomes(model: Model, operation: Operation, tick: int, history: History) -> list[Outcome]:
     stored = model.stored
-    transcript, floor, checkpoints, exists = stored
+    transcript, floor, checkpoints, exists, pins = stored
     covers = stored.checkpoint.covers
 
     match operation.verb:
@@ -62,6 +69,14 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             return [(transcript[floor:], model)]
         case "status":
             return [((len(transcript), covers, floor), model)]
+        case "pins":
+            return [(pins, model)]
+        case "pin" | "unpin":
+            others = tuple(pin for pin in pins if slot_of(pin) != slot_of(operation.pin))
+            if operation.verb == "pin":
+                refused: list[Outcome] = [(InvalidInput, model)] * operation.may_not_fit
+                return [(None, model.storing(pins=(*others, operation.pin))), *refused]
+            return [(others != pins, model._replace(stored=stored._replace(pins=others)))]
         case "add":
             key = {operation.names[0]} if operation.keyed else set()
             if key & model.keys:
@@ -85,10 +100,10 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
             ]
         case "fork":
             anew = Model(Stored(), model.keys, tick, operation)
-            return [(InvalidInput, model)] * bool(transcript) + [
+            return [(InvalidInput, model)] * bool(transcript or pins) + [
                 (copy, model) if isinstance(copy, type) else (None, anew._replace(stored=copy))
                 for copy in _copies(operation, history)
-                if isinstance(copy, type) or not transcript
+                if isinstance(copy, type) or not (transcript or pins)
             ]
         case "clear" | "expire" if not exists:
             return [(None, model)]
@@ -180,9 +195,9 @@ def _follow(model: Model, operation: Operation, tick: int) -> Iterator[Model]:
     kept = [*map(eq, stored.transcript, names), False].index(False)
     if kept >= stored.floor:
         checkpoints = tuple(each for each in stored.checkpoints if each.covers <= kept)
-        yield model._replace(stored=Stored(names, stored.floor, checkpoints, exists=True))
+        yield model.storing(transcript=names, checkpoints=checkpoints)
     if stored.floor:  # it cannot compare the history with originals that were dropped
-        yield Model(Stored(names, exists=True), model.keys, tick, operation)
+        yield Model(Stored(names, exists=True, pins=stored.pins), model.keys, tick, operation)
 
 
 def _find(stored: Stored, id: int | None, history: History) -> Iterator[Name | type[Exception]]:

@@ -3,6 +3,7 @@
     u1  user message        a2  assistant message     c3  tool call
     p4  private message     r2  reasoning before a2   o3  the output of c3
     d5  developer message   S6  summary               t7  user message that says only "yes"
+    k8  the text of a pin. Its note goes by the name of a notice, and `pins_in` looks inside
 
     o08   a number that starts with zero makes a long text
     u1'2  a form that a filter gave to u1
@@ -28,6 +29,8 @@ Names = tuple[Name, ...]
 NOTICE = "n0"
 """Either half of the library's notice that a request leaves items out."""
 MODEL_MADE = "acr"
+SLOTS = ("even", "odd")
+"""The names that texts are pinned under. They are few, so that pins often replace each other."""
 PARTS = {
     "reasoning": ('"reasoning"', '"reasoning_content"', '"thinking"'),
     "extra field": ('"trace"',),
@@ -44,6 +47,7 @@ _PICTURES: dict[Api, Item] = {
     "anthropic": {"type": "image", "source": {"type": "url", "url": _URL}},
 }
 _NAME = re.compile(r"([upadrcoS]\d+|[UPAOs]\d+'\d)\.")
+_PIN = re.compile(r"\\n(k\d+)\.")
 _TWIN = re.compile(r'"msg_(t\d+)"')
 _CALL_ID = re.compile(r'_id":"(\d+)"')
 _PADDING = " and so on" * 100
@@ -119,6 +123,14 @@ def _names_in(encoded: str) -> Names:
     if "outcome is unknown" in encoded and (call := _CALL_ID.search(encoded)):
         names.insert(0, f"x{call[1]}")
     return tuple(names) or (NOTICE,)
+
+
+def pins_in(items: Iterable[Item]) -> Names:
+    return tuple(name for item in items for name in _PIN.findall(_encoded(item)))
+
+
+def slot_of(pin: Name) -> str:
+    return SLOTS[int(group(pin)) % len(SLOTS)]
 
 
 def _encoded(item: Item) -> str:

@@ -39,6 +39,7 @@ ACTIONS = {
     "compact-all": 0.5,
     "rebuild": 1,
     "nudge": 0.5,
+    "pin": 2,
 }
 """With their weights."""
 

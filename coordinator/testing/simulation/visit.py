@@ -8,7 +8,7 @@ import trio
 
 from coordinator import Compacted, Session, errors
 from coordinator.testing.simulation.history import Fate, Operation
-from coordinator.testing.simulation.names import Api, Names, items, name_of, names_of
+from coordinator.testing.simulation.names import Api, Names, items, name_of, names_of, slot_of
 from coordinator.testing.simulation.process import Process
 from coordinator.testing.simulation.scenario import FORKS, NEW_CHATS
 from coordinator.testing.simulation.world import World
@@ -61,6 +61,17 @@ class Visit:
                 call.result = names_of(gone.item for gone in await self.session.erase(id))
         self._history.counts[verb] += 1
 
+    async def pin(self, verb: str) -> None:
+        name = "k" + self._history.new_group(self.name)
+        is_small = self.world.scenario.context_tokens is not None
+        with self.call(verb, pin=name, may_not_fit=is_small) as call:
+            if verb == "pin":
+                await self.session.pin(slot_of(name), f"{name}.")
+            else:
+                call.result = await self.session.unpin(slot_of(name))
+        self._history.counts["pin set"] += verb == "pin"
+        self._history.counts["pin removed"] += call.result is True
+
     async def fork_from(self, source: str, before: int | None) -> None:
         with self.call("fork", source=source, id=before):
             await self.process.host.session(source).fork(self.name, before=before)
@@ -79,6 +90,8 @@ class Visit:
             case "status":
                 status = await session.status()
                 return (status.items, status.covers, status.dropped)
+            case "pins":
+                return tuple(text.removesuffix(".") for text in (await session.pins()).values())
             case "pop":
                 popped = await session.pop_item()
                 return popped and name_of(popped)
