@@ -73,7 +73,8 @@ async def test_recorded_conversations_stay_valid_when_compacted_after_each_messa
 ):
     file = recordings / {"chat": "chat.jsonl", "anthropic": "anthropic/conversations.jsonl"}[api]
     async with open_host(":memory:", compactor=SummaryCompactor(target[0], "s")) as host:
-        for line in file.read_text().splitlines():
+        # A compaction for each message is slow. The property tests go through every conversation.
+        for line in file.read_text().splitlines()[::3]:
             record = json.loads(line)
             session, items = host.session(record["session_id"]), record["items"]
             for count, item in enumerate(items, 1):
