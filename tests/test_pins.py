@@ -55,6 +55,8 @@ async def test_each_request_has_the_latest_text_and_nothing_else_does(route):
         await talk.say("q2")
         assert texts(sent(service))[-1] == "q2"
         assert all(said(history_of(body)).count(PLAN) == 1 for body in service.requests("create"))
+        if route != "respond/chat":  # which sends no instructions
+            assert all(talk.system in str(body) for body in service.requests("create"))
         assert await session.unpin("plan") and not await session.unpin("plan")
         await talk.say("q3")
 

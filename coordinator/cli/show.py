@@ -42,6 +42,8 @@ def show(
             _draw_checkpoint(entry)
     out.line()
     rows = {"Session": session_id, **_describe(status)}
+    if archive.state and archive.state.pins:
+        rows["Pins"] = ", ".join(pin.name for pin in archive.state.pins)
     if archive.metadata:
         rows["Metadata"] = json.dumps(archive.metadata, ensure_ascii=False)
     out.print(facts(rows))

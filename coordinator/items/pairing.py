@@ -9,6 +9,7 @@ from coordinator.items.entry import (
     HOSTED,
     MODEL_MADE,
     NO_ID,
+    PIN,
     PINNED,
     SHORTENED,
     Entry,
@@ -71,10 +72,10 @@ def open_calls(entries: Sequence[Entry]) -> list[int]:
 
 
 def last_question(entries: Sequence[Entry]) -> int | None:
-    """The index of the last message that the user wrote. Our summaries and notices are not that."""
+    """The index of the last message that the user wrote, and so no summary, notice or pin."""
     for index in reversed(range(len(entries))):
         entry = entries[index]
-        is_ours = entry.id < 0 or (entry.id == NO_ID and entry.traits & SHORTENED)
+        is_ours = entry.id < 0 or (entry.id == NO_ID and entry.traits & (SHORTENED | PIN))
         if entry.kind is Kind.USER and not is_ours:
             return index
     return None

@@ -68,6 +68,7 @@ def test_the_commands_print_no_control_character(cli, sqlite_path):
         assert "first line\n│ \\x1b[2Jsecond \\u202eline\\r" in out
         assert out.replace("\n", "").isprintable()
         assert "no session" in cli(command, "other", "--db", sqlite_path).error
+    assert "\\x1b]0;name" in cli("show", "s", "--db", sqlite_path).out
     assert "4 items (ids 1-4)" in cli("checkpoints", "s", "--db", sqlite_path).out
     assert cli("pins", "s", "--db", sqlite_path, "--json").json == {"\x1b]0;name": UNRULY}
     [checkpoint] = cli("checkpoints", "s", "--db", sqlite_path, "--json").json
