@@ -1,16 +1,21 @@
 """A model service that never parses a request, so that the time measured is the client's."""
 
+import asyncio
 import itertools
 import json
+from functools import cache
 
 import anyio
 import httpx2
 from openai import AsyncOpenAI
 
+from benchmarks import streams
 from benchmarks.traffic import BYTES_PER_TOKEN
 from coordinator.testing import message
 
 MODEL = "gpt-simulated"
+DELTAS_PER_READ = 20
+"""In process. Over a socket, a read holds whatever has arrived."""
 _ANSWER = "I changed the parser, and the tests pass again. " * 4
 
 
@@ -60,6 +65,34 @@ _BY_PATH = {
 }
 
 
+@cache
+def _events(path):
+    """The streamed form of the reply at this path, with a longer text."""
+    return tuple(streams.RETELLERS[path](json.loads(_BY_PATH[path])))
+
+
+@cache
+def _reads(path):
+    events = _events(path)
+    starts = range(0, len(events), DELTAS_PER_READ)
+    return tuple(b"".join(events[start : start + DELTAS_PER_READ]) for start in starts)
+
+
+@cache
+def _places_to_fill(templates):
+    return [at for at, piece in enumerate(templates) if b"SERIAL" in piece or b"TOKENS" in piece]
+
+
+def _filled(template, serial, request):
+    tokens = b"%d" % (len(request) // BYTES_PER_TOKEN)
+    return template.replace(b"SERIAL", b"%d" % serial).replace(b'"TOKENS"', tokens)
+
+
+def asks_for_stream(request):
+    """The option comes before or after the window, which would be slow to search."""
+    return b'"stream":true' in request[:1_000] + request[-1_000:]
+
+
 class CannedService:
     """If it `remembers`, it keeps each request's bytes, for an audit once the clock has stopped."""
 
@@ -83,14 +116,41 @@ class CannedService:
         return {"api_key": "canned", "max_retries": 0, "http_client": http}
 
     async def _answer(self, request):
-        compacts, serial = request.url.path.endswith("/compact"), next(self._serials)
-        await anyio.sleep(self.compact_latency if compacts else self.latency)
-        self.compactions += compacts
-        reply = _BY_PATH[request.url.path].replace(b"SERIAL", b"%d" % serial)
-        reply = reply.replace(b'"TOKENS"', b"%d" % (len(request.content) // BYTES_PER_TOKEN))
+        path, body = request.url.path, request.content
+        await anyio.sleep(self.seconds_for(path))
+        if asks_for_stream(body):
+            headers = {"content-type": "text/event-stream"}
+            return httpx2.Response(200, headers=headers, content=self._in_bursts(path, body))
+        headers = {"content-type": "application/json"}
+        return httpx2.Response(200, headers=headers, content=self.reply(path, body))
+
+    async def _in_bursts(self, path, request):
+        for read in self._stream(_reads(path), request):
+            yield read
+            await asyncio.sleep(0)
+
+    def seconds_for(self, path):
+        return self.compact_latency if path.endswith("/compact") else self.latency
+
+    def reply(self, path, request):
+        serial = next(self._serials)
+        self.compactions += path.endswith("/compact")
+        reply = _filled(_BY_PATH[path], serial, request)
         if self._remembers:
-            self._exchanges[serial] = request.content, reply
-        return httpx2.Response(200, headers={"content-type": "application/json"}, content=reply)
+            self._exchanges[serial] = request, reply
+        return reply
+
+    def events(self, path, request):
+        return self._stream(_events(path), request)
+
+    def _stream(self, templates, request):
+        """Only the ends of a stream differ from one reply to the next."""
+        serial, pieces = next(self._serials), list(templates)
+        for at in _places_to_fill(templates):
+            pieces[at] = _filled(pieces[at], serial, request)
+        if self._remembers:
+            self._exchanges[serial] = request, pieces[-1]
+        return pieces
 
     def unfolded(self, items):
         """The items, with each summary replaced by all that was sent to make it."""
@@ -106,4 +166,5 @@ class CannedService:
         if not (previous := request.get("previous_response_id")):
             return request["input"]
         serial = int(previous.removeprefix("resp_"))
-        return self._input(serial) + json.loads(self._exchanges[serial][1])["output"]
+        reply = json.loads(self._exchanges[serial][1].rpartition(b"data: ")[2])
+        return self._input(serial) + reply.get("response", reply)["output"]

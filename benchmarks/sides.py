@@ -24,6 +24,7 @@ from coordinator.agents import AgentSession
 INSTRUCTIONS = "You are a careful programmer."
 SLOTS = 500
 """One for each session of the heavy row, since the peer has no cap either."""
+_TEXT_DELTA = "response.output_text.delta"
 
 
 @dataclass
@@ -46,6 +47,8 @@ class Side:
     """What a caller awaits after its own append, so that the session may compact."""
     applied: Callable
     """How many compactions have been applied."""
+    stream_turn: Callable | None = None
+    """The same as `take_turn`, with a function that is called with each delta of the text."""
 
 
 def _agent(client):
@@ -68,7 +71,12 @@ async def ours(setting, *, way="run", compacts=True, **limits):
         reply = await session.respond(client, text, model=MODEL, instructions=INSTRUCTIONS)
         return reply.output_text
 
-    async with Coordinator(
+    async def stream(session, text, show):
+        async with session.stream(client, text, model=MODEL, instructions=INSTRUCTIONS) as reply:
+            async for delta in reply.text_stream:
+                show(delta)
+
+    async with client, Coordinator(
         f"{url}?schema=b{uuid4().hex}" if url else setting.folder / "db",
         compactor=OpenAICompactor(client, model=MODEL) if compacts else None,
         policy=Policy(trigger_items=setting.trigger_items),
@@ -79,11 +87,11 @@ async def ours(setting, *, way="run", compacts=True, **limits):
             {"run": run, "bare": bare, "respond": respond}[way],
             lambda session: session.compact(force=False, wait=False),
             lambda: host.stats().compactions_applied,
+            stream,
         )
 
 
-def _peer(setting, underlying):
-    client = setting.service.client()
+def _peer(setting, client, underlying):
     agent = _agent(client)
 
     def due(context):
@@ -103,8 +111,16 @@ def _peer(setting, underlying):
     async def run(session, text):
         return (await Runner.run(agent, text, session=session)).final_output
 
-    # It holds the session's lock throughout, so every call that returns is applied.
-    return Side(session, run, lambda s: s.run_compaction(), lambda: setting.service.compactions)
+    async def stream(session, text, show):
+        async for event in Runner.run_streamed(agent, text, session=session).stream_events():
+            if event.type == "raw_response_event" and event.data.type == _TEXT_DELTA:
+                show(event.data.delta)
+
+    def applied():
+        """It holds the session's lock throughout, so every call that returns is applied."""
+        return setting.service.compactions
+
+    return Side(session, run, lambda s: s.run_compaction(), applied, stream)
 
 
 @asynccontextmanager
@@ -112,7 +128,8 @@ async def peer_sqlite(setting):
     make = partial(SQLiteSession, db_path=setting.folder / "db")
     [(level,)] = make("setup")._get_connection().execute("PRAGMA synchronous")
     assert level == 2, "the peer must run with synchronous=FULL, as we do"
-    yield _peer(setting, make)
+    async with setting.service.client() as client:
+        yield _peer(setting, client, make)
 
 
 @asynccontextmanager
@@ -126,7 +143,7 @@ async def peer_postgres(setting):
         SQLAlchemySession, engine=engine, sessions_table=f"s{name}", messages_table=f"m{name}"
     )
     await make("setup", create_tables=True).get_items()
-    yield _peer(setting, make)
+    yield _peer(setting, setting.service.client(), make)
     await engine.dispose()
 
 

@@ -5,7 +5,7 @@ import resource
 import tempfile
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -15,6 +15,7 @@ import anyio
 from benchmarks import sides
 from benchmarks.canned import CannedService
 from benchmarks.proxy import delaying_proxy
+from benchmarks.server import serving
 from benchmarks.sides import OURS, POSTGRES_PEER, SIDES, SQLITE_PEER, Setting
 from benchmarks.workloads import interleave, read_and_append, whole_turns
 from tests.support.postgres import Server
@@ -36,9 +37,34 @@ class Row:
     """Near or far. None means SQLite."""
     trigger_items: int | None = None
     equal_compactions: bool = False
+    transport: str | None = None
+    """The client's, if the service is another process. Both sides get the same."""
 
+
+_CHATS = Row(
+    "Streamed turns under heavy interleaving",
+    interleave,
+    {"sessions": 400, "writers": 1, "seconds": 8, "compact_seconds": 1, "streamed": True},
+    {"sessions": 3, "seconds": 0.1, "compact_seconds": 0.02},
+    (sides.WIDE, SQLITE_PEER),
+    trigger_items=10,
+    equal_compactions=True,
+)
 
 ROWS = {
+    "stream": _CHATS,
+    "socket": replace(_CHATS, title="The same over a socket, with aiohttp", transport="aiohttp"),
+    "socket-httpx": replace(
+        _CHATS, title="The same over a socket, with the default transport", transport="httpx"
+    ),
+    "stream-turn": Row(
+        "A streamed turn on 20,000 tokens",
+        whole_turns,
+        {"sessions": 20, "callers": 20, "turns": 10, "tokens": 20_000, "streamed": True},
+        {"sessions": 2, "callers": 2, "turns": 1, "tokens": 2_000},
+        (OURS, SQLITE_PEER),
+        by="processor_ms",
+    ),
     "run": Row(
         "AgentSession.run on 60,000 tokens",
         whole_turns,
@@ -143,15 +169,18 @@ def measure(row_name, side_name, quick, urls, profiler=None):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the peer needs them
     row = ROWS[row_name]
 
-    async def run(folder):
-        service = CannedService(remembers=row.trigger_items is not None)
+    service = CannedService(remembers=row.trigger_items is not None)
+    reached = serving(service, row.transport, paced=not quick) if row.transport else nullcontext(service)
+
+    async def run(folder, service):
         url = urls.get(row.postgres)
         setting = Setting(Path(folder), url, service, row.trigger_items, profiler or nullcontext())
         async with SIDES[side_name](setting) as side:
             return await row.workload(side, setting, **row.size | (row.quick if quick else {}))
 
-    with tempfile.TemporaryDirectory() as folder:
-        return anyio.run(run, folder, backend="trio" if side_name == sides.TRIO else "asyncio")
+    with tempfile.TemporaryDirectory() as folder, reached as service:
+        backend = "trio" if side_name == sides.TRIO else "asyncio"
+        return anyio.run(run, folder, service, backend=backend)
 
 
 def faults(name, runs, quick):

@@ -3,12 +3,13 @@
 import itertools
 import random
 import time
+from array import array
 from collections import Counter
 from functools import partial
 
 import anyio
 
-from benchmarks import processor, traffic
+from benchmarks import processor, streams, traffic
 from coordinator.testing import texts
 
 _FILLER = "The quick brown fox jumps over the lazy dog. " * 10
@@ -27,6 +28,8 @@ def exchange(tag):
 class Meter:
     def __init__(self, side, setting):
         self._side, self._setting, self._latencies = side, setting, []
+        self._arrivals = []
+        """For each streamed turn, when it began and when each delta came."""
 
     async def run(self, callers):
         processor_time = processor.clock()
@@ -34,20 +37,59 @@ class Meter:
             began, used = time.perf_counter(), processor_time()
             await together(callers)
             seconds, used = time.perf_counter() - began, processor_time() - used
-        ordered = sorted(self._latencies)
-        return {
-            "turns_per_second": len(ordered) / seconds,
-            "processor_ms": used / len(ordered) * 1e3,
-            "p50_ms": ordered[len(ordered) // 2] * 1e3,
-            "p99_ms": ordered[len(ordered) * 99 // 100] * 1e3,
+        figures = {
+            "turns_per_second": len(self._latencies) / seconds,
+            "processor_ms": used / len(self._latencies) * 1e3,
+            "p50_ms": _percentile_ms(self._latencies, 50),
+            "p99_ms": _percentile_ms(self._latencies, 99),
             "compactions": self._side.applied(),
         }
+        if self._arrivals:
+            waits = (times[1] - times[0] for times in self._arrivals)
+            gaps = (b - a for times in self._arrivals for a, b in itertools.pairwise(times[1:]))
+            figures["first_delta_ms"] = _percentile_ms(waits, 50)
+            figures["p99_gap_ms"] = _percentile_ms(gaps, 99)
+        return figures
 
     async def timed(self, call):
         began = time.perf_counter()
         result = await call
         self._latencies.append(time.perf_counter() - began)
         return result
+
+    async def answer(self, session, question, streamed):
+        """Take a turn, and return what the session should then hold of it."""
+        take = self._stream if streamed else self._side.take_turn
+        answer = await self.timed(take(session, question))
+        return [{"role": "user", "content": text} for text in (question, answer)]
+
+    async def _stream(self, session, question):
+        now, deltas = time.perf_counter, []
+        self._arrivals.append(times := array("d", [now()]))
+
+        def show(delta):
+            deltas.append(delta)
+            times.append(now())
+
+        await self._side.stream_turn(session, question, show)
+        assert len(deltas) == streams.DELTAS, f"a turn gave {len(deltas)} deltas"
+        return "".join(deltas)
+
+
+def _percentile_ms(seconds, percent):
+    ordered = sorted(seconds)
+    return ordered[len(ordered) * percent // 100] * 1e3
+
+
+async def _warm_up(side, items, streamed):
+    """The libraries import and build much on their first request."""
+    spare = side.session("spare")
+    await spare.add_items(items)
+    await Meter(side, None).answer(spare, "Hello", streamed)
+
+
+def _questions():
+    return [item["content"] for item in traffic.coding() if item.get("role") == "user"]
 
 
 async def together(callers):
@@ -100,8 +142,9 @@ async def read_and_append(side, setting, *, sessions, writers, turns):
     return figures | await _count_lost(setting, handles, written)
 
 
-async def interleave(side, setting, *, sessions, writers, seconds, compact_seconds):
-    """After 3% of turns the writer pops, and after 1% it clears.
+async def interleave(side, setting, *, sessions, writers, seconds, compact_seconds, streamed=False):
+    """After 3% of turns the writer pops, and after 1% it clears. A turn reads and appends recorded
+    items, or else streams the answer to a recorded question.
 
     It runs for a time, not a number of turns, so that the faster side sees compactions land too.
     """
@@ -111,8 +154,9 @@ async def interleave(side, setting, *, sessions, writers, seconds, compact_secon
     written, popped = [[] for _ in handles], [[] for _ in handles]
     clearing, clears = Counter(), Counter()
     meter = Meter(side, setting)
+    questions = itertools.cycle(_questions())
 
-    async def turn(n):
+    async def append(n):
         await handles[n].get_items()
         items, before = next(scripts[n]), (clearing[n], clears[n])
         await handles[n].add_items(items)
@@ -120,10 +164,18 @@ async def interleave(side, setting, *, sessions, writers, seconds, compact_secon
             written[n] += items
         await side.ask_policy(handles[n])
 
+    async def turn(n):
+        if streamed:
+            written[n] += await meter.answer(handles[n], next(questions), streamed)
+        else:
+            await meter.timed(append(n))
+
     async def converse(n, writer):
         session, dice = handles[n], random.Random(n * writers + writer)
+        if streamed:  # users do not arrive in step
+            await anyio.sleep(dice.random() * min(seconds / 4, 1))
         while time.perf_counter() < end:
-            await meter.timed(turn(n))
+            await turn(n)
             roll = dice.random()
             if roll < 0.01:
                 clears[n] += 1
@@ -139,6 +191,8 @@ async def interleave(side, setting, *, sessions, writers, seconds, compact_secon
         written[n] += itertools.chain(*itertools.islice(scripts[n], 1 + n % 3))
         await handles[n].add_items(written[n])
 
+    if streamed:
+        await _warm_up(side, next(scripts[0]), streamed)
     await together(partial(prepare, n) for n in range(sessions))
     end = time.perf_counter() + seconds
     callers = itertools.product(range(sessions), range(writers))
@@ -147,24 +201,31 @@ async def interleave(side, setting, *, sessions, writers, seconds, compact_secon
 
 
 async def whole_turns(
-    side, setting, *, sessions, turns, callers=1, tokens=0, model_seconds=0, compact_seconds=0
+    side,
+    setting,
+    *,
+    sessions,
+    turns,
+    callers=1,
+    tokens=0,
+    model_seconds=0,
+    compact_seconds=0,
+    streamed=False,
 ):
     """Each turn reads a window that starts at `tokens`, calls the model and stores its reply."""
     setting.service.latency, setting.service.compact_latency = model_seconds, compact_seconds
-    window = traffic.window(tokens) if tokens else []
-    questions = [item["content"] for item in traffic.coding() if item.get("role") == "user"]
+    window, questions = traffic.window(tokens) if tokens else [], _questions()[-turns:]
     handles = [side.session(str(n)) for n in range(sessions)]
-    spare, written = side.session("spare"), [list(window) for _ in handles]
-    for session in (*handles, spare):
+    written = [list(window) for _ in handles]
+    for session in handles:
         await session.add_items(window)
-    await side.take_turn(spare, "The libraries import and build much on their first request.")
+    await _warm_up(side, window, streamed)
     meter = Meter(side, setting)
 
     async def converse(caller):
         await anyio.sleep(model_seconds * caller / callers)  # users do not arrive in step
-        for n, question in itertools.product(range(caller, sessions, callers), questions[-turns:]):
-            answer = await meter.timed(side.take_turn(handles[n], question))
-            written[n] += ({"role": "user", "content": text} for text in (question, answer))
+        for n, question in itertools.product(range(caller, sessions, callers), questions):
+            written[n] += await meter.answer(handles[n], question, streamed)
 
     figures = await meter.run(partial(converse, caller) for caller in range(callers))
     return figures | await _count_lost(setting, handles, written)

@@ -22,6 +22,8 @@ _ROLES = {
     "system": Kind.INSTRUCTION,
     "developer": Kind.INSTRUCTION,
 }
+_PLAIN_ROLES = ("user", "assistant")
+"""With a text and nothing else, such a message is no dialect's own."""
 _STRUCTURE = frozenset(
     {
         *("type", "role", "status", "phase", "detail", "media_type", "format", *OUTPUT_ONLY),
@@ -38,6 +40,7 @@ _BINDINGS = {
     **dict.fromkeys(("reasoning_content", "reasoning", "thinking_blocks"), Binding.THINKING),
 }
 _WORDLESS = ("cache_control", "logprobs")
+_USUAL_NAMES_OF_TEXT = frozenset({"text", "name", "description", "title", "url", "query"})
 _ENCRYPTED = re.compile(r"encrypted_\w+|(thought_?)?signature|fingerprint", re.IGNORECASE)
 _ENCRYPTED_TYPES = ("redacted_thinking", "reasoning.encrypted")
 _BASE64_FIELDS = ("file_data", "b64_json", "base64")
@@ -53,6 +56,8 @@ def content_of(entry: Entry) -> Content:
 
 
 def read(item: Item) -> Content:
+    if len(item) == 2 and type(item.get("content")) is str and item.get("role") in _PLAIN_ROLES:
+        return read_message(item)
     for dialect in DIALECTS:
         if (content := dialect.read_item(item)) is not None:
             return content
@@ -134,15 +139,7 @@ def other_fields(holder: Item, known: Container[object]) -> list[Part]:
 def inside(holder: Item, name: str = "") -> list[Part]:
     """The strings in JSON of any shape, less those that are only structure."""
     parts: list[Part] = []
-    for field, value in holder.items():
-        if not value or field in _STRUCTURE:
-            continue
-        if field in _WORDLESS:
-            parts += other_fields(holder, holder.keys() - {field})
-        elif type(value) is str:
-            parts.append(_string(holder, field, name, False))
-        else:
-            parts += strings_in(holder, field, name)
+    _add_inside(parts, holder, name)
     return parts
 
 
@@ -151,19 +148,39 @@ def strings_in(holder: Any, key: str | int, name: str = "", any_names: bool = Fa
 
     With `any_names` no field is taken for structure, as in a tool's arguments.
     """
-    value = holder[key]
-    if type(value) is str:
-        return [_string(holder, key, name, any_names)]
-    any_names = any_names or key == "input"
-    if type(value) is dict and not any_names:
-        return inside(value, str(key))
-    keys = value if type(value) is dict else range(len(value)) if type(value) is list else ()
-    return [part for inner in keys for part in strings_in(value, inner, "", any_names)]
+    parts: list[Part] = []
+    _add_strings(parts, holder, key, name, any_names)
+    return parts
 
 
-def _string(holder: Any, key: str | int, name: str, any_names: bool) -> Part:
-    value, slot = holder[key], (holder, key)
-    if type(key) is str and not any_names:
+def _add_inside(parts: list[Part], holder: Item, name: str) -> None:
+    for field, value in holder.items():
+        if not value or field in _STRUCTURE:
+            continue
+        if field in _WORDLESS:
+            parts += other_fields(holder, holder.keys() - {field})
+        elif type(value) is str:
+            parts.append(_string(holder, field, value, name, False))
+        else:
+            _add_strings(parts, holder, field, name, False)
+
+
+def _add_strings(
+    parts: list[Part], holder: Any, key: str | int, name: str, any_names: bool
+) -> None:
+    kind = type(value := holder[key])
+    if kind is str:
+        parts.append(_string(holder, key, value, name, any_names))
+    elif kind is dict and not any_names and key != "input":
+        _add_inside(parts, value, str(key))
+    elif kind is dict or kind is list:
+        for inner in value if kind is dict else range(len(value)):
+            _add_strings(parts, value, inner, "", any_names or key == "input")
+
+
+def _string(holder: Any, key: str | int, value: str, name: str, any_names: bool) -> Part:
+    slot = (holder, key)
+    if key not in _USUAL_NAMES_OF_TEXT and type(key) is str and not any_names:
         is_data = key == "data"
         if _ENCRYPTED.fullmatch(key) or (is_data and holder.get("type") in _ENCRYPTED_TYPES):
             return Binary(value, encrypted=True, slot=slot)

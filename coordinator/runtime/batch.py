@@ -95,7 +95,7 @@ class Batch:
             }
         except BaseException as error:
             if isinstance(error, StoreUnavailable) or not isinstance(error, StoreError):
-                _doubt(batch)  # an error that we do not know may have come after the commit
+                doubt(batch)  # an error that we do not know may have come after the commit
             elif doubts and len(batch) == 1:
                 return [StoreUnavailable(str(error))]  # an earlier try may have landed
             raise
@@ -111,7 +111,7 @@ class Batch:
                     answers[write.session_id] = self._landed(pending.writer, write, page)
                 del doubts[: len(pages)]
         except BaseException as error:
-            _doubt(batch)  # all of it is tried again
+            doubt(batch)  # all of it is tried again
             if isinstance(error, StoreError):
                 raise StoreUnavailable(str(error)) from None
             raise
@@ -130,7 +130,7 @@ class Batch:
         return [call(self._store)]
 
 
-def _doubt(batch: Sequence[Pending]) -> None:
+def doubt(batch: Sequence[Pending]) -> None:
     for pending in batch:
         pending.in_doubt = True
 

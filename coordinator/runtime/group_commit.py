@@ -10,10 +10,11 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
+import msgspec
 
 from coordinator.errors import HostClosed, StoreError, StoreUnavailable
 from coordinator.runtime.backoff import LONGEST_PAUSE, doubling
-from coordinator.runtime.batch import UNREAD, Batch, Call, Check, Landed, Pending
+from coordinator.runtime.batch import UNREAD, Batch, Call, Check, Landed, Pending, doubt
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.lanes import Lane, Request, Waiter, WriteLane
 from coordinator.runtime.reply import Reply
@@ -29,6 +30,23 @@ FIRST_PAUSE = 0.005
 SHIFT = 1 / 100
 """The share of its patience that a batch may lose by sharing a timer."""
 NO_ANSWER = "it did not answer"
+
+
+class _WriteWaiter(msgspec.Struct, gc=False):
+    """A write in doubt may land after it has failed. Later writes then need another writer's name,
+    or it could be taken for one of them."""
+
+    store: "GroupCommit"
+    pending: Pending
+    waiter: Waiter[bool]
+
+    def set(self, current: bool, /) -> None:
+        self.waiter.set(current)
+
+    def fail(self, error: BaseException, /) -> None:
+        if self.pending.in_doubt:
+            self.store.draw_writer()
+        self.waiter.fail(error)
 
 
 class GroupCommit:
@@ -55,11 +73,15 @@ class GroupCommit:
         self._trouble = NO_ANSWER
         self._bell = runtime.new_bell()
         self._closed = self._store_closed = False
-        self.writer = self._new_writer()
+        self.draw_writer()
         self.commits = self.writes = self.conflicts = 0
 
+    def draw_writer(self) -> None:
+        self.writer = self._runtime.draw(62)
+
     def write(self, write: Write, waiter: Waiter[bool]) -> None:
-        self._queue(self._writes, Pending(write, self.writer, size_of(write)), waiter)
+        pending = Pending(write, self.writer, size_of(write))
+        self._queue(self._writes, pending, _WriteWaiter(self, pending, waiter))
 
     def check(self, session_id: str, version: int, waiter: Waiter[bool]) -> None:
         self._queue(self._checks, Check(session_id, version), waiter)
@@ -133,8 +155,7 @@ class GroupCommit:
                     return
         if self._travelling:
             error = self._give_up()
-            # A commit that we gave up on may yet land, and must not be taken for a later one.
-            self.writer = self._new_writer()
+            doubt(batch.writes)  # a commit that we gave up on may yet land
             self._deliver(batch)
             # What queued meanwhile would wait as long again.
             _fail(self._abandon(), error)
@@ -180,8 +201,6 @@ class GroupCommit:
         first_read = len(batch.writes) + len(batch.checks)
         for n, (waiter, answer) in enumerate(zip(self._travelling, answers, strict=False)):
             if isinstance(answer, StoreError):
-                if n < len(batch.writes) and batch.writes[n].in_doubt:
-                    self.writer = self._new_writer()  # its unanswered try may yet land
                 waiter.fail(answer)
             elif answer is UNREAD:
                 self._queue(self._reads, batch.reads[n - first_read], waiter)
@@ -207,8 +226,6 @@ class GroupCommit:
             pause = min(waited, LONGEST_PAUSE, self._patience - waited)
             self._tasks.start_soon(self._try_again, pending, max(pause, FIRST_PAUSE))
             return
-        if pending.in_doubt:
-            self.writer = self._new_writer()  # the lock may be our own try's, which may yet land
         waiter.fail(
             StoreUnavailable(
                 f"another transaction kept the session {pending.write.session_id!r} locked "
@@ -236,9 +253,6 @@ class GroupCommit:
         return StoreUnavailable(
             f"the store was unavailable for {self._patience:g} s: {self._trouble}"
         )
-
-    def _new_writer(self) -> int:
-        return self._runtime.draw(62)
 
 
 def _may_delete(write: Write) -> bool:
