@@ -102,7 +102,9 @@ class _Connection(asyncio.Protocol):
         if self._received.startswith(b"GET"):  # a look-up of the model's limit
             self._received = b""
             self._write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
-        elif (head := _HEAD.match(self._received)) and len(self._received) >= head.end() + int(head[2]):
+        elif (head := _HEAD.match(self._received)) and len(self._received) >= head.end() + int(
+            head[2]
+        ):
             path, body, self._received = head[1].decode(), self._received[head.end() :], b""
             seconds = self._service.seconds_for(path)
             asyncio.get_running_loop().call_later(seconds, self._answer, path, body)

@@ -76,12 +76,15 @@ async def ours(setting, *, way="run", compacts=True, **limits):
             async for delta in reply.text_stream:
                 show(delta)
 
-    async with client, Coordinator(
-        f"{url}?schema=b{uuid4().hex}" if url else setting.folder / "db",
-        compactor=OpenAICompactor(client, model=MODEL) if compacts else None,
-        policy=Policy(trigger_items=setting.trigger_items),
-        limits=Limits(shutdown_seconds=0, **limits),
-    ) as host:
+    async with (
+        client,
+        Coordinator(
+            f"{url}?schema=b{uuid4().hex}" if url else setting.folder / "db",
+            compactor=OpenAICompactor(client, model=MODEL) if compacts else None,
+            policy=Policy(trigger_items=setting.trigger_items),
+            limits=Limits(shutdown_seconds=0, **limits),
+        ) as host,
+    ):
         yield Side(
             host.session,
             {"run": run, "bare": bare, "respond": respond}[way],

@@ -170,7 +170,9 @@ def measure(row_name, side_name, quick, urls, profiler=None):
     row = ROWS[row_name]
 
     service = CannedService(remembers=row.trigger_items is not None)
-    reached = serving(service, row.transport, paced=not quick) if row.transport else nullcontext(service)
+    reached = (
+        serving(service, row.transport, paced=not quick) if row.transport else nullcontext(service)
+    )
 
     async def run(folder, service):
         url = urls.get(row.postgres)

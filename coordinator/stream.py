@@ -12,7 +12,8 @@ from coordinator.items.entry import Entry
 from coordinator.runtime.turn_queue import Ticket, take_ticket
 from coordinator.sending import adapters
 from coordinator.sending.call import ModelCall
-from coordinator.sending.native import ClientAdapter, ClientStream, Piece
+from coordinator.sending.client_stream import ClientStream, Piece
+from coordinator.sending.native import ClientAdapter
 from coordinator.sending.turn_lease import stored_reply
 
 
@@ -102,7 +103,7 @@ class Stream:
         return self._adapter.typed(self._source.reply(self._has_given_output))
 
     async def _next_event(self) -> Any:
-        return (await self._next()).event
+        return self._source.typed((await self._next()).event)
 
     async def _next_text(self) -> str:
         while not (text := (await self._next()).text):

@@ -8,13 +8,11 @@ all of this is only for a client that `wrappers.is_direct` has passed.
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
-from coordinator.dialects.encoding import plain
-from coordinator.items.bodies import Item, decode_item
+from coordinator.items.bodies import Item, decode_item, encode_json
 from coordinator.items.entry import Entry
 
-_encode = msgspec.json.Encoder(enc_hook=plain).encode
+_LEFT_OUT = ("NotGiven", "Omit")
+"""Each client has its own classes of these names."""
 
 
 class Encoded(list[Any]):
@@ -22,10 +20,10 @@ class Encoded(list[Any]):
 
     def __init__(self, entries: Iterable[Entry], items: Iterable[Any] = ()) -> None:
         super().__init__(items)
-        self.json = [msgspec.Raw(entry.body) for entry in entries]
+        self.bodies = [entry.body for entry in entries]
 
     def decoded(self) -> list[Item]:
-        return [decode_item(body) for body in self.json]
+        return [decode_item(body) for body in self.bodies]
 
 
 def shortcut(client: Any, resource: Any, arguments: Item) -> tuple[Any, Item]:
@@ -40,7 +38,7 @@ def shortcut(client: Any, resource: Any, arguments: Item) -> tuple[Any, Item]:
 
 
 class SplicingClient:
-    """Stands for an `AsyncOpenAI` towards its own resource classes."""
+    """Stands for an `AsyncOpenAI` or `AsyncAnthropic` towards its own resource classes."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -53,15 +51,27 @@ class SplicingClient:
         return type(self._client.responses)(self)
 
     async def post(self, path: str, *, body: Any, options: Any, **rest: Any) -> Any:
-        from openai import NotGiven, Omit
-
         extra = options.get("extra_json") or {}
-        if not any(isinstance(value, Encoded) for value in extra.values()):
+        field = next((name for name, value in extra.items() if isinstance(value, Encoded)), None)
+        if field is None:
             return await self._client.post(path, body=body, options=options, **rest)
-        fields = {
-            name: value.json if isinstance(value, Encoded) else value
+        others = {
+            name: value
             for name, value in {**body, **extra}.items()
-            if not isinstance(value, NotGiven | Omit)
+            if name != field and type(value).__name__ not in _LEFT_OUT
         }
+        try:
+            content = _spliced(encode_json(others), field, extra[field].bodies)
+        except TypeError:  # an option such as a model or a file, which the client knows how to send
+            options = options | {"extra_json": extra | {field: extra[field].decoded()}}
+            return await self._client.post(path, body=body, options=options, **rest)
         options = {name: value for name, value in options.items() if name != "extra_json"}
-        return await self._client.post(path, content=_encode(fields), options=options, **rest)
+        return await self._client.post(path, content=content, options=options, **rest)
+
+
+def _spliced(others: bytes, field: str, bodies: list[bytes]) -> bytes:
+    """The window is large, so it is copied only once."""
+    pieces = list(bodies) or [b""]
+    pieces[0] = b'%b%b"%b":[%b' % (others[:-1], b"," * (others != b"{}"), field.encode(), pieces[0])
+    pieces[-1] += b"]}"
+    return b",".join(pieces)

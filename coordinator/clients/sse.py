@@ -66,7 +66,7 @@ class _Parser:
                     event, usual = decode_item(data), head
                 except (msgspec.DecodeError, UnicodeDecodeError):
                     break
-                if "error" in event and event["error"]:
+                if event.get("error"):
                     break
                 events.append(event)
             elif not self._says_nothing(block):

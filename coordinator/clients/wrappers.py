@@ -5,6 +5,7 @@ are taken only when every method on the way is known to be that. Tracing can be 
 time, so the question is asked again for each request.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,10 +37,27 @@ def is_direct(client: Any, resource: Any) -> bool:
         is_unchanged(client, _CLIENT_MODULES)
         and is_unchanged(resource, _CLIENT_MODULES)
         and not getattr(client, "middleware", None)
+        and not _traces_itself(client)
         and _holds_only_own_methods(resource)
         # The Agents SDK streams through this one, which the resource keeps once it is made.
         and _holds_only_own_methods(vars(resource).get("with_streaming_response"))
     )
+
+
+def is_own_stream(client: Any, stream: object) -> bool:
+    """Whether a direct client's stream would do no more than split events and build their types."""
+    return is_unchanged(stream, _CLIENT_MODULES) and not client._strict_response_validation
+
+
+def _traces_itself(client: Any) -> bool:
+    """Anthropic's client reports each request's body and events, once OpenTelemetry is set up."""
+    settings = getattr(client, "open_telemetry", None)
+    if not (settings and settings["traces"]["enabled"]):
+        return False
+    if settings.get("tracer_provider") or os.environ.get("OTEL_PYTHON_TRACER_PROVIDER"):
+        return True
+    trace = sys.modules["opentelemetry.trace"]
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def is_replaced(method: Any) -> bool:
@@ -65,7 +83,7 @@ def is_unchanged(instance: object, modules: tuple[str, ...]) -> bool:
     """Whether all of its methods were written in `modules`, and none has been wrapped."""
     classes = [kind for kind in type(instance).__mro__ if kind.__module__ not in _STANDARD_BASES]
     return (
-        any(kind.__module__.startswith(modules) for kind in classes)
+        any(_is_class_of(kind, modules) for kind in classes)
         and not has_patched_methods(instance)
         and all(_is_unchanged_class(kind, modules) for kind in classes)
     )
@@ -78,10 +96,14 @@ def _is_unchanged_class(kind: type, modules: tuple[str, ...]) -> bool:
     code = (m for name, m in vars(kind).items() if name not in _HARMLESS and _is_code(m))
     if not all(_is_written_in(member, modules) for member in code):
         return False
-    # A user may make any number of subclasses. A client's own class names only its package.
-    if f"{kind.__module__}._".startswith(modules):
+    if _is_class_of(kind, modules):  # a user may make any number of subclasses
         _passed[kind, modules] = members
     return True
+
+
+def _is_class_of(kind: type, modules: tuple[str, ...]) -> bool:
+    """A client's public classes name only its package."""
+    return f"{kind.__module__}._".startswith(modules)
 
 
 def has_patched_methods(instance: object) -> bool:

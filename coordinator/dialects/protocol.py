@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -194,6 +195,11 @@ def without_nulls(fields: Item) -> Item:
 
 def construct(path: str, value: Item) -> Any:
     """JSON as the client's type at `path`, built as the client would: with no validation."""
+    return _constructor(path)(value=value)
+
+
+@cache
+def _constructor(path: str) -> Callable[..., Any]:
     module, _, name = path.rpartition(".")
     models = import_module(f"{path.partition('.')[0]}._models")
-    return models.construct_type(value=value, type_=getattr(import_module(module), name))
+    return partial(models.construct_type, type_=getattr(import_module(module), name))

@@ -84,9 +84,11 @@ async def stream(
                         if (reply := adapter.reply_in(event)) is not None:
                             flight.end()
                             await on_host(partial(call.keep, reply))
-                        ready, waiting = [*(waiting or ()), event], None
-                        for each in ready:
-                            yield each
+                        if waiting is not None:
+                            earlier, waiting = waiting, None
+                            for each in earlier:
+                                yield each
+                        yield event
         except Exception as error:
             may_repeat = waiting is not None and not adapter.failed_with_output()
             if may_repeat and await on_host(partial(call.refused, error)):

@@ -1,11 +1,9 @@
 """The adapter for the caller's own `openai` or `anthropic` client."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
-import anyio
 import attrs
 
 from coordinator.clients.accounts import model_key
@@ -23,11 +21,23 @@ from coordinator.requests.levels import for_api
 from coordinator.requests.request import Request, Target
 from coordinator.requests.sizing import estimate_of, reply_limit
 from coordinator.runtime.environment import Runtime
-from coordinator.sending.adapters import Adapter, StreamAdapter
+from coordinator.sending.adapters import Adapter
 
 Api = Literal["responses", "chat", "anthropic"]
 
 _OURS = ("input", "messages", "stream", "background", "previous_response_id", "conversation")
+
+
+class Post(NamedTuple):
+    resource: Any
+    options: Item
+    """The caller's, with any that the dialect adds."""
+    arguments: Item
+    is_direct: bool
+    """Only the client's own code will see the request and its reply."""
+
+    def send(self) -> Any:
+        return self.resource.create(**self.arguments)
 
 
 @attrs.frozen
@@ -72,9 +82,9 @@ class ClientAdapter(Adapter):
         )
 
     async def send(self, request: Request) -> Any:
-        return await self.create(request, self.options)
+        return await (await self.prepare(request, self.options)).send()
 
-    async def create(self, request: Request, options: Item) -> Any:
+    async def prepare(self, request: Request, options: Item) -> Post:
         client, dialect, window = self.client, self.dialect, request.entries
         resource, options = dialect.resource(client, options, window)
         direct = is_direct(client, resource)
@@ -85,7 +95,7 @@ class ClientAdapter(Adapter):
         arguments = options | {"model": self.model, dialect.window_field: items}
         if direct:
             resource, arguments = shortcut(client, resource, arguments)
-        return await resource.create(**arguments)
+        return Post(resource, options, arguments, direct)
 
     def read(self, response: Any) -> ModelReply:
         return read_reply(response, self.dialect)[1]
@@ -107,56 +117,6 @@ class ClientAdapter(Adapter):
 
 def with_extra_body(options: Item) -> Item:
     return {**options, **(options.get("extra_body") or {})}
-
-
-class Piece(NamedTuple):
-    event: Any
-    text: str
-    follows_output: bool
-    """This event or an earlier one holds output, or ends the reply."""
-
-
-class ClientStream(StreamAdapter):
-    def __init__(self, adapter: ClientAdapter) -> None:
-        if adapter.dialect.assembler is None:
-            raise InvalidInput(f"the {adapter.dialect.name} API cannot be streamed")
-        self._adapter, self._new_assembler = adapter, adapter.dialect.assembler
-        self._assembler = self._new_assembler()
-
-    @property
-    def finished(self) -> bool:
-        return self._assembler.finished
-
-    def reply(self, with_output: bool) -> Item:
-        return (self._assembler if with_output else self._new_assembler()).reply()
-
-    async def events(self, request: Request) -> AsyncGenerator[Piece, None]:
-        adapter = self._adapter
-        assembler = self._assembler = self._new_assembler()
-        options = adapter.dialect.stream_options | adapter.options | {"stream": True}
-        upstream = await adapter.create(request, options)
-        try:
-            async with aclosing(aiter(upstream)) as events:
-                async for event in events:
-                    text = assembler.add(plain(event))
-                    yield Piece(event, text, assembler.has_output or assembler.finished)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await upstream.close()
-        if not assembler.finished:
-            raise ErrorInReply("the stream broke off before the end of the reply")
-
-    async def replaying(self, items: Sequence[Entry]) -> AsyncGenerator[Piece, None]:
-        """The events of a reply that was stored earlier."""
-        adapter, dialect = self._adapter, self._adapter.dialect
-        for event in dialect.events_of(adapter.reply_from(items)):
-            yield Piece(dialect.as_event(event, adapter.options), self._assembler.add(event), True)
-
-    def shows_output(self, event: Piece) -> bool:
-        return event.follows_output
-
-    def failed_with_output(self) -> bool:
-        return self._assembler.has_output
 
 
 def read_reply(response: object, *expected: Dialect) -> tuple[Dialect, ModelReply]:

@@ -38,6 +38,7 @@ DIALECT = Dialect(
     resource=rules.resource,
     window_field="messages",
     fixed_fields=("system", "tools", "cache_control"),
+    splices=True,
     cache_seconds=caching.SECONDS,
     with_cache_markers=caching.with_markers,
     repeatable=caching.repeatable,
