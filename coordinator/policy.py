@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal, get_args
 
 import attrs
+from attrs.validators import optional
 
 from coordinator.errors import InvalidInput
 from coordinator.limits import not_negative, positive
@@ -18,6 +19,9 @@ REQUEST_SHARE = 0.9
 """Of the model's context. A large output may come between the two, and then the reply."""
 REPLY_SHARE = 0.4
 """The most that is set aside for a reply. More would put a full request below the trigger."""
+USUAL_TRIGGER = 80_000
+USUAL_KEPT_TOKENS = 6_000
+"""Every request after a summary pays for them, so they stop growing with the context."""
 
 
 def check_mode(mode: Mode) -> Mode:
@@ -55,6 +59,9 @@ class Policy:
     """Counts the items past the checkpoint that are not user messages."""
     should_compact: Callable[[CompactionContext], bool | Awaitable[bool]] | None = None
     """Decides in place of the triggers."""
+    kept_tokens: int | None = attrs.field(default=None, validator=optional(not_negative))
+    """The most of the user's own words, and of the names that tools touched, to keep beside a
+    summary. By default a third of the trigger, up to 6,000. Never more than half of it."""
     keep_turns: int = attrs.field(default=1, validator=not_negative)
     """The latest turns, which automatic compaction spares."""
     wait_tokens: float | None = attrs.field(validator=positive)
@@ -76,7 +83,9 @@ class Policy:
 
     @trigger_tokens.default
     def _by_context(self) -> int:
-        return int(self.context_tokens * TRIGGER_SHARE) + 1 if self.context_tokens else 80_000
+        return (
+            int(self.context_tokens * TRIGGER_SHARE) + 1 if self.context_tokens else USUAL_TRIGGER
+        )
 
     @wait_tokens.default
     def _half_again(self) -> float | None:
@@ -96,6 +105,21 @@ class Policy:
     def request_tokens(self) -> float:
         """The most that one request may hold."""
         return self.context_tokens * REQUEST_SHARE if self.context_tokens else math.inf
+
+    @property
+    def room_to_keep(self) -> int:
+        """In tokens. A checkpoint that came near the trigger would be folded again at once."""
+        if self.kept_tokens is None:
+            return min(self._trigger_or_usual // 3, USUAL_KEPT_TOKENS)
+        return min(self._trigger_or_usual // 2, self.kept_tokens)
+
+    @property
+    def room_for_a_task(self) -> int:
+        return self._trigger_or_usual // 4
+
+    @property
+    def _trigger_or_usual(self) -> int:
+        return self.trigger_tokens or self._by_context()
 
     def past_tokens(self, tokens: int) -> bool:
         return self.trigger_tokens is not None and tokens >= self.trigger_tokens

@@ -18,11 +18,13 @@ from coordinator.compaction.services import Services
 from coordinator.compaction.sharing import Displaced, Guest
 from coordinator.compaction.tenants import Tenant
 from coordinator.compactors.built_in import built_in
+from coordinator.compactors.excerpt import DatedItems
 from coordinator.compactors.protocol import ResponseCompactor, Summary
 from coordinator.compactors.summary import SummaryCompactor
 from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.core import messages as m
 from coordinator.core import spans
+from coordinator.core.context import within_ceiling
 from coordinator.core.records import ResponseRef
 from coordinator.dialects.encoding import encode_items
 from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, api_names
@@ -39,6 +41,8 @@ from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
 from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.clipping import clamp
+from coordinator.requests.keeping import without_kept
+from coordinator.requests.task import task_to_carry
 from coordinator.requests.too_large import USUAL_ERROR
 from coordinator.requests.windows import assemble, valid
 from coordinator.runtime.reading import Snapshot, read_rows
@@ -74,6 +78,8 @@ class Folding:
             held_back=assignment.plan.held_back,
             forms={},
         )
+        policy = within_ceiling(tenant.setup.policy, head, services.runtime.now())
+        self._policy = policy.within(order.context_tokens) if order.context_tokens else policy
         self._applied: m.Applied | None = None
         self._guest: Guest | None = None
         """If requests to the compactor's server share its context."""
@@ -207,21 +213,24 @@ class Folding:
         old_cut, paid = self._assignment.head.checkpoints.cut, False
         while True:
             retained = (await self._compute(base, partial(self._selector.unfiltered, base))).sent
+            # What we keep ourselves is not sent, so it takes no room from a piece.
             # Only the service can tell what an encrypted summary costs; it refuses if need be.
-            pieces.choose(tokens_of(e for e in retained if e.kind is not Kind.COMPACTION))
+            pieces.choose(
+                tokens_of(e for e in without_kept(retained) if e.kind is not Kind.COMPACTION)
+            )
             piece = entries[pieces.start : pieces.stop]
             chosen = await self._select([*base, *piece])
             old = {entry.body for entry in retained}
-            new = [entry for entry in chosen.sent if entry.body not in old]
+            new = [entry for entry in without_kept(chosen.sent) if entry.body not in old]
             if not pieces.admits(tokens_of(new)):
                 continue
 
             summary = chosen.sent
             if new or {entry.id for entry in piece} & {entry.id for entry in chosen.sent}:
                 if pieces.clamp < math.inf:
-                    chosen = await self._compute(new, partial(_clamped, chosen, old, pieces.clamp))
+                    chosen = await self._compute(new, partial(_clamped, chosen, new, pieces.clamp))
                 try:
-                    summary, paid = await self._send(chosen.sent), True
+                    summary, paid = await self._send(without_kept(chosen.sent), chosen), True
                 except ContextOverflow as error:
                     pieces.refused(size_of(new) // BYTES_PER_TOKEN, may_be_busy(error))
                     continue
@@ -232,8 +241,8 @@ class Folding:
                 return Reason.NOTHING_TO_FOLD
             following = self._assignment.following if pieces.is_last else entries[pieces.stop]
             # If a clamped question stayed whole, it would leave no room for the next piece.
-            keeps_question = pieces.is_last or pieces.clamp == math.inf
-            base = await self._assemble(chosen, summary, following, keeps_question)
+            room = math.inf if pieces.is_last else pieces.clamp
+            base = await self._assemble(chosen, summary, following, room)
 
             # A rebuild applies only once it has caught up with the checkpoint that it replaces.
             cut = piece[-1].id + 1 if piece else old_cut
@@ -261,12 +270,12 @@ class Folding:
         input_filter = self._tenant.setup.policy.input_filter
         return await select(self._selector, prefix, input_filter, self._services)
 
-    async def _send(self, sent: list[Entry]) -> list[Entry]:
+    async def _send(self, sent: list[Entry], chosen: Selection) -> list[Entry]:
         call: Callable[[], Awaitable[Summary]]
         if (own := built_in(self._compactor)) and (take_entries := own._entry_taker()):
             call = partial(take_entries, sent)
         else:
-            items = await self._compute(sent, partial(items_of, sent))
+            items = await self._compute(sent, partial(DatedItems, sent, chosen.prefix))
             call = partial(self._compactor.compact, items)
         try:
             async with await self._room_for(sent):
@@ -276,7 +285,7 @@ class Folding:
             reasoning = {index for index, entry in enumerate(sent) if entry.kind is Kind.REASONING}
             if not (self._order.rebuild and reasoning):
                 raise
-        return await self._send(valid(sent, Conditions(self._apis), reasoning))
+        return await self._send(valid(sent, Conditions(self._apis), reasoning), chosen)
 
     async def _room_for(self, sent: list[Entry]) -> AbstractAsyncContextManager[None]:
         compactor, services, assignment = self._compactor, self._services, self._assignment
@@ -323,13 +332,25 @@ class Folding:
         chosen: Selection,
         summary: Sequence[Entry],
         following: Entry | None,
-        keeps_question: bool = True,
+        clamped_to: float = math.inf,
     ) -> list[Entry]:
-        prefix, apis = chosen.prefix, self._apis
-        live = live_request(prefix, following) if keeps_question else None
-        return await self._compute(
-            prefix, partial(assemble, prefix, chosen.carry, summary, apis, chosen.sent, live)
-        )
+        prefix, policy = chosen.prefix, self._policy
+        live = live_request(prefix, following) if clamped_to == math.inf else None
+
+        def window() -> list[Entry]:
+            task = task_to_carry(prefix, live, int(min(policy.room_for_a_task, clamped_to / 4)))
+            return assemble(
+                prefix,
+                chosen.carry,
+                summary,
+                self._apis,
+                chosen.sent,
+                live,
+                task,
+                policy.room_to_keep,
+            )
+
+        return await self._compute(prefix, window)
 
     def _bill(self, usage: Usage) -> None:
         if usage.calls:
@@ -352,6 +373,6 @@ class Folding:
         return await registry.ask(self._session_id, message, self._tenant.setup, jump_line=True)
 
 
-def _clamped(chosen: Selection, old: set[bytes], tokens: float) -> Selection:
-    shorter = iter(clamp([entry for entry in chosen.sent if entry.body not in old], int(tokens)))
-    return attrs.evolve(chosen, sent=[e if e.body in old else next(shorter) for e in chosen.sent])
+def _clamped(chosen: Selection, new: list[Entry], tokens: float) -> Selection:
+    shorter = dict(zip(map(id, new), clamp(new, int(tokens)), strict=True))
+    return attrs.evolve(chosen, sent=[shorter.get(id(entry), entry) for entry in chosen.sent])

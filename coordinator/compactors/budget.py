@@ -2,7 +2,6 @@
 
 import attrs
 
-from coordinator.compactors import names
 from coordinator.compactors.excerpt import Excerpt
 from coordinator.items.bodies import BYTES_PER_TOKEN
 
@@ -19,7 +18,6 @@ _WORDS_PER_TOKEN = 0.4
 class Budget:
     max_tokens: int
     words: int
-    name_bytes: int
 
 
 def budget_for(
@@ -38,11 +36,9 @@ def budget_for(
     size = len(excerpt.text.encode()) + len(excerpt.earlier_summary.encode()) // 2
     tokens = min(max(size // BYTES_PER_TOKEN, LEAST_TOKENS), _MOST_TOKENS)
     thinking = _THINKING_TOKENS if thinks else 0
-    name_bytes = names.BUDGET_BYTES
     if context is not None:
         tokens = min(tokens, max(int(context * _SHARE_OF_CONTEXT), _LEAST_ON_ANY_CONTEXT))
         thinking = min(thinking, context // 4)
-        name_bytes = min(name_bytes, context // 4)
     max_tokens = chosen or min(tokens + thinking, longest or tokens + thinking)
     words = min(tokens, max_tokens) * _WORDS_PER_TOKEN * 0.7 ** (setbacks % 5)
-    return Budget(max_tokens, max(int(words), 10), name_bytes)
+    return Budget(max_tokens, max(int(words), 10))

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from coordinator.compactors.budget import budget_for
 from coordinator.compactors.chat import above_thinking, completion_of
 from coordinator.compactors.endpoint import Endpoint
-from coordinator.compactors.excerpt import excerpt_of
+from coordinator.compactors.excerpt import dates_note, excerpt_of
 from coordinator.compactors.form import form_for
 from coordinator.compactors.judging import fault_of
-from coordinator.compactors.names import latest_names
 from coordinator.compactors.protocol import Summary
 from coordinator.dialects.parts import Text
 from coordinator.dialects.protocol import Dialect
@@ -73,7 +72,9 @@ async def summarise_in_context(
     budget = budget_for(
         excerpt, context=None, longest=None, thinks=True, chosen=chosen_limit, setbacks=0
     )
-    request = _OPENING + prompt + form.closing(budget.words, after_a_setback=False)
+    request = (
+        _OPENING + prompt + dates_note(window) + form.closing(budget.words, after_a_setback=False)
+    )
     body = {
         dialect.window_field: [*items, *dialect.write("user", [Text(request)])],
         route.limit_field: above_thinking(budget.max_tokens, options),
@@ -89,5 +90,4 @@ async def summarise_in_context(
         raise CompactionError("the reply is out of form", permanent=True, usage=answer.usage)
     if fault := fault_of(found.text, excerpt, in_form=True, instructions=request):
         raise CompactionError(fault, permanent=True, usage=answer.usage)
-    names = latest_names(excerpt.items, excerpt.earlier_names, budget.name_bytes)
-    return Summary(summary_items(found.text, names), answer.usage)
+    return Summary(summary_items(found.text), answer.usage)

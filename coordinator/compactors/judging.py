@@ -12,6 +12,7 @@ from collections import Counter
 
 from coordinator.compactors.excerpt import Excerpt, texts_of
 from coordinator.compactors.refusals import is_refusal, speaks_to_the_reader
+from coordinator.kept.sentences import PAIRS, UNSPACED
 
 TINY_BYTES = 1_200
 """A summary of less than this may well be longer than what it folds."""
@@ -28,11 +29,8 @@ _SAMPLED_LETTERS = 2_000
 _STEM_LETTERS = 6
 _NAME, _WORD, _SHORT_WORD = 2.0, 1.0, 0.5
 
-# Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean are compared by pairs of characters.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_PAIRS = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
 # `\w` leaves out the vowel signs of Indic scripts.
-_WORDS = re.compile(rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]){{3,}}")
+_WORDS = re.compile(rf"(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]){{3,}}")
 _MID_SENTENCE = re.compile(r"[\w,] ")
 _NAME_OR_NUMBER = re.compile(r"(?:(?<=[\w,;:] )|(?<=\b[A-Z][a-z]\. ))[A-Z]\w{3,}|\d{2,}")
 _THE_USER = re.compile(
@@ -104,7 +102,7 @@ def _script(text: str) -> str:
 
 def _terms(text: str) -> dict[str, float]:
     """Each distinct term, with how unlikely two unrelated texts are to share it."""
-    terms = dict.fromkeys(_PAIRS.findall(text), _SHORT_WORD)
+    terms = dict.fromkeys(PAIRS.findall(text), _SHORT_WORD)
     for found in _WORDS.finditer(text):
         word, start = found[0], found.start()
         if any(map(str.isdigit, word)):

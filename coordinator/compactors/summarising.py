@@ -12,7 +12,6 @@ from coordinator.compactors.excerpt import Excerpt, excerpt_of
 from coordinator.compactors.form import FoundSummary, form_for
 from coordinator.compactors.judging import LONG_REPLY_BYTES, TINY_BYTES, fault_of
 from coordinator.compactors.lessons import KnownContext, Lessons, Memory
-from coordinator.compactors.names import latest_names
 from coordinator.compactors.protocol import Summary
 from coordinator.errors import CompactionError, ContextOverflow, ServerBusy
 from coordinator.requests.our_messages import summary_items
@@ -62,8 +61,7 @@ class Summarising:
                 setbacks += 0 if isinstance(error, ContextOverflow) else self._billed.calls
             self._memory.keep(self._excerpt, Lessons(self._own_context, setbacks))
             raise
-        excerpt, room = self._excerpt, self._budget(self._setbacks).name_bytes
-        items = summary_items(text, latest_names(excerpt.items, excerpt.earlier_names, room))
+        items = summary_items(text)
         self._memory.summarised(excerpt_of(items), self._own_context)
         return Summary(items, self._billed)
 

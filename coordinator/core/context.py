@@ -44,8 +44,10 @@ class Context:
         return self.draw(62) + 1
 
     def policy(self, head: Head) -> Policy:
-        """The session's, brought within what its model is known to take."""
-        ceiling = head.size.ceilings.get(head.size.model)
-        if ceiling is None or ceiling.until < self.now:
-            return self.setup.policy
-        return self.setup.policy.within(ceiling.tokens)
+        return within_ceiling(self.setup.policy, head, self.now)
+
+
+def within_ceiling(policy: Policy, head: Head, now: float) -> Policy:
+    """The session's policy, brought within what its model is known to take."""
+    ceiling = head.size.ceilings.get(head.size.model)
+    return policy if ceiling is None or ceiling.until < now else policy.within(ceiling.tokens)

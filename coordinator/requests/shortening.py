@@ -1,8 +1,8 @@
 """The last resort, which needs no model: a shorter copy of a request.
 
 Large outputs give way to previews, and then the oldest turns to a notice. The instructions and
-the turn's own input always stay. The summary and the latest round go last, and the notice names
-any call of the live turn that goes.
+the turn's own input always stay, and so does the task that it steers, if there is room. The summary
+and the latest round go last, and the notice names any call of the live turn that goes.
 """
 
 from collections import Counter
@@ -18,6 +18,7 @@ from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, pinned, seams
 from coordinator.requests.clipping import fair_share, preview, without_media
 from coordinator.requests.our_messages import notice
+from coordinator.requests.task import task_behind
 
 PREVIEW_TOKENS = 500
 NOTICE_TOKENS = 120
@@ -116,6 +117,7 @@ class Shortened:
     def fit(self, room: int) -> None:
         if self.tokens <= room:
             return
+        self._keep_the_task(room)
         step, units = max(room // STEPS, 1), self._units
         goal = self.tokens - -(-(self.tokens - room) // step) * step
         size, older = _preview_size(room), range(units.latest_round.start)
@@ -129,9 +131,14 @@ class Shortened:
         self._preview(self._outputs(i for unit in units.live_rounds for i in unit), 0, goal)
         if self.tokens > room:
             self._omit(units.live_rounds, goal)
-        self._omit(units.summaries, room)
+        self._omit(reversed(units.summaries), room)
         self._share(units.latest_round, room)
         self._omit([units.latest_round], room)
+
+    def _keep_the_task(self, room: int) -> None:
+        """It may take half of what the input and the instructions leave."""
+        left = room - NOTICE_TOKENS - tokens_of(self._entries[index] for index in self._kept)
+        self._kept.update(task_behind(self._entries, self._live, left // 2))
 
     def _outputs(self, indexes: Iterable[int]) -> list[int]:
         return [index for index in indexes if self._entries[index].kind is Kind.OUTPUT]

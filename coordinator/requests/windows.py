@@ -10,8 +10,10 @@ from coordinator.dialects.protocol import Conditions, Rule, dialect_for
 from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.rules import without_id
 from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
-from coordinator.items.pairing import first_of_input, leaders
+from coordinator.items.pairing import leaders
+from coordinator.requests.keeping import with_kept, without_kept
 from coordinator.requests.levels import for_api
+from coordinator.requests.task import index_of, input_ending_at
 
 
 def apply(rules: Iterable[Rule], window: list[Entry], conditions: Conditions) -> list[Entry]:
@@ -51,22 +53,28 @@ def assemble(
     apis: int,
     sent: Sequence[Entry] = (),
     live: Entry | None = None,
+    task: Sequence[int] = (),
+    kept_tokens: int | None = None,
 ) -> list[Entry]:
     """The window that stands for `prefix`: the whole summary amid what was carried.
 
-    `live` is the question that the model is still working on. It stays word for word, and so does
-    the rest of its input.
+    `live` is the question that the model is still working on. It stays word for word, and so do
+    the rest of its input and the entries at the indexes in `task`. Up to `kept_tokens` of the
+    user's other words, and of the names that tools touched, stand beside the summary.
     """
     kept = [prefix[index] for index in sorted(carry)]
+    summary = summary if kept_tokens is None else without_kept(summary)
     # A compactor may retain a call that is carried as well.
     carried_ids = {entry.id for entry in kept if entry.id and (entry.opens or entry.closes)}
     adopted = [e for e in _adopt(summary, apis, sent, kept) if e.id not in carried_ids]
-    input = [] if live is None else _input_ending_with(live, prefix)
+    input = [] if live is None else input_ending_at(prefix, index_of(live, prefix))
     # The compactor may retain only some of it, or may have been given a clamped copy.
     retained = {(entry.id, fingerprint(entry)) for entry in adopted}
-    if not all((prefix[index].id, fingerprint(prefix[index])) in retained for index in input):
-        ids = {prefix[index].id for index in input}
-        carry, adopted = carry.union(input), [entry for entry in adopted if entry.id not in ids]
+    if task or not all((prefix[i].id, fingerprint(prefix[i])) in retained for i in input):
+        ids = {prefix[index].id for index in (*task, *input)}
+        carry, adopted = carry.union(task, input), [e for e in adopted if e.id not in ids]
+    if kept_tokens:
+        adopted = with_kept(adopted, prefix, carry, sent, kept_tokens)
     left_out = {i for i, entry in enumerate(prefix) if i not in carry or entry.kind in PINNED}
     pinned = [
         distinct(kept, Kind.INSTRUCTION),
@@ -83,12 +91,6 @@ def assemble(
     late = apis & ANTHROPIC and prefix and prefix[0].kind is not Kind.INSTRUCTION
     opening = [*adopted[:1], *instructions, *adopted[1:]] if late else [*instructions, *adopted]
     return _sharing_rows([*opening, *tools, *others, *configuration], prefix)
-
-
-def _input_ending_with(question: Entry, prefix: Sequence[Entry]) -> list[int]:
-    asked = next(index for index, entry in enumerate(prefix) if entry is question)
-    stored_together = range(first_of_input(prefix, asked), asked + 1)
-    return [index for index in stored_together if prefix[index].kind is Kind.USER]
 
 
 def _adopt(

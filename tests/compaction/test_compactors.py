@@ -134,7 +134,7 @@ async def test_a_chat_model_is_shown_everything_and_its_summary_has_no_authority
         await host.session("s").add_items(items)
         await host.session("s").compact()
         window = await host.session("s").get_items()
-    assert (kinds(window), window[-1]) == (["user", "assistant", "user"], user("q"))
+    assert (kinds(window), window[-1]) == (["user", "assistant"] * 2 + ["user"], user("q"))
     record = "".join(folded_texts(window))
     assert all(text in record for text in texts(items))
     assert {body["messages"][0]["content"] for body in service.requests("chat")} == {"Sum up."}

@@ -21,7 +21,7 @@ from coordinator import (
 )
 from coordinator.dialects.anthropic.rules import ON_DEMAND_BETA
 from coordinator.testing import Fault, check_chat, check_messages, check_window, folded_texts
-from tests.support import assistant, call, chat, output, user
+from tests.support import assistant, chat, output, user
 from tests.support.canned import (
     BUSY,
     GOOD,
@@ -34,10 +34,6 @@ from tests.support.canned import (
 )
 
 pytestmark = pytest.mark.anyio
-
-
-def listed_names(summary):
-    return json.loads(summary.items[0]["content"].split("\n")[1].partition(": ")[2])
 
 
 @pytest.mark.parametrize("make", ["client", "anthropic_client"])
@@ -160,7 +156,7 @@ async def test_a_small_context_works_by_default(open_host, reserves_the_reply):
     async with open_host(compactor=SummaryCompactor(canned(answer), "m")) as host:
         await host.session("s").add_items(items)
         await host.session("s").compact()
-        assert len(await host.session("s").get_items()) == 2
+        assert len(await host.session("s").get_items()) == 4  # the summary and the kept words
     assert all(f"step {n}." in "".join(read) for n in range(60))
 
 
@@ -184,51 +180,6 @@ async def test_media_and_opaque_state_are_never_sent():
     record = sent[0]["messages"][1]["content"]
     assert short not in record and long[:50] not in record
     assert "f(x)" in record and "ACGT" * 500 in record
-
-
-async def test_names_survive_in_every_grammar_latest_first(client):
-    function = {"name": "f", "arguments": '{"orderId": "A-17", "note": "be quick"}'}
-    rounds = [
-        [call("a", '{"path": "my notes/a.txt", "content": "import b.py\\n"}'), output("a")],
-        [
-            {
-                "role": "assistant",
-                "tool_calls": [{"id": "b", "type": "function", "function": function}],
-            }
-        ],
-        [
-            assistant(
-                [{"type": "tool_use", "input": {"command": "curl https://x.test/a >src/out.json"}}]
-            )
-        ],
-        chat(1),
-        [call("d", json.dumps({"file": 'say "hi".md'})), call("e", '{"id": "A-17"}')],
-    ]
-    compactor, window = SummaryCompactor(client, "m"), []
-    for items in rounds:
-        summary = await compactor.compact([*window, *items])
-        window = summary.items
-    expected = ["A-17", 'say "hi".md', "https://x.test/a", "src/out.json", "my notes/a.txt"]
-    assert listed_names(summary) == expected
-
-    many = [call(str(n), json.dumps({"path": f"src/file{n}.py"})) for n in range(999)]
-    names = listed_names(await compactor.compact([*window, *many]))
-    assert names[0] == "src/file998.py" and len(json.dumps(names)) < 2_200
-
-
-async def test_files_that_a_recorded_agent_touches_again_are_still_named(client, recordings):
-    items = json.loads((recordings / "coding.jsonl").read_text())["items"]
-
-    def files(part):
-        return {json.loads(i["arguments"]).get("path") for i in part if "arguments" in i} - {None}
-
-    compactor, window, named = SummaryCompactor(client, "m"), [], []
-    for cut in range(60, len(items), 60):
-        summary = await compactor.compact([*window, *items[cut - 60 : cut]])
-        window = summary.items
-        named += [name in listed_names(summary) for name in files(items[:cut]) & files(items[cut:])]
-    assert sum(named) >= 0.9 * len(named) > 0
-    assert len(json.dumps(window)) < 4_000
 
 
 async def test_anthropic_compaction_replays_and_folds_again(service):

@@ -66,9 +66,8 @@ async def test_one_sessions_odd_reply_changes_no_other_sessions_request(open_hos
     async with open_host(compactor=compactor) as host:
         await host.session("a").add_items(history("a"))
         await host.session("a").compact()
-        await host.session("b").add_items(history("b"))
-        before = len(sent)
-        await host.session("b").compact()
+    before = len(sent)
+    await compactor.compact(history("b"))
     assert sent[before:] == [await first_request(history("b"))]
 
 

@@ -436,7 +436,7 @@ async def test_bare_runs_that_keep_dying_are_reported_and_get_going(
 async def test_the_live_request_survives_a_cut_inside_its_turn(open_host, service):
     service.retain = "none"
     rounds = [item for n in range(9) for item in (call(str(n)), output(str(n), page(n)))]
-    async with open_host(trigger_tokens=4_000) as host:
+    async with open_host(trigger_tokens=4_000, kept_tokens=0) as host:
         session = host.session("s")
         await session.add_items([*chat(1), user("the task"), *rounds])
         await session.compact(force=False)

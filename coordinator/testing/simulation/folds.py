@@ -189,7 +189,7 @@ class Folds:
         staying = {group(name) for name in owed & window}
         if parted := {name for name in owed - window if group(name) in staying}:
             yield "7 valid", f"{listed(parted)} was folded without its partner"
-        if len(window) < len(after.window):
+        if len(window - {NOTICE}) < len(after.window) - after.window.count(NOTICE):
             yield "7 valid", f"the window holds an item twice: {after}"
         if instructions := {name for name in owed - window if name[0] == "d"}:
             yield "7 valid", f"the developer message {listed(instructions)} was not carried"

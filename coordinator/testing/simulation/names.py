@@ -27,7 +27,7 @@ Name = str
 Names = tuple[Name, ...]
 
 NOTICE = "n0"
-"""Either half of the library's notice that a request leaves items out."""
+"""Either half of the library's notice that a request leaves items out, or of its kept words."""
 MODEL_MADE = "acr"
 SLOTS = ("even", "odd")
 """The names that texts are pinned under. They are few, so that pins often replace each other."""
@@ -39,7 +39,7 @@ PARTS = {
 }
 """What a service may refuse in a history, and the signs of each in an item's JSON."""
 
-_ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer", "S": "user"}
+_ROLES = {"u": "user", "p": "user", "a": "assistant", "d": "developer", "S": "user", "n": "user"}
 _URL = "https://example.com/cat.png"
 _PICTURES: dict[Api, Item] = {
     "responses": {"type": "input_image", "image_url": _URL, "detail": "low"},
@@ -50,6 +50,7 @@ _NAME = re.compile(r"([upadrcoS]\d+|[UPAOs]\d+'\d)\.")
 _PIN = re.compile(r"\\n(k\d+)\.")
 _TWIN = re.compile(r'"msg_(t\d+)"')
 _CALL_ID = re.compile(r'_id":"(\d+)"')
+_KEPT_WORDS = re.compile(r"The user wrote[ \w-]*: \[([^]]*)]")
 _PADDING = " and so on" * 100
 
 
@@ -115,7 +116,7 @@ def names_in(item: Item) -> Names:
 def _names_in(encoded: str) -> Names:
     if twin := _TWIN.search(encoded):
         return (twin[1],)
-    _, *pieces = _NAME.split(encoded)
+    _, *pieces = _NAME.split(_KEPT_WORDS.sub("", encoded))
     names = [
         (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)
         for name, text in zip(pieces[::2], pieces[1::2], strict=True)
@@ -131,6 +132,12 @@ def pins_in(items: Iterable[Item]) -> Names:
 
 def slot_of(pin: Name) -> str:
     return SLOTS[int(group(pin)) % len(SLOTS)]
+
+
+def quoted_in(items: Iterable[Item]) -> set[Name]:
+    """The user's messages whose words the library keeps beside a summary."""
+    lines = [line for item in items for line in _KEPT_WORDS.findall(_encoded(item))]
+    return {name.swapcase() if "'" in name else name for name in _NAME.findall("".join(lines))}
 
 
 def _encoded(item: Item) -> str:

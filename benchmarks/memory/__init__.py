@@ -1,0 +1,1 @@
+"""What a session still knows after its history was summarised: `python -m benchmarks.memory`."""

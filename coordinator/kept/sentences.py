@@ -1,0 +1,83 @@
+"""A message as the sentences that its writer wrote, and a sentence as terms, in any script."""
+
+import re
+from collections.abc import Iterator
+
+# Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean are compared by pairs of characters.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+PAIRS = re.compile(f"(?=([{UNSPACED}]{{2}}))")
+
+_LONGEST_SENTENCE = 400
+_READ_AT_EACH_END = 20_000
+"""Characters. People write before and after what they paste."""
+
+# `\w` leaves out the vowel signs of Indic scripts.
+_WORD = re.compile(rf"(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]|(?<=\w)'(?=\w))+")
+_END = re.compile(
+    r"(?<=[.!?\u2026\u061f\u06d4\u0964])(?<!\b\w\.)(?<!\b[A-Z][a-z]\.)(?<!\b(?:Mrs|Sra|etc)\.)\s+"
+    r"|(?<=[\u3002\uff01\uff1f])(?![\u3002\uff01\uff1f\u300d\u201d])"
+    r"|(?<=[\u0e00-\u0e7f]{12}) (?=[\u0e00-\u0e7f])"  # Thai ends a sentence with a space
+)
+_TAG = re.compile(r"<(/?)([A-Za-z][\w-]{0,40})(?: [^<>\n]{0,200})?>")
+_ADDED_BY_A_PROGRAM = re.compile(
+    r"system|remind|context|environment|command|std(?:out|err)|output|result|response|tool"
+    r"|document|attach|upload|retriev|memor|notification|^ide_",
+    re.IGNORECASE,
+)
+
+
+def sentences_of(message: str) -> Iterator[str]:
+    """A block of code or a quoted line stays whole, so that it still shows what it is."""
+    text = _without_additions(message)
+    for number, block in enumerate(_ends_of(text.split("```"))):
+        if number % 2:
+            yield from [f"```{block}```"] * (0 < len(block) <= _LONGEST_SENTENCE)
+            continue
+        for line in map(str.strip, block.splitlines()):
+            if line.startswith(">"):
+                yield from [line] * (len(line) <= _LONGEST_SENTENCE)
+            else:
+                yield from (part for whole in _END.split(line) for part in _in_parts(whole.strip()))
+
+
+def terms_of(text: str) -> list[str]:
+    folded = text.casefold().replace("\u2019", "'")
+    return _WORD.findall(folded) + ([] if folded.isascii() else PAIRS.findall(folded))
+
+
+def _without_additions(text: str) -> str:
+    """Frameworks put reminders, files and commands' output into the user's message, in tags."""
+    outside: list[str] = []
+    start, open_tag = 0, None
+    for tag in _TAG.finditer(text):
+        if open_tag is None and not tag[1] and _ADDED_BY_A_PROGRAM.search(tag[2]):
+            open_tag = tag
+        elif open_tag is not None and tag[1] and tag[2] == open_tag[2]:
+            outside.append(text[start : open_tag.start()])
+            start, open_tag = tag.end(), None
+    # A tag that opens a line and never closes was cut short. Any other is the user speaking of one.
+    is_cut = open_tag is not None and text[open_tag.start() - 1 : open_tag.start()] in ("", "\n")
+    return "\n".join([*outside, text[start : open_tag.start() if open_tag and is_cut else None]])
+
+
+def _ends_of(blocks: list[str]) -> Iterator[str]:
+    """Each block less what lies far from both ends of the message."""
+    at, tail = 0, sum(map(len, blocks)) - _READ_AT_EACH_END
+    for number, block in enumerate(blocks):
+        start, stop = max(_READ_AT_EACH_END - at, 0), max(tail - at, 0)
+        if start >= min(stop, len(block)):
+            yield block
+        else:
+            yield "" if number % 2 else f"{block[:start]}\n{block[stop:]}"
+        at += len(block)
+
+
+def _in_parts(sentence: str) -> Iterator[str]:
+    """Dictated text has no full stops. An ellipsis shows where it was parted."""
+    while len(sentence) > _LONGEST_SENTENCE:
+        half = _LONGEST_SENTENCE // 2
+        at = max(sentence.rfind(" ", half, _LONGEST_SENTENCE), 0) or _LONGEST_SENTENCE - 1
+        yield sentence[:at] + "\u2026"
+        sentence = "\u2026" + sentence[at:].lstrip()
+    if sentence:
+        yield sentence
