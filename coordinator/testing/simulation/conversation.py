@@ -6,12 +6,12 @@ from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.checker import TooLong
 from coordinator.testing.simulation.history import Call, Operation, Request, TurnRecord, TurnView
 from coordinator.testing.simulation.names import (
-    NOTICE,
     Api,
     Item,
     Name,
     Names,
     group,
+    is_notice,
     item,
     items,
     names_of,
@@ -104,7 +104,7 @@ class Conversation:
             return Filtered(given)
         # To leave out what precedes the run's own summary is no sign of a filter.
         start = max((i for i, name in enumerate(names) if name in self._summaries), default=0)
-        real = [name for name in names[start:] if name != NOTICE]
+        real = [name for name in names[start:] if not is_notice(name)]
         if not real:
             return Filtered(given)
         victim = random.choice(real)

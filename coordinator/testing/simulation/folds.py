@@ -20,10 +20,12 @@ from coordinator.testing.simulation.names import (
     Names,
     debris,
     group,
+    is_notice,
     is_private,
     is_summary,
     listed,
     original,
+    quoted_in,
     slot_of,
 )
 from coordinator.testing.simulation.scenario import Scenario
@@ -65,6 +67,7 @@ class Folds:
             findings = [*self._check_remains(commit)]
             if commit.folds:
                 findings += [*self._check_result(commit, changed_at), *self._check_cut(commit)]
+                findings += self._check_kept(commit)
             for finding in findings:
                 yield Violation(*finding, session, commit.tick)
             if commit.after.checkpoint != commit.before.checkpoint:
@@ -88,8 +91,9 @@ class Folds:
             yield "2 lossless", f"the compactor was sent the stub {listed(stubs)}"
 
     def _check_request(self, request: Request) -> Iterator[Finding]:
-        names = [original(name) for name in request.names if name != NOTICE]
-        if deleted := self._deleted(request.informed, request.tick, names):
+        names = [original(name) for name in request.names if not is_notice(name)]
+        quoted = quoted_in(request.names)
+        if deleted := self._deleted(request.informed, request.tick, [*names, *quoted]):
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
         if len(set(names)) < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
@@ -136,7 +140,8 @@ class Folds:
                         "8 deleted",
                         f"a checkpoint holds {listed(extra)}, not among what it covers",
                     )
-        if extra := originals(commit.other_rows) - set(after.transcript):
+        others = [*commit.other_rows, *quoted_in(commit.other_rows)]
+        if extra := originals(others) - set(after.transcript):
             yield "8 deleted", f"the store keeps a summary or a copy of {listed(extra)}"
         for response_id in commit.response_ids:
             if extra := originals(self._history.responses[response_id]) - set(after.transcript):
@@ -161,6 +166,20 @@ class Folds:
         if not call.server_side and (withheld := self._shown.kept_back(call, commit.tick)):
             yield "3 stale", f"{call.summary} applied though {listed(withheld)} had been withheld"
 
+    def _check_kept(self, commit: Commit) -> Iterator[Finding]:
+        """What is kept word for word went into the summary beside it, in that very form. So all
+        that is demanded of a compactor's request holds for it too."""
+        names, history = commit.after.checkpoint.names, self._history
+        history.counts["checkpoint with kept words"] += any(n[0] in "up" for n in quoted_in(names))
+        history.counts["checkpoint with kept names"] += any(n[0] == "o" for n in quoted_in(names))
+        given, summaries = set[Name](), [*filter(is_summary, names)]
+        for summary in summaries:
+            sent = history.calls[original(summary)].given
+            given.update(name.removesuffix("~") for name in sent)
+            summaries += filter(is_summary, sent)
+        if extra := quoted_in(names) - given:
+            yield "6 withheld", f"a checkpoint quotes {listed(extra)}, which no compactor was given"
+
     def _reduced_to_notices(self, tick: int) -> set[Name]:
         """The outputs of which the model, and so the compactor, got a preview with no text left."""
 
@@ -174,7 +193,8 @@ class Folds:
 
     def _check_cut(self, commit: Commit) -> Iterator[Finding]:
         after = commit.after
-        window = set(map(original, after.window))
+        names = [original(name) for name in after.window if not is_notice(name)]
+        window = set(names)
         owed = set(after.transcript) - debris(after.transcript)
         lost = owed - self._history.originals(window)
         if self._scenario.input_filter:
@@ -189,7 +209,7 @@ class Folds:
         staying = {group(name) for name in owed & window}
         if parted := {name for name in owed - window if group(name) in staying}:
             yield "7 valid", f"{listed(parted)} was folded without its partner"
-        if len(window - {NOTICE}) < len(after.window) - after.window.count(NOTICE):
+        if len(window) < len(names):
             yield "7 valid", f"the window holds an item twice: {after}"
         if instructions := {name for name in owed - window if name[0] == "d"}:
             yield "7 valid", f"the developer message {listed(instructions)} was not carried"

@@ -8,6 +8,7 @@
     o08   a number that starts with zero makes a long text
     u1'2  a form that a filter gave to u1
     o08~  o08 cut short
+    n0'u1,o08  the message beside a summary that keeps words of u1 and a file's name from o08
     x3    the result that the library makes up for c3, whose output was never stored
 
 Items that share a number cannot be sent without each other. Only on Responses is reasoning an item.
@@ -27,7 +28,7 @@ Name = str
 Names = tuple[Name, ...]
 
 NOTICE = "n0"
-"""Either half of the library's notice that a request leaves items out, or of its kept words."""
+"""Either half of the library's notice that a request leaves items out."""
 MODEL_MADE = "acr"
 SLOTS = ("even", "odd")
 """The names that texts are pinned under. They are few, so that pins often replace each other."""
@@ -48,15 +49,18 @@ _PICTURES: dict[Api, Item] = {
 }
 _NAME = re.compile(r"([upadrcoS]\d+|[UPAOs]\d+'\d)\.")
 _PIN = re.compile(r"\\n(k\d+)\.")
+_KEPT = re.compile(r'Excerpts from the earlier part.*?(?=\\n\\n|(?<!\\)")')
+_QUOTED = re.compile(r"\b([upadrcoS]\d+|[UPAOs]\d+'\d)[._]")
 _TWIN = re.compile(r'"msg_(t\d+)"')
 _CALL_ID = re.compile(r'_id":"(\d+)"')
-_KEPT_WORDS = re.compile(r"The user wrote[ \w-]*: \[([^]]*)]")
 _PADDING = " and so on" * 100
 
 
 def item(name: Name, api: Api = "responses") -> Item:
     # No text holds another, or the library would take it for a quotation.
     text = (name.swapcase() if "'" in name else name) + "." + _PADDING * (name[1] == "0")
+    if name.startswith("o0") and "'" not in name:
+        text += f" in src/{name}_file.py"
     function = {"name": "f", "arguments": f'{{"q":"{name}."}}'}
     match name[0], api:
         case "r", _:
@@ -116,14 +120,29 @@ def names_in(item: Item) -> Names:
 def _names_in(encoded: str) -> Names:
     if twin := _TWIN.search(encoded):
         return (twin[1],)
-    _, *pieces = _NAME.split(_KEPT_WORDS.sub("", encoded))
-    names = [
-        (name.swapcase() if "'" in name else name) + "~" * ("[truncated" in text)
+    kept = [",".join(map(_as_named, _QUOTED.findall(text))) for text in _KEPT.findall(encoded)]
+    _, *pieces = _NAME.split(_KEPT.sub("", encoded))
+    names = [f"{NOTICE}'{quotes}" for quotes in kept] + [
+        _as_named(name) + "~" * ("[truncated" in text)
         for name, text in zip(pieces[::2], pieces[1::2], strict=True)
     ]
     if "outcome is unknown" in encoded and (call := _CALL_ID.search(encoded)):
         names.insert(0, f"x{call[1]}")
     return tuple(names) or (NOTICE,)
+
+
+def _as_named(text: str) -> Name:
+    return text.swapcase() if "'" in text else text
+
+
+def quoted_in(names: Iterable[Name]) -> set[Name]:
+    """The items that the messages beside summaries keep something of."""
+    lists = (name.partition("'")[2] for name in names if is_notice(name))
+    return {quoted for each in lists for quoted in each.split(",") if quoted}
+
+
+def is_notice(name: Name) -> bool:
+    return name[0] == "n"
 
 
 def pins_in(items: Iterable[Item]) -> Names:
@@ -132,12 +151,6 @@ def pins_in(items: Iterable[Item]) -> Names:
 
 def slot_of(pin: Name) -> str:
     return SLOTS[int(group(pin)) % len(SLOTS)]
-
-
-def quoted_in(items: Iterable[Item]) -> set[Name]:
-    """The user's messages whose words the library keeps beside a summary."""
-    lines = [line for item in items for line in _KEPT_WORDS.findall(_encoded(item))]
-    return {name.swapcase() if "'" in name else name for name in _NAME.findall("".join(lines))}
 
 
 def _encoded(item: Item) -> str:

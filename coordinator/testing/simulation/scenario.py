@@ -115,6 +115,8 @@ class Scenario:
     keep_turns: int
     clears: bool
     """Requests hold stubs in place of old outputs that are long."""
+    long_items: bool
+    """Some items are long, so that a fold frees enough room for words to be kept beside it."""
     compactor_items: int | None
     """More than this overflows the compactor."""
     retains: bool
@@ -199,6 +201,7 @@ class Scenario:
             idle_seconds=random.choice((0.125, 300, 300, 300)),
             compactions=random.choice((1, 32)),
             clears=(by_tokens or small) and random.random() < 0.3,
+            long_items=not by_tokens and random.random() < 0.3,
         )
 
 

@@ -83,6 +83,8 @@ SECTIONS = {
         "commit of a part",
         "request shortened",
         "outputs cleared",
+        "checkpoint with kept words",
+        "checkpoint with kept names",
         "live request too long",
         "turn waited",
         "call after a passivation",

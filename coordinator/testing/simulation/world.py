@@ -11,18 +11,7 @@ from coordinator.testing.service import Rejection
 from coordinator.testing.simulation import apis
 from coordinator.testing.simulation.clock import VirtualClock
 from coordinator.testing.simulation.history import History
-from coordinator.testing.simulation.names import (
-    Api,
-    Item,
-    Name,
-    is_summary,
-    listed,
-    names_in,
-    names_of,
-    original,
-    parts_of,
-    quoted_in,
-)
+from coordinator.testing.simulation.names import Api, Item, Name, names_in, names_of, parts_of
 from coordinator.testing.simulation.scenario import MILLISECOND, NEW_CHATS, Scenario
 
 
@@ -68,8 +57,9 @@ class World:
         return self.clock.sleep(self.delay(least, most))
 
     def new_group(self, session: str) -> str:
-        """For an item that may be long, if a small context or clearing makes that matter."""
-        matters = bool(self.scenario.context_tokens) or self.scenario.clears
+        """For an item that may be long, in a scenario where that matters."""
+        scenario = self.scenario
+        matters = bool(scenario.context_tokens) or scenario.clears or scenario.long_items
         long = matters and not self.calm and self.chance(0.25)
         return self.history.new_group(session, long)
 
@@ -88,7 +78,6 @@ class World:
 
         With `signatures`, Anthropic's thinking must follow just what it followed at first.
         """
-        self._check_kept_words(session, request)
         rejections = []
         for api in choices:
             try:
@@ -97,16 +86,3 @@ class World:
                 rejections.append(str(rejection))
         what = f"the service rejects {' '.join(names_of(request))}: {' '.join(rejections)}"
         return self.history.alarm("7 valid", what, session)
-
-    def _check_kept_words(self, session: str, request: list[Item]) -> None:
-        """They are in a form that a compactor was sent, so the checks on summaries reach them."""
-        history = self.history
-        if not (quoted := quoted_in(request)):
-            return
-        history.counts["request with kept words"] += 1
-        sent = {name.removesuffix("~") for call in history.calls.values() for name in call.given}
-        if unsent := quoted - sent:
-            history.alarm("6 withheld", f"no compactor was sent the kept {listed(unsent)}", session)
-        summaries = list(filter(is_summary, names_of(request)))
-        if summaries and (extra := set(map(original, quoted)) - history.originals(summaries)):
-            history.alarm("8 deleted", f"the kept {listed(extra)} outlived its summary", session)
