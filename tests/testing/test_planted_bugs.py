@@ -29,6 +29,8 @@ from coordinator.core.records import Compacting, Lease, Marks
 from coordinator.core.state import State
 from coordinator.items import pairing
 from coordinator.items.entry import UNSAVED
+from coordinator.requests import windows
+from coordinator.requests.cursor import Cursor
 from coordinator.requests.shortening import Shortened
 from coordinator.runtime.group_commit import GroupCommit
 from coordinator.sending import adapters, grounds
@@ -36,7 +38,7 @@ from coordinator.testing.simulation import run_seed
 from coordinator.testing.simulation.disk import Disk
 from coordinator.testing.simulation.scenario import ACTIONS, CHANCES, Scenario
 
-MOST_SEEDS = 200
+MOST_SEEDS = 500
 
 BUSY = {"clients": 4, "actions_each": 7, "sessions": ("x",)}
 
@@ -198,6 +200,20 @@ def a_turn_takes_its_input_as_sent(patch):
     @wrap(patch, Turn, "record")
     def _(record, self, response, sent):
         return record(self, response, sent=self.input)
+
+
+@breaks("6 withheld", filters=True, long_items=True, **BUSY)
+def words_are_kept_as_stored_and_not_as_shown(patch):
+    @wrap(patch, windows, "with_kept")
+    def _(with_kept, summary, prefix, carry, sent, tokens):
+        return with_kept(summary, prefix, set(), prefix, tokens)
+
+
+@breaks("pins", needs="pin")
+def a_run_keeps_the_pins_that_it_began_with(patch):
+    @wrap(patch, Cursor, "after")
+    def _(after, self, *written):
+        return replace(after(self, *written), pins=self.pins)
 
 
 @breaks("7 valid")
