@@ -22,6 +22,7 @@ from coordinator.errors import WrongLoop
 from coordinator.limits import Limits
 from coordinator.policy import Policy
 from coordinator.requests.known_limits import KnownLimits
+from coordinator.requests.latest import carried_calls
 from coordinator.requests.windows import assemble
 from coordinator.runtime.environment import Runtime
 from coordinator.runtime.group_commit import GroupCommit
@@ -90,7 +91,12 @@ class Engine:
         self.shared_contexts = SharedContexts()
         self.hooks = Hooks(runtime, limits)
         context = InformedContext(
-            tenants.default, limits, runtime.draw, assemble, known_limits=self.known_limits
+            tenants.default,
+            limits,
+            runtime.draw,
+            assemble,
+            latest_calls=carried_calls,
+            known_limits=self.known_limits,
         )
         self.store = WatchedCommit(store, runtime, limits.store_seconds, landed)
         self.listener = Listener(on_event, runtime, limits.events)

@@ -36,6 +36,14 @@ def _check_level(_: object, field: "attrs.Attribute[Any]", level: str) -> None:
         raise InvalidInput(f"{field.name} must be one of {names}, not {level!r}")
 
 
+def _tool_names(names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        listed = tuple(names)
+        if all(isinstance(name, str) and name for name in listed):
+            return listed
+    raise InvalidInput(f"keep_latest must be a tuple of tools' names, not {names!r}")
+
+
 @attrs.frozen
 class CompactionContext:
     """What `Policy.should_compact` decides on: the whole history, whatever the read limit."""
@@ -64,6 +72,8 @@ class Policy:
     summary. By default a third of the trigger, up to 6,000. Never more than half of it."""
     keep_turns: int = attrs.field(default=1, validator=not_negative)
     """The latest turns, which automatic compaction spares."""
+    keep_latest: tuple[str, ...] = attrs.field(default=(), converter=_tool_names)
+    """Tools whose latest call stays whole, with its output. A framework's own are kept anyway."""
     wait_tokens: float | None = attrs.field(validator=positive)
     """Past this, a new turn waits for a compaction that is queued or running."""
     input_filter: InputFilter | None = None

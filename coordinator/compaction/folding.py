@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
 from coordinator.clients.servers import address_of
+from coordinator.compaction.latest_calls import with_latest_calls
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.selection import Selection, Selector, live_request, select
 from coordinator.compaction.services import Services
@@ -42,6 +43,7 @@ from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.clipping import clamp
 from coordinator.requests.keeping import without_kept
+from coordinator.requests.latest import KeptTools
 from coordinator.requests.task import task_to_carry
 from coordinator.requests.too_large import USUAL_ERROR
 from coordinator.requests.windows import assemble, valid
@@ -170,11 +172,13 @@ class Folding:
         head, settings = self._assignment.head, self._assignment.turn_settings
         if not isinstance(settings, TurnSettings) or not settings.dialect.bit & self._apis:
             return None
+        last_id = max((entry.id for entry in self._assignment.entries[-1:]), default=0)
         is_changed = (
             self._order.rebuild
             or self._tenant.setup.policy.input_filter
             or head.size.is_partial
             or settings.model in head.size.lowerings
+            or any(pin.place <= last_id for pin in self._assignment.pins)
         )
         has_expired = self._services.runtime.now() - head.calls.at > settings.dialect.cache_seconds
         return None if is_changed or has_expired else settings
@@ -334,6 +338,9 @@ class Folding:
         following: Entry | None,
         clamped_to: float = math.inf,
     ) -> list[Entry]:
+        # A clamped call is no longer whole, and would leave no room for the next piece.
+        if clamped_to == math.inf:
+            chosen = await self._with_latest_calls(chosen, following)
         prefix, policy = chosen.prefix, self._policy
         live = live_request(prefix, following) if clamped_to == math.inf else None
 
@@ -351,6 +358,20 @@ class Folding:
             )
 
         return await self._compute(prefix, window)
+
+    async def _with_latest_calls(self, chosen: Selection, following: Entry | None) -> Selection:
+        assignment = self._assignment
+        tools, head = KeptTools.of(self._policy, assignment.head), assignment.head
+        if not any(tools):
+            return chosen
+        context = min(self._policy.context_tokens or math.inf, await self._capacity())
+        cut = following.id if following else spans.HIGHEST
+        shown = spans.minus(spans.within(head.log.ids, cut), head.marks.withheld)
+        tail = (*assignment.entries, *assignment.spared)
+        later = [entry for entry in tail if spans.holds(shown, entry.id)]
+        return await self._compute(
+            chosen.prefix, partial(with_latest_calls, chosen, tools, later, context)
+        )
 
     def _bill(self, usage: Usage) -> None:
         if usage.calls:

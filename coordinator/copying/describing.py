@@ -4,12 +4,11 @@ from coordinator.core import spans
 from coordinator.core.records import Checkpoint
 from coordinator.dialects.parts import words_of
 from coordinator.dialects.reading import content_of
-from coordinator.dialects.writing import ACKNOWLEDGEMENT
 from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import Entry, Kind
 from coordinator.outcomes import CheckpointInfo
 from coordinator.requests.levels import readable_summary
-from coordinator.requests.our_messages import NAMES_LABEL, summary_in
+from coordinator.requests.our_messages import is_acknowledgement, summary_in
 from coordinator.runtime.reading import Snapshot
 
 
@@ -19,7 +18,7 @@ def described(snapshot: Snapshot) -> list[CheckpointInfo]:
 
 def _described(checkpoint: Checkpoint, snapshot: Snapshot) -> CheckpointInfo:
     window = snapshot.entries(checkpoint.window())
-    texts = [_text_of(entry) for entry in window if entry.id < 0]
+    texts = [_text_of(entry) for entry in window if entry.id < 0 and not is_acknowledgement(entry)]
     stored = spans.within(snapshot.head.log.ids, stop=checkpoint.cut)
     return CheckpointInfo(
         covers=checkpoint.covers,
@@ -30,7 +29,7 @@ def _described(checkpoint: Checkpoint, snapshot: Snapshot) -> CheckpointInfo:
         tokens_after=checkpoint.tokens_after,
         usage=checkpoint.usage,
         encrypted=any(e.kind is Kind.COMPACTION and not readable_summary(e) for e in window),
-        text="\n\n".join(text for text in texts if text not in ("", ACKNOWLEDGEMENT)) or None,
+        text="\n\n".join(filter(None, texts)) or None,
         items=items_of(window),
     )
 
@@ -41,4 +40,4 @@ def _text_of(entry: Entry) -> str:
     if (quoted := summary_in(item_of(entry))) is None:
         return words_of(content_of(entry).parts)
     summary, names = quoted
-    return f"{summary}\n\n{NAMES_LABEL}{', '.join(names)}" if names else summary
+    return f"{summary}\n\nNames that tools touched: {', '.join(names)}" if names else summary

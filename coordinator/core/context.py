@@ -26,6 +26,9 @@ Effect = Due | Event
 Assemble = Callable[[Sequence[Entry], set[int], Sequence[Entry], int], list[Entry]]
 """From a prefix, the indexes carried, a summary and the session's grammars, to a window."""
 
+LatestCalls = Callable[[Sequence[Entry], int, Policy, Head], set[int]]
+"""Of so many entries of a window, the indexes that `Policy.keep_latest` carries past a cut."""
+
 
 @attrs.define
 class Context:
@@ -37,6 +40,7 @@ class Context:
     assemble: Assemble
     now: float = 0.0
     last_write: float = 0.0
+    latest_calls: LatestCalls = lambda *_: set()
     effects: list[Effect] = attrs.Factory(list)
     """To be started once the decisions that asked for them are committed."""
 

@@ -269,6 +269,7 @@ def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, contex
         return False
     prefix = [*window.base, *window.tail[:stop]]
     carry = carried(prefix, marked(prefix, spans.union(head.marks.withheld, head.marks.unseen)))
+    carry |= context.latest_calls(window.entries(), len(prefix), context.policy(head), head)
     base = context.assemble(prefix, carry, [summary], head.log.apis)
     phases.void(state)
     applied = checkpoints.add(state, base, prefix[-1].id + 1, state.tokens, NO_USAGE, context)

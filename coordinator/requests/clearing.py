@@ -48,12 +48,15 @@ def is_wanted(policy: Policy, target: Target) -> bool:
 class Clearing:
     """What each entry of a window would be as a stub."""
 
-    def __init__(self, window: list[Entry], head: Head, memo: dict[Hashable, Any]) -> None:
+    def __init__(
+        self, window: list[Entry], head: Head, memo: dict[Hashable, Any], kept: spans.Spans
+    ) -> None:
+        """`kept` has the ids of the calls and outputs that must stay whole."""
         self._window, self._memo = window, memo
         # A stub must lead somewhere, and the recall tools give only what some request has shown.
         marks, unfolded = head.marks, spans.within(head.log.ids, head.checkpoints.cut)
         private = spans.union(marks.withheld, spans.union(marks.unseen, marks.appended))
-        self._recallable = spans.minus(unfolded, private)
+        self._recallable = spans.minus(unfolded, spans.union(private, kept))
 
     def next(
         self, known: int, tokens: int, trigger: int, is_cached: bool

@@ -6,7 +6,7 @@ out as the JSON that we hold.
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 from msgspec.structs import replace
@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from coordinator.core import spans
 from coordinator.core.records import Cleared
 from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, dialect_for
-from coordinator.items.entry import CHAT, LEFT_OUT, PIN, Entry, Kind, tokens_of
+from coordinator.items.entry import CHAT, LEFT_OUT, MODEL_MADE, PIN, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, open_calls
 from coordinator.requests import clearing, levels, pinning, windows
 from coordinator.requests.cursor import Cursor
-from coordinator.requests.our_messages import no_reply
+from coordinator.requests.latest import KeptIds, KeptTools
+from coordinator.requests.our_messages import is_acknowledgement, no_reply
 from coordinator.requests.request import Draft, Request, WayIn
 from coordinator.requests.reuse import reusing_old_turns
 from coordinator.requests.shortening import Shortened
@@ -47,6 +48,12 @@ class _Compiler:
         self._conditions = _conditions(cursor, draft)
         self._reading = cursor.newer or cursor.reading
         self.cleared = Cleared(cursor.cleared_below)
+
+    @cached_property
+    def _kept_calls(self) -> KeptIds:
+        """From the draft, since at the lowest level a call is only text."""
+        cursor = self._cursor
+        return KeptTools.of(cursor.reading.policy, cursor.head).ids_in(self._draft.entries)
 
     # The passes, in order. `fitted` comes between the two lists, if the request is too large.
 
@@ -99,7 +106,7 @@ class _Compiler:
         policy, target = cursor.policy(), cursor.target
         if not (policy.trigger_tokens and clearing.is_wanted(policy, target)):
             return window
-        stubs = clearing.Clearing(window, cursor.head, self._reading.memo)
+        stubs = clearing.Clearing(window, cursor.head, self._reading.memo, self._kept_calls.own)
         trigger = cursor.gauge.estimate_for(policy.trigger_tokens)
         tokens = tokens_of(window) + target.fixed
         window, self.cleared = stubs.next(self.cleared.below, tokens, trigger, target.is_cached)
@@ -137,9 +144,12 @@ class _Compiler:
         bridged = window[:1]
         for before, entry in pairwise(window):
             meet = entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT)
-            # The messages of one input were stored at one time, or are not yet stored.
-            if meet and (is_plain or entry.traits & PIN or before.time not in (None, entry.time)):
+            if meet and (is_plain or not _are_one_input(before, entry)):
                 bridged += no_reply(self._dialect)
+            # A call that outlasts a summary or a notice answers it, so ours would be one too many.
+            answers = entry.kind in (MODEL_MADE if is_plain else (Kind.CALL, Kind.REASONING))
+            if answers and is_acknowledgement(before):
+                bridged.pop()
             bridged.append(entry)
         return bridged
 
@@ -168,7 +178,7 @@ class _Compiler:
         goal -= tokens_of(entry for entry in whole if entry.traits & PIN)
         input = self._input_to_keep(window, goal)
         while True:
-            shorter = Shortened(window, input)
+            shorter = Shortened(window, input, self._kept_calls)
             lost_media = shorter.drop_media(uploads)
             shorter.preview_outputs(policy.preview_tokens)
             wanted = shorter.tokens
@@ -212,6 +222,12 @@ class _Compiler:
         # Where we only infer what belongs to the input, an upload that was refused may be among it.
         is_inferred = any(window[index].id < first_own for index in input)
         return input[-1:] if is_inferred and tokens_of(window[i] for i in input) > room else input
+
+
+def _are_one_input(before: Entry, message: Entry) -> bool:
+    """Those were stored at one time, or are not yet stored, and nothing between them has gone."""
+    skips_a_reply = before.kind is Kind.OUTPUT and 0 < before.id < message.id - 1
+    return before.time in (None, message.time) and not (skips_a_reply or message.traits & PIN)
 
 
 def _through(window: Window, *passes: Callable[[Window], Window]) -> Window:

@@ -12,11 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.dialects.envelopes import entry_of
-from coordinator.dialects.parts import Text
+from coordinator.dialects.parts import Text, words_of
 from coordinator.dialects.protocol import Dialect
+from coordinator.dialects.reading import content_of
 from coordinator.dialects.writing import ACKNOWLEDGEMENT, NO_REPLY
 from coordinator.items.bodies import Item, encode_json
-from coordinator.items.entry import NO_ID, SHORTENED, Entry
+from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind
 from coordinator.kept.words import Words
 
 PREAMBLE = (
@@ -115,6 +116,12 @@ def _after(preamble: str, item: Item) -> str | None:
 
 def notice(text: str) -> list[Entry]:
     return [replace(entry_of(item, NO_ID), traits=SHORTENED) for item in _as_a_turn(text)]
+
+
+def is_acknowledgement(entry: Entry) -> bool:
+    """Whether it is our answer to a summary or a notice."""
+    may_be = entry.id <= NO_ID and entry.kind is Kind.ASSISTANT
+    return may_be and words_of(content_of(entry).parts) == ACKNOWLEDGEMENT
 
 
 def no_reply(dialect: Dialect) -> list[Entry]:

@@ -3,6 +3,7 @@
 Large outputs give way to previews, and then the oldest turns to a notice. The instructions and
 the turn's own input always stay, and so does the task that it steers, if there is room. The summary
 and the latest round go last, and the notice names any call of the live turn that goes.
+The calls of `Policy.keep_latest` outlast even the summary.
 """
 
 from collections import Counter
@@ -11,12 +12,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from coordinator.core import spans
+from coordinator.core.cuts import marked
 from coordinator.dialects.parts import ToolCall, every
 from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import encode_json
-from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind, tokens_of
+from coordinator.items.entry import MODEL_MADE, SHORTENED, UNSAVED, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, pinned, seams
 from coordinator.requests.clipping import fair_share, preview, without_media
+from coordinator.requests.latest import NO_CALLS, KeptIds
 from coordinator.requests.our_messages import notice
 from coordinator.requests.task import task_behind
 
@@ -75,7 +78,9 @@ def _units(entries: Sequence[Entry], live: int) -> _Units:
 class Shortened:
     """A request on its way to fitting."""
 
-    def __init__(self, entries: Sequence[Entry], input: Sequence[int]) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], input: Sequence[int], latest: KeptIds = NO_CALLS
+    ) -> None:
         """`input` has the indexes of what the user gave for this turn."""
         self._entries = list(entries)
         self._originals = entries
@@ -86,6 +91,11 @@ class Shortened:
         self._live = -1 if asked is None else asked
         self._kept = {*pinned(entries), *input}
         self._units = _units(entries, self._live)
+        self._latest = latest
+        self._whole = set(marked(entries, latest.own))
+        """Not previewed, as long as anything else will do."""
+        self._spared = set(marked(entries, latest.needed))
+        """Not left out, likewise."""
 
     @property
     def previewed(self) -> int:
@@ -104,13 +114,16 @@ class Shortened:
 
     def preview_outputs(self, larger_than: int | None) -> None:
         for index, entry in enumerate(self._entries):
-            if larger_than and entry.kind is Kind.OUTPUT and entry.tokens > larger_than:
+            is_output = entry.kind is Kind.OUTPUT and index not in self._whole
+            if larger_than and is_output and entry.tokens > larger_than:
                 self._put(index, preview(entry, min(larger_than, PREVIEW_TOKENS)))
 
     def fit_latest(self, room: int) -> None:
         """Preview what would not fit even if all the history were folded."""
+        if tokens_of(self._entries[i] for i in self._kept | self._whole) + NOTICE_TOKENS > room:
+            self._whole, self._spared = set(), set()  # they cannot stay, whatever else goes
         latest = self._units.latest_round
-        needed = (self._entries[index] for index in self._kept.union(latest))
+        needed = (self._entries[index] for index in self._kept.union(latest, self._whole))
         spare = self.tokens - tokens_of(needed) - NOTICE_TOKENS
         self._preview(latest, _preview_size(room), room + spare)
 
@@ -132,6 +145,7 @@ class Shortened:
         if self.tokens > room:
             self._omit(units.live_rounds, goal)
         self._omit(reversed(units.summaries), room)
+        self._give_up_latest_calls(room)
         self._share(units.latest_round, room)
         self._omit([units.latest_round], room)
 
@@ -139,6 +153,13 @@ class Shortened:
         """It may take half of what the input and the instructions leave."""
         left = room - NOTICE_TOKENS - tokens_of(self._entries[index] for index in self._kept)
         self._kept.update(task_behind(self._entries, self._live, left // 2))
+
+    def _give_up_latest_calls(self, room: int) -> None:
+        units, spared = self._units, self._spared
+        self._whole, self._spared = set(), set()
+        self._preview(spared, _preview_size(room), room)
+        older = (*units.old, *units.last_exchange, *units.live_rounds)
+        self._omit((unit for unit in older if not spared.isdisjoint(unit)), room)
 
     def _outputs(self, indexes: Iterable[int]) -> list[int]:
         return [index for index in indexes if self._entries[index].kind is Kind.OUTPUT]
@@ -149,7 +170,7 @@ class Shortened:
             entry = self._entries[index]
             if self.tokens <= room or entry.tokens <= size:
                 return
-            if index not in self._kept and not _is_summary(entry):
+            if not (index in self._kept or index in self._whole or _is_summary(entry)):
                 self._put(index, preview(self._originals[index], size))
 
     def _share(self, indexes: Sequence[int], room: int) -> None:
@@ -169,7 +190,7 @@ class Shortened:
     def _omit(self, units: Iterable[Sequence[int]], room: int) -> None:
         for unit in units:
             if self.tokens > room:
-                gone = set(unit) - self._kept
+                gone = set(unit) - self._kept - self._spared - self.omitted
                 self.omitted |= gone
                 self.tokens -= tokens_of(self._entries[index] for index in gone)
 
@@ -177,13 +198,18 @@ class Shortened:
         kept = [e for index, e in enumerate(self._entries) if index not in self.omitted]
         if not self.omitted:
             return kept
-        # The notice is a turn of its own, so it goes before the next question, if there is one.
+        # The notice is a turn of its own, so it goes before the next question or spared call.
         first = min(self.omitted)
         after = (i for i in range(first, self._live) if i not in self.omitted)
         place = first if self._live < 0 else self._live
-        at = next((i for i in after if self._entries[i].kind is Kind.USER), place)
+        at = next((i for i in after if self._opens_a_round(i)), place)
         at -= sum(index < at for index in self.omitted)
         return [*kept[:at], *notice(self._notice()), *kept[at:]]
+
+    def _opens_a_round(self, index: int) -> bool:
+        entry = self._entries[index]
+        is_spared = entry.kind in MODEL_MADE and spans.holds(self._latest.needed, entry.id)
+        return entry.kind is Kind.USER or (is_spared and index - 1 in self.omitted)
 
     def _notice(self) -> str:
         ids = [id for index in self.omitted if 0 < (id := self._entries[index].id) < UNSAVED]

@@ -112,7 +112,7 @@ class ActiveRun:
         self._cursor = replace(self._cursor, reading=replace(self._cursor.reading, doubtful=False))
 
     async def refresh(self) -> None:
-        """Learn of any deletion or pin, on any worker, since the run last heard from its session."""
+        """Learn of any deletion or changed pin, on any worker, since the run last heard."""
         known, pins = self._cursor.head, self._cursor.pins
         head = await self.ask(m.GetHead())
         if head.pins != known.pins or (pins and head.incarnation != known.incarnation):

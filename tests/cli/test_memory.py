@@ -35,7 +35,7 @@ async def test_each_checkpoint_says_what_it_covers(open_host):
         assert (last.covers, last.first_id, last.last_id) == (7, 1, 8)
         assert first.tokens_before == outcome.tokens_before > first.tokens_after
         assert began <= first.made_at <= last.made_at <= time.time()
-        assert UNRULY in last.text and not last.encrypted
+        assert UNRULY in last.text and "Ingrid is allergic" in last.text and not last.encrypted
         assert last.items == await session.get_items()
 
         await session.drop_originals()

@@ -1,0 +1,70 @@
+"""Carry the latest call of some tools past a cut. Pure.
+
+The compactor is sent such a call like any other. The window then keeps it too, as it was sent: in
+the form that the model was shown, and through `Policy.input_filter`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from coordinator.compaction.selection import Selection
+from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind, tokens_of
+from coordinator.requests.clipping import preview
+from coordinator.requests.latest import CONTEXT_SHARE, KeptCall, KeptTools
+from coordinator.requests.shortening import PREVIEW_TOKENS
+
+
+def with_latest_calls(
+    chosen: Selection, tools: KeptTools, later: Sequence[Entry], context_tokens: float
+) -> Selection:
+    """`later` is what follows the cut, where a newer call may be."""
+    sent, room = chosen.sent, context_tokens * CONTEXT_SHARE
+    calls = [c for c in tools.calls_in([*sent, *later]) if max(c.needed) < len(sent)]
+    if not calls:
+        return chosen
+    sent, own = _with_ids(chosen), {index for call in calls for index in call.own}
+    kept: dict[int, Entry] = {}
+    for call in calls:
+        more = kept | _versions(call, sent, own)
+        if tokens_of(more.values()) <= room and all(sent[index].id for index in call.own):
+            kept = more
+
+    by_id: dict[int, list[Entry]] = defaultdict(list)
+    for index in sorted(kept):  # an item of another API may have become several
+        by_id[kept[index].id].append(kept[index])
+    prefix: list[Entry] = []
+    carry: set[int] = set()
+    for index, entry in enumerate(chosen.prefix):
+        versions = by_id.get(entry.id, ()) if entry.id != NO_ID else ()
+        if versions or index in chosen.carry:
+            carry.update(range(len(prefix), len(prefix) + max(len(versions), 1)))
+        prefix += [entry if v.body == entry.body else replace(v, key=0) for v in versions] or [
+            entry
+        ]
+    return Selection(prefix, carry, chosen.sent)
+
+
+def _versions(call: KeptCall, sent: Sequence[Entry], own: set[int]) -> dict[int, Entry]:
+    """The output of another call in the same message must stay too, but the summary has it."""
+    versions = {index: sent[index] for index in call.needed}
+    for index, entry in versions.items():
+        if index not in own and entry.kind is Kind.OUTPUT and entry.tokens > PREVIEW_TOKENS:
+            shorter = preview(entry, PREVIEW_TOKENS)
+            versions[index] = replace(shorter, traits=shorter.traits & ~SHORTENED)
+    return versions
+
+
+def _with_ids(chosen: Selection) -> list[Entry]:
+    """A call or output that `input_filter` changed has lost its id, but is known by its links."""
+    known = {entry.id for entry in chosen.sent}
+    ids: dict[object, list[int]] = defaultdict(list)
+    for index, entry in enumerate(chosen.prefix):
+        if (entry.opens or entry.closes) and index not in chosen.carry and entry.id not in known:
+            ids[entry.opens, entry.closes].append(entry.id)
+    named = []
+    for entry in reversed(chosen.sent):
+        same = ids[entry.opens, entry.closes] if entry.id == NO_ID else None
+        named.append(replace(entry, id=same.pop()) if same else entry)
+    return named[::-1]
