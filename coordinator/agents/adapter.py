@@ -187,6 +187,7 @@ def _as_options(instructions: str | None, tools: Any, handoffs: Any, settings: A
     return {
         "instructions": instructions,
         "tools": ResponsesConverter.convert_tools(tools, handoffs).tools,
+        "store": settings.store is not False,
         "reasoning": plain(settings.reasoning),
         "prompt_cache_retention": settings.prompt_cache_retention,
         **(settings.extra_args or {}),

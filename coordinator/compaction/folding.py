@@ -118,13 +118,11 @@ class Folding:
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
+        folded, settings = await self._read_rows(), self._cached_settings()
+        if settings is not None and (done := await self._fold_from_cache(settings)):
+            return done
         response = assignment.plan.response
         if response is not None and (done := await self._fold_by(response)):
-            return done
-        folded = await self._read_rows()
-        if (settings := self._cached_settings()) and (
-            done := await self._fold_from_cache(settings)
-        ):
             return done
         base = () if self._order.rebuild else assignment.base
         return await self._fold_input(base, [*folded, *assignment.entries])
@@ -173,15 +171,16 @@ class Folding:
         if not isinstance(settings, TurnSettings) or not settings.dialect.bit & self._apis:
             return None
         last_id = max((entry.id for entry in self._assignment.entries[-1:]), default=0)
-        is_changed = (
+        is_another_request = (
             self._order.rebuild
+            or self._assignment.plan.by_response_only
             or self._tenant.setup.policy.input_filter
             or head.size.is_partial
             or settings.model in head.size.lowerings
             or any(pin.place <= last_id for pin in self._assignment.pins)
         )
         has_expired = self._services.runtime.now() - head.calls.at > settings.dialect.cache_seconds
-        return None if is_changed or has_expired else settings
+        return None if is_another_request or has_expired else settings
 
     async def _fold_from_cache(self, settings: TurnSettings) -> Compacted | None:
         """In one call that begins as the turn's did. None means that it must be sent plainly."""

@@ -15,8 +15,8 @@ from coordinator.compactors.excerpt import dates_note, excerpt_of
 from coordinator.compactors.form import form_for
 from coordinator.compactors.judging import fault_of
 from coordinator.compactors.protocol import Summary
+from coordinator.compactors.turn_settings import TurnSettings
 from coordinator.dialects.parts import Text
-from coordinator.dialects.protocol import Dialect
 from coordinator.errors import CompactionError
 from coordinator.items.bodies import Item, items_of
 from coordinator.items.entry import Entry
@@ -32,7 +32,8 @@ class Route(NamedTuple):
     parameters: str
     """The client's `TypedDict` for the request."""
     limit_field: str
-    options: Item
+    also_repeated: tuple[str, ...] = ()
+    """Options of the turn's that a provider's own compaction would not take."""
 
 
 ROUTES = {
@@ -40,33 +41,33 @@ ROUTES = {
         "responses.create",
         "openai.types.responses.response_create_params.ResponseCreateParamsBase",
         "max_output_tokens",
-        {"store": False},
+        ("store",),
     ),
     "chat": Route(
         "chat.completions.create",
         "openai.types.chat.completion_create_params.CompletionCreateParamsBase",
         "max_completion_tokens",
-        {},
     ),
     "anthropic": Route(
         "beta.messages.create",
         "anthropic.types.beta.message_create_params.MessageCreateParamsBase",
         "max_tokens",
-        {},
     ),
 }
 
 
 async def summarise_in_context(
     client: Any,
-    dialect: Dialect,
+    settings: TurnSettings,
     options: Item,
     prompt: str,
     chosen_limit: int | None,
     window: Sequence[Entry],
 ) -> Summary:
     """If the reply is no summary, the error is permanent, and the record is then sent as data."""
-    items, route = items_of(window), ROUTES[dialect.name]
+    dialect, items = settings.dialect, items_of(window)
+    route = ROUTES[dialect.name]
+    options = {k: v for k, v in settings.options().items() if k in route.also_repeated} | options
     excerpt = excerpt_of(items)
     form = form_for(excerpt)
     budget = budget_for(
@@ -81,9 +82,7 @@ async def summarise_in_context(
     }
     module, _, name = route.parameters.rpartition(".")
     endpoint = Endpoint(client, route.method, getattr(import_module(module), name))
-    answer = completion_of(
-        await endpoint.call(route.options | options | body), dialect, options["model"]
-    )
+    answer = completion_of(await endpoint.call(options | body), dialect, options["model"])
 
     found = form.read(answer.text)
     if not (found.text and found.closed and answer.ending == "finished"):

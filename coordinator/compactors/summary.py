@@ -111,14 +111,13 @@ class SummaryCompactor(BuiltInCompactor):
     def _cache_reader(self, settings: TurnSettings, tokens: int) -> TakesEntries | None:
         """A record that is quoted as data is the safer form, so we leave it only for a cache that
         we have seen. `max_input_tokens` does not apply: this model has just taken the window."""
-        dialect = settings.dialect
-        if self._server is None or not (settings.used_cache and dialect.name in ROUTES):
+        if self._server is None or not (settings.used_cache and settings.dialect.name in ROUTES):
             return None
         client = self._server[0]
         if (options := settings.repeated_by(client, self._options)) is None:
             return None
         prompt = _AIMS if self._prompt == DEFAULT_PROMPT else self._prompt
-        return partial(summarise_in_context, client, dialect, options, prompt, self._chosen_limit)
+        return partial(summarise_in_context, client, settings, options, prompt, self._chosen_limit)
 
     def _capacity_in(self, context_tokens: int) -> int:
         """Take note of the context that the server reports, unless a refusal has stated one."""

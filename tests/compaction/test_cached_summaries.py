@@ -28,7 +28,7 @@ def service(clock):
 def native(service, api, model="m", **options):
     if api == "anthropic":
         return AnthropicCompactor(service.anthropic_client(), model, **options)
-    return OpenAICompactor(service.client(), model, mode="input", **options)
+    return OpenAICompactor(service.client(), model, **options)
 
 
 def summariser(service, api):
@@ -136,7 +136,7 @@ async def test_the_turns_before_a_slow_one_are_still_cached(service, clock):
         return "words " * 400
 
     setup = {"compactor": native(service, "anthropic"), "runtime": clock.runtime}
-    async with talking("turn/anthropic", service, trigger_tokens=6_000, **setup) as talk:
+    async with talking("turn/anthropic", service, trigger_tokens=5_000, **setup) as talk:
         await work(talk, service)
         talk.page = slow_page
         service.script(*reads(3, 4, 5))
