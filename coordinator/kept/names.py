@@ -5,7 +5,10 @@ What the model chose to write counts for more than what it was merely shown.
 """
 
 import re
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -82,6 +85,16 @@ def choose(scores: Scores, shown: Scores, room: int) -> Scores:
             break
         chosen[name] = max(scores[name], _LEAST_SCORE)
     return chosen
+
+
+def commonest(text: str, shown: str, share: float) -> list[str]:
+    """Those of one text that `shown` lacks, in this share of its length."""
+    text = secrets.without_labelled_secrets(text[:_SCANNED_CHARACTERS])
+    uses = Counter(_WORD.findall(text))
+    found = [name for name in dict(_in_text(text)) if name not in shown]
+    found.sort(key=lambda name: -uses.get(name, 1) / len(name) ** 0.5)
+    sizes = list(accumulate(len(name) + 1 for name in found))
+    return found[: bisect_right(sizes, len(text) * share)]
 
 
 def _arguments(part: Part) -> list[Any]:

@@ -15,8 +15,8 @@ from coordinator.core.records import Cleared, Head
 from coordinator.items.entry import LEFT_OUT, Entry, Kind, tokens_of
 from coordinator.items.pairing import seams
 from coordinator.policy import Policy
-from coordinator.requests.clipping import STUB_TOKENS, stub
 from coordinator.requests.request import Target
+from coordinator.requests.stubs import STUB_TOKENS, stub
 
 READ_TOOL_OPENING = "Read a history item by its id"
 """Starts the description of our tool. A user's own tool might share its name."""

@@ -18,21 +18,17 @@ from coordinator.dialects.parts import (
     Part,
     Text,
     ToolCall,
-    ToolResult,
     every,
     words_of,
 )
 from coordinator.dialects.protocol import dialect_for
-from coordinator.dialects.reading import content_of, read, strings_in
-from coordinator.dialects.writing import arguments_object, media_notice
+from coordinator.dialects.reading import content_of, read
+from coordinator.dialects.writing import media_notice
 from coordinator.items.bodies import BYTES_PER_TOKEN, encode_json
 from coordinator.items.entry import SHORTENED, UNSAVED, Entry, Kind
 
 SHORTEST = 200
 """Characters of one text."""
-
-STUB_TOKENS = 80
-"""About what a stub takes."""
 
 _SHORTEST_LIST = 8
 
@@ -77,35 +73,6 @@ def without_media(entry: Entry) -> Entry:
     return _for_model(entry, sys.maxsize)
 
 
-def stub(entry: Entry) -> Entry:
-    """For a model: its calls and results cut to the least, and all else in it as it was."""
-    why, content = f"to save room; the whole is history item {entry.id}", content_of(entry)
-    _join_blocks(content, [part.parts for part in _own_tools(content)], why)
-    for part in _own_tools(content := read(content.item)):
-        for inner in part.parts:
-            _clip_values(inner, why)
-    shorter = changed(entry, content.item)
-    is_worth_it = shorter.tokens + STUB_TOKENS // 2 < entry.tokens
-    return replace(shorter, traits=shorter.traits | SHORTENED) if is_worth_it else entry
-
-
-def _own_tools(content: Content) -> list[Part]:
-    return [p for p in content.parts if isinstance(p, ToolCall | ToolResult) and not p.hosted]
-
-
-def _clip_values(part: Part, why: str) -> None:
-    """Arguments keep their names and their short values, or a model would copy the odd shape."""
-    if isinstance(part, Text) and len(part.text) <= 2 * SHORTEST:
-        return
-    if not (isinstance(part, Text) and part.is_json):
-        _clip([part], SHORTEST, why)
-        return
-    holder = {"arguments": arguments_object(part.text)}
-    for value in strings_in(holder, "arguments", any_names=True):
-        _clip_values(value, why)
-    part.put(encode_json(holder["arguments"]).decode())
-
-
 def media_in(entry: Entry) -> set[str]:
     """The kinds of media that a notice could stand for."""
     return {media.kind for media in every(Media, content_of(entry).parts) if media.block}
@@ -121,15 +88,15 @@ def clip(entry: Entry, size: int, why: str, shortest: int = SHORTEST) -> Entry:
     longest = size
     while True:
         content = content_of(entry)
-        _join_blocks(content, [content.parts, *(part.parts for part in content.parts)], why)
-        _clip(read(content.item).parts, max(longest, shortest), why)
+        join_blocks(content, [content.parts, *(part.parts for part in content.parts)], why)
+        clip_parts(read(content.item).parts, max(longest, shortest), why)
         clipped = changed(entry, content.item)
         if _size(clipped) <= size or longest <= shortest:
             return clipped
         longest = min(longest * 3 // 4, longest * size // _size(clipped))
 
 
-def _join_blocks(content: Content, lists: Sequence[Sequence[Part]], why: str) -> None:
+def join_blocks(content: Content, lists: Sequence[Sequence[Part]], why: str) -> None:
     """Each run of text and media becomes one text, since many small blocks cannot be clipped."""
     text_block, spare = dialect_for(content.apis).text_block, list[Part]()
     for siblings in lists:
@@ -150,7 +117,7 @@ def _is_plain_block(part: Part) -> bool:
     return isinstance(part, Text | Media) and part.block is not None
 
 
-def _clip(parts: Sequence[Part], longest: int, why: str) -> None:
+def clip_parts(parts: Sequence[Part], longest: int, why: str) -> None:
     for part in parts:
         if isinstance(part, Text) and len(part.text) > longest:
             half = longest // 2
@@ -162,7 +129,7 @@ def _clip(parts: Sequence[Part], longest: int, why: str) -> None:
         elif isinstance(part, Binary) and part.optional and len(part.data) > longest:
             part.put(None)  # part of it would be no use
         if not _is_signed(part):
-            _clip(part.parts, longest, why)
+            clip_parts(part.parts, longest, why)
     most = max(_SHORTEST_LIST, longest // 100)
     for part in parts:
         if isinstance(part, Other | ToolCall):

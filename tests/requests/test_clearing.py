@@ -17,11 +17,11 @@ TRIGGER = 16_000
 
 
 def page(number):
-    return f"page {number}. {'words ' * 330}MIDDLE{number}. {'words ' * 330}"
+    return f"page {number}. {'words ' * 330}middle {number}. {'words ' * 330}"
 
 
 def whole_pages(body):
-    return [int(number) for number in re.findall(r"MIDDLE(\d+)", json.dumps(body))]
+    return [int(number) for number in re.findall(r"middle (\d+)", json.dumps(body))]
 
 
 async def read_pages(talk, service, pages, recall=True):
@@ -37,7 +37,7 @@ async def test_outputs_are_cleared_rarely_and_can_be_recalled(route, service):
         last = service.requests("create")[-1]
         assert whole_pages(last)[0] > 5 and whole_pages(last)[-1] == 13
         id = int(re.search(r"the whole is history item (\d+)", json.dumps(last))[1])
-        assert "MIDDLE0" in await talk.session.recall("read_history", {"id": id})
+        assert "middle 0" in await talk.session.recall("read_history", {"id": id})
         assert whole_pages(await talk.session.transcript()) == list(range(14))
         status = await talk.session.status()
         assert status.cleared_tokens > 5_000 and status.tokens < TRIGGER and not status.shortened
@@ -115,10 +115,18 @@ async def test_what_no_request_has_shown_is_not_cleared(service):
     assert [0 in whole_pages(body) for body in service.requests("create")] == [True, False]
 
 
+async def test_a_stub_names_what_it_left_out(service):
+    async with talking("turn/responses", service, trigger_tokens=TRIGGER) as talk:
+        talk.recall, talk.page = True, lambda n: page(n).replace("middle ", "load_page_")
+        service.script(*reads(*range(14)))
+        await talk.say("Read.")
+    assert "it names load_page_0]" in json.dumps(service.requests("create")[-1])
+
+
 async def test_an_erased_output_leaves_no_stub(service):
     async with talking("turn/responses", service, trigger_tokens=TRIGGER) as talk:
         await read_pages(talk, service, range(14))
-        first = next(o for o in await talk.session.originals() if "MIDDLE0" in str(o.item))
+        first = next(o for o in await talk.session.originals() if "middle 0" in str(o.item))
         await talk.session.erase(first.id)
         await talk.say("Go on.")
     assert "page 0." not in json.dumps(service.requests("create")[-1])
