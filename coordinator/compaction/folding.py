@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
 from coordinator.clients.servers import address_of
-from coordinator.compaction.latest_calls import with_latest_calls
+from coordinator.compaction.latest_calls import with_latest_calls, without_latest_calls
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.selection import Selection, Selector, live_request, select
 from coordinator.compaction.services import Services
@@ -82,6 +82,7 @@ class Folding:
         )
         policy = within_ceiling(tenant.setup.policy, head, services.runtime.now())
         self._policy = policy.within(order.context_tokens) if order.context_tokens else policy
+        self._kept_tools = KeptTools.of(policy, head)
         self._applied: m.Applied | None = None
         self._guest: Guest | None = None
         """If requests to the compactor's server share its context."""
@@ -162,6 +163,7 @@ class Folding:
             if assignment.plan.by_response_only:
                 raise
             return None
+        chosen = await self._with_latest_calls(chosen)
         base = await self._assemble(chosen, summary, assignment.following)
         return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
 
@@ -216,6 +218,9 @@ class Folding:
         old_cut, paid = self._assignment.head.checkpoints.cut, False
         while True:
             retained = (await self._compute(base, partial(self._selector.unfiltered, base))).sent
+            known = {entry.body for entry in retained}
+            # Kept calls count as part of the piece, so that they can be clamped with it.
+            retained = without_latest_calls(retained, self._kept_tools)
             # What we keep ourselves is not sent, so it takes no room from a piece.
             # Only the service can tell what an encrypted summary costs; it refuses if need be.
             pieces.choose(
@@ -229,7 +234,8 @@ class Folding:
                 continue
 
             summary = chosen.sent
-            if new or {entry.id for entry in piece} & {entry.id for entry in chosen.sent}:
+            has_news = any(entry.body not in known for entry in new)
+            if has_news or {entry.id for entry in piece} & {entry.id for entry in chosen.sent}:
                 if pieces.clamp < math.inf:
                     chosen = await self._compute(new, partial(_clamped, chosen, new, pieces.clamp))
                 try:
@@ -271,7 +277,8 @@ class Folding:
 
     async def _select(self, prefix: Sequence[Entry]) -> Selection:
         input_filter = self._tenant.setup.policy.input_filter
-        return await select(self._selector, prefix, input_filter, self._services)
+        chosen = await select(self._selector, prefix, input_filter, self._services)
+        return await self._with_latest_calls(chosen)
 
     async def _send(self, sent: list[Entry], chosen: Selection) -> list[Entry]:
         call: Callable[[], Awaitable[Summary]]
@@ -337,9 +344,6 @@ class Folding:
         following: Entry | None,
         clamped_to: float = math.inf,
     ) -> list[Entry]:
-        # A clamped call is no longer whole, and would leave no room for the next piece.
-        if clamped_to == math.inf:
-            chosen = await self._with_latest_calls(chosen, following)
         prefix, policy = chosen.prefix, self._policy
         live = live_request(prefix, following) if clamped_to == math.inf else None
 
@@ -358,13 +362,12 @@ class Folding:
 
         return await self._compute(prefix, window)
 
-    async def _with_latest_calls(self, chosen: Selection, following: Entry | None) -> Selection:
-        assignment = self._assignment
-        tools, head = KeptTools.of(self._policy, assignment.head), assignment.head
+    async def _with_latest_calls(self, chosen: Selection) -> Selection:
+        assignment, tools, head = self._assignment, self._kept_tools, self._assignment.head
         if not any(tools):
             return chosen
         context = min(self._policy.context_tokens or math.inf, await self._capacity())
-        cut = following.id if following else spans.HIGHEST
+        cut = max((entry.id for entry in chosen.prefix), default=0) + 1
         shown = spans.minus(spans.within(head.log.ids, cut), head.marks.withheld)
         tail = (*assignment.entries, *assignment.spared)
         later = [entry for entry in tail if spans.holds(shown, entry.id)]

@@ -46,6 +46,11 @@ def with_latest_calls(
     return Selection(prefix, carry, chosen.sent)
 
 
+def without_latest_calls(entries: list[Entry], tools: KeptTools) -> list[Entry]:
+    kept = {index for call in tools.calls_in(entries) for index in call.needed}
+    return [entry for index, entry in enumerate(entries) if index not in kept]
+
+
 def _versions(call: KeptCall, sent: Sequence[Entry], own: set[int]) -> dict[int, Entry]:
     """The output of another call in the same message must stay too, but the summary has it."""
     versions = {index: sent[index] for index in call.needed}

@@ -125,6 +125,8 @@ class PydanticAI(Converter[Piece]):
         if items.has_media(item):  # nothing that makes an item shorter or plainer has touched it
             return message
         if item["role"] == "tool":
+            if getattr(part, "tool_kind", None) and item["content"] == _returned(part):
+                return holder, replace(part, tool_call_id=item["tool_call_id"])
             outcome: Any = getattr(part, "outcome", "retried")
             return holder, pai.ToolReturnPart(
                 part.tool_name, text, item["tool_call_id"], outcome=outcome, timestamp=_NO_TIME
@@ -204,6 +206,10 @@ def _changed_reply(reply: pai.ModelResponse, text: str, calls: Sequence[Item]) -
     originals = {call.tool_call_id: call for call in reply.tool_calls}
     for call, in_its_place in zip(calls, reply.tool_calls, strict=False):
         original = originals.get(call["id"], in_its_place)  # a level may have changed its id
+        # pydantic-ai knows the calls of its own tools, such as a capability's load, by their type.
+        if original.tool_kind and items.arguments_of(call) == original.args_as_dict():
+            parts.append(replace(original, tool_call_id=call["id"], id=None))
+            continue
         parts.append(
             pai.ToolCallPart(
                 call["function"]["name"],

@@ -104,6 +104,19 @@ async def test_a_call_that_would_leave_no_room_is_only_summarised(open_host):
         assert (await session.compact()).tokens_after < 450
 
 
+@pytest.mark.parametrize("words", [100, 3_000])
+async def test_it_stays_whole_though_the_compactor_gets_it_clamped(open_host, service, words):
+    service.compact_context_tokens = 2_000
+    async with open_host(keep_latest=("plan",), kept_tokens=0) as host:
+        session, plan = host.session("s"), "step " * words
+        await session.add_items(planned("a", plan))
+        for name in "bc":
+            large = [user("q"), call(name), output(name, "word " * 4_000), assistant("a")]
+            await session.add_items([*large, *chat(1)])
+            await session.compact()
+            assert (await session.get_items())[-1] == output("a", plan)
+
+
 async def test_another_calls_large_output_does_not_come_along(open_host):
     def tool_call(name):
         return {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
@@ -185,23 +198,39 @@ async def converse(talk, agent, history=()):
         await talk.session.compact()
 
 
-@through("pydantic_ai/chat", "pydantic_ai/responses", "pydantic_ai/anthropic")
-async def test_pydantic_ais_capabilities_stay_loaded(route, service):
+def agent_with_capabilities(talk):
     def capability(name):
         tool = pydantic_ai.Tool(lambda: "done", name=f"{name}_tool")
         return Capability(id=name, description=name, tools=[tool], defer_loading=True)
 
+    capabilities = [*map(capability, ("one", "two", "three")), BackgroundCompaction(talk.host)]
+    model, settings = talk.pydantic_model(), {"max_tokens": 100}
+    return pydantic_ai.Agent(model, capabilities=capabilities, model_settings=settings)
+
+
+@through("pydantic_ai/chat", "pydantic_ai/responses", "pydantic_ai/anthropic")
+async def test_pydantic_ais_capabilities_stay_loaded(route, service):
     service.script(*([function_call("load_capability", {"id": name})] for name in ("one", "two")))
     async with talking(route, service, summarises=True) as talk:
-        capabilities = [*map(capability, ("one", "two", "three")), BackgroundCompaction(talk.host)]
-        settings = {"max_tokens": 100}
-        agent = pydantic_ai.Agent(
-            talk.pydantic_model(), capabilities=capabilities, model_settings=settings
-        )
-        await converse(talk, agent)
+        await converse(talk, agent_with_capabilities(talk))
     loaded, last = service.requests("create")[2], service.requests("create")[-1]
     assert last["tools"] == loaded["tools"] and "summary" in shown(service)
     assert all(f"'name': '{name}_tool'" in str(last) for name in ("one", "two"))
+
+
+@through("pydantic_ai/chat")
+async def test_a_capability_stays_loaded_in_a_lowered_history(route):
+    service = SimulatedService(max_images=0)
+    service.script([function_call("load_capability", {"id": "one"})])
+    async with talking(route, service, summarises=True) as talk:
+        agent = agent_with_capabilities(talk)
+        history = (await agent.run("q", conversation_id="s")).all_messages()
+        picture = pydantic_ai.ImageUrl("https://example.com/a.png")
+        history.append(pydantic_ai.ModelRequest([pydantic_ai.UserPromptPart([picture])]))
+        history.append(pydantic_ai.ModelResponse([pydantic_ai.TextPart("Nice.")]))
+        await agent.run("again", message_history=history, conversation_id="s")
+        assert (await talk.session.status()).lowered is not None
+    assert "one_tool" in str(service.requests("create")[-1]["tools"])
 
 
 @through("pydantic_ai/chat")
