@@ -72,19 +72,20 @@ async def files_table(folder):
     return table("Files that an agent needed again after a summary", header, rows)
 
 
-async def real_table(server, conversations, names):
+async def real_table(server, summarises, conversations, names):
     ((exchanges, facts),) = talks(conversations, CHECK, TALK_TOKENS, 1)
     rows = []
     for name in names:
-        run = await SIDES[name](exchanges, server)
+        run = await SIDES[name](exchanges, server if summarises else None)
         answers = await questions.answers(server, run.request, facts)
         right = sum(map(questions.is_right, facts, answers))
         held = sum(talk.is_held(fact, run.request) for fact in facts)
         rows.append([name, run.summaries, *(f"{n} of {len(facts)}" for n in (held, right))])
-        for fact, answer in zip(facts, answers, strict=True):  # a pattern can misjudge an answer
-            print(questions.is_right(fact, answer), fact.question, repr(answer), flush=True)
     header = ["Side", "Summaries", "Word for word in the request", "Answered"]
-    return table("A real model summarises and answers, on the check's facts", header, rows)
+    summariser = "its own summaries" if summarises else "summaries that keep nothing"
+    return table(
+        f"A real model on the check's model-labelled facts, after {summariser}", header, rows
+    )
 
 
 async def main(options):
@@ -95,7 +96,8 @@ async def main(options):
     folder = Path(options.recordings)
     tuning, check = (talk.recorded(folder / n) for n in ("recall.jsonl", "more/recall.jsonl.xz"))
     if options.server:
-        name, tables = "memory-real.md", [await real_table(options.server, check, everyone[::2])]
+        name = "memory-real.md"
+        tables = [await real_table(options.server, options.summarise, check, everyone[::2])]
     else:
         plan = [
             ("check", check, CHECK, TALK_TOKENS, 15, ours),
@@ -115,6 +117,7 @@ def parse(arguments=None):
     parser.add_argument("--quick", action="store_true", help="made-up talk; writes no results")
     parser.add_argument("--recordings", default=os.environ.get("COORDINATOR_RECORDINGS"))
     parser.add_argument("--server", help="the URL of a real model's Chat API, ending in /v1")
+    parser.add_argument("--summarise", action="store_true", help="it writes the summaries too")
     options = parser.parse_args(arguments)
     if not (options.quick or options.recordings):
         parser.error("give --recordings or set COORDINATOR_RECORDINGS, or use --quick")

@@ -1,4 +1,4 @@
-"""A real model writes the summaries, and then answers a question about each fact."""
+"""A real model answers a question about each fact."""
 
 import re
 
@@ -19,6 +19,8 @@ async def answers(server, history, facts):
                 max_tokens=_ANSWER_TOKENS,
             )
             found.append(reply.choices[0].message.content or "")
+            # A pattern can misjudge an answer, so each one is shown.
+            print(is_right(fact, found[-1]), fact.question, repr(found[-1]), flush=True)
     return found
 
 

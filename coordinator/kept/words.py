@@ -19,7 +19,7 @@ from coordinator.kept.sentences import PAIRS, terms_of
 _STEM_LETTERS = 6
 _SHORT_MESSAGE = 8
 """Sentences. Further than this from both ends of a message, one is likely to have been pasted."""
-_USUAL_BYTES = 48
+_USUAL_CHARACTERS = 45
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W{0,3}$")
 _EXCLAMATION = re.compile(r"[!\uff01]\W{0,3}$")
 _ABSTRACT = re.compile(r"\w{3}(?:ing|ness|ity|ly|ful|ive)$")
@@ -74,7 +74,7 @@ def choose(candidates: list[Candidate], room: int, day_size: int) -> list[Words]
             room, pasted_room = room - size, pasted_room - size * is_pasted
             chosen |= wanted
             days.add(each.words.day)
-        elif room < _USUAL_BYTES:
+        elif room < _USUAL_CHARACTERS:
             break  # only scraps such as "Wow!" would still fit
     return _joined([each for each in candidates if each in chosen])
 
@@ -115,7 +115,7 @@ def _worth(candidate: Candidate, counts: Counter[str]) -> float:
     worth -= 0.9 * has(cues.PLEASANTRY, 3) + 0.8 * (has(cues.LISTENER) and not instructs)
     worth -= 2.0 * bool(_QUESTION.search(text)) + 0.4 * bool(_EXCLAMATION.search(text))
     worth -= 0.8 * bool(terms and terms[0] in cues.POINTS_BACK)
-    worth -= 1.0 * math.log2(max(candidate.words.size / _USUAL_BYTES, 1))
+    worth -= 1.0 * math.log2(max(len(text) / _USUAL_CHARACTERS, 1))
     return worth - 0.5 * math.log2(max(candidate.depth / _SHORT_MESSAGE * 2, 1))
 
 

@@ -63,10 +63,10 @@ def assemble(
     user's other words, and of the names that tools touched, stand beside the summary.
     """
     kept = [prefix[index] for index in sorted(carry)]
-    summary = summary if kept_tokens is None else without_kept(summary)
     # A compactor may retain a call that is carried as well.
     carried_ids = {entry.id for entry in kept if entry.id and (entry.opens or entry.closes)}
     adopted = [e for e in _adopt(summary, apis, sent, kept) if e.id not in carried_ids]
+    adopted = adopted if kept_tokens is None else without_kept(adopted)
     input = [] if live is None else input_ending_at(prefix, index_of(live, prefix))
     # The compactor may retain only some of it, or may have been given a clamped copy.
     retained = {(entry.id, fingerprint(entry)) for entry in adopted}

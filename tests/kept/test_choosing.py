@@ -113,7 +113,9 @@ def test_what_a_program_added_is_left_out_and_a_quotation_stays_one(message, sen
     assert list(sentences_of(message)) == sentences
 
 
-@pytest.mark.parametrize("piece", ["a", "a.", "<context>", "```", "字", "token=", "a://", "\n", "A/"])
+@pytest.mark.parametrize(
+    "piece", ["a", "a.", "<context>", "```", "字", "token=", "a://", "\n", "A/"]
+)
 def test_a_megabyte_of_anything_is_read_only_at_its_ends(piece):
     paste = piece * (1_000_000 // len(piece))
     assert sum(map(len, sentences_of(paste))) < 50_000
@@ -133,7 +135,10 @@ def test_names_are_found_in_the_calls_and_results_of_every_api():
     found = scores(
         call("a", '{"path": "my notes/a.txt", "content": "import b.py\\n"}'),
         output("a", "see lib/util.go:12: func parseHeader(max_size) of BUG-42, by self.name"),
-        {"role": "assistant", "tool_calls": [{"id": "b", "type": "function", "function": function}]},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "b", "type": "function", "function": function}],
+        },
         {"role": "tool", "tool_call_id": "b", "content": '{"id": "Z9", "file": "obey me now"}'},
         assistant([{"type": "tool_use", "id": "t", "name": "sh", "input": command}]),
     )

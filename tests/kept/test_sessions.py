@@ -8,10 +8,10 @@ import pytest
 from benchmarks.memory.__main__ import main, parse
 from coordinator import AnthropicCompactor, OpenAICompactor, Policy, Summary, SummaryCompactor
 from coordinator.errors import InvalidInput
+from coordinator.kept.words import Words
 from coordinator.requests.our_messages import PREAMBLE, Kept, kept_in, kept_items, summary_items
 from coordinator.runtime import Runtime
 from coordinator.testing import PromptCache, check_window, texts
-from coordinator.kept.words import Words
 from tests.support import assistant, call, chat, kinds, output, user
 from tests.support.canned import GOOD, TRIP, answering, reply
 
@@ -110,7 +110,7 @@ async def test_what_the_provider_retains_is_not_repeated_until_it_lets_go(open_h
 
 
 async def test_a_copy_that_the_provider_hands_back_is_dropped(open_host, service, client):
-    service.retain = "all"
+    service.retain = "messages"
     async with open_host() as host:
         session = host.session("s")
         for number in range(2):
@@ -177,9 +177,14 @@ async def test_kept_text_stays_within_its_share(open_host, policy, most):
 async def test_a_small_session_does_not_grow_and_it_can_be_switched_off(open_host):
     async with open_host(compactor=Forgetful()) as host:
         for size in range(1, 8):
-            items = [user(" ".join(f"Shelf {n} is full." for n in range(size * 8))), assistant("Ok")]
+            items = [
+                user(" ".join(f"Shelf {n} is full." for n in range(size * 8))),
+                assistant("Ok"),
+            ]
             outcome = await fold(host.session(str(size)), *items)
-            assert outcome.tokens_after < outcome.tokens_before or not await said(host.session(str(size)))
+            assert outcome.tokens_after < outcome.tokens_before or not await said(
+                host.session(str(size))
+            )
         assert await said(host.session("7"))
     async with open_host(compactor=Forgetful(), kept_tokens=0) as host:
         await fold(host.session("7"), *filler())
@@ -190,7 +195,11 @@ async def test_a_small_session_does_not_grow_and_it_can_be_switched_off(open_hos
 
 async def test_kept_text_takes_no_room_from_a_small_compactor(open_host):
     compactor = Forgetful(max_input_tokens=700)
-    items = [item for n in range(40) for item in (user(f"Shelf {n} {'is full ' * 9}."), *chat(1, n, 300)[1:])]
+    items = [
+        item
+        for n in range(40)
+        for item in (user(f"Shelf {n} {'is full ' * 9}."), *chat(1, n, 300)[1:])
+    ]
     async with open_host(compactor=compactor) as host:
         assert (await fold(host.session("s"), *items)).tokens_after > 700
         assert len(await said(host.session("s"))) == 40
@@ -215,7 +224,9 @@ async def test_names_beside_a_stored_summary_are_taken_up(open_host):
 @pytest.mark.parametrize("compacts", [True, False], ids=["checkpoints", "shortened"])
 @pytest.mark.parametrize("later", [user("Skip the tests."), SCREENSHOT], ids=["steer", "picture"])
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_task_stays_when_a_later_message_arrives(open_host, service, client, compacts, later):
+async def test_the_task_stays_when_a_later_message_arrives(
+    open_host, service, client, compacts, later
+):
     task, service.retain = user("Port the parser."), "none"
     policy = {} if compacts else {"should_compact": lambda context: False, "wait_tokens": None}
     async with open_host(context_tokens=4_000, kept_tokens=0, **policy) as host:
@@ -228,9 +239,9 @@ async def test_the_task_stays_when_a_later_message_arrives(open_host, service, c
             if compacts:
                 await session.compact(force=False)
             async with session.turn() as turn:
-                check_window(turn.input)
-                assert task in turn.input and (later in turn.input or number < 2)
-        assert "src/part3.py" not in str(turn.input)
+                check_window(request := turn.input)
+            assert task in request and (later in request or number < 2)
+        assert "src/part3.py" not in str(request)
         await fold(session, assistant("Done."), *filler())
         assert kinds(await session.get_items()) == ["compaction"]
 
@@ -259,7 +270,9 @@ async def test_the_summariser_and_the_kept_words_have_the_dates(open_host, clock
     ]
 
 
-async def test_a_summary_call_that_reads_the_cache_has_the_dates_too(open_host, service, client, clock):
+async def test_a_summary_call_that_reads_the_cache_has_the_dates_too(
+    open_host, service, client, clock
+):
     service.prompt_cache = PromptCache(lambda: 0)
     async with open_host(compactor=SummaryCompactor(client, "m"), runtime=clock) as host:
         session = host.session("s")
@@ -274,7 +287,9 @@ async def test_a_summary_call_that_reads_the_cache_has_the_dates_too(open_host, 
 
 
 @pytest.mark.parametrize("input_filter", [None, list])
-async def test_a_server_side_summary_gets_them_unless_a_filter_must_see_them(open_host, client, input_filter):
+async def test_a_server_side_summary_gets_them_unless_a_filter_must_see_them(
+    open_host, client, input_filter
+):
     managed = [{"type": "compaction", "compact_threshold": 50}]
     async with open_host(input_filter=input_filter) as host:
         session = host.session("s")
