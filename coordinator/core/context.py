@@ -1,6 +1,7 @@
 """What a decision may know of the world, and what it may ask of it."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import attrs
 
@@ -23,8 +24,20 @@ class Due:
 
 Effect = Due | Event
 
-Assemble = Callable[[Sequence[Entry], set[int], Sequence[Entry], int], list[Entry]]
-"""From a prefix, the indexes carried, a summary and the session's grammars, to a window."""
+
+class Assemble(Protocol):
+    def __call__(
+        self,
+        prefix: Sequence[Entry],
+        carry: set[int],
+        summary: Sequence[Entry],
+        apis: int,
+        sent: Sequence[Entry],
+        *,
+        kept_tokens: int,
+    ) -> list[Entry]:
+        """The window that stands for a prefix, with words and names that are kept of `sent`."""
+
 
 LatestCalls = Callable[[Sequence[Entry], int, Policy, Head], set[int]]
 """Of so many entries of a window, the indexes that `Policy.keep_latest` carries past a cut."""

@@ -14,7 +14,7 @@ from coordinator.core.spans import LOWEST, Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, SessionCleared
 from coordinator.events import CompactionApplied, CompactionDiscarded, RunsDying
-from coordinator.items.entry import HOSTED, MODEL_MADE, UNSAVED, Entry, Style
+from coordinator.items.entry import HOSTED, MODEL_MADE, UNSAVED, Entry, Kind, Style
 from coordinator.items.pairing import carried, leaders, open_calls, pair_calls
 from coordinator.outcomes import DEATHS_BEFORE_WARNING
 from coordinator.usage import NO_USAGE
@@ -269,8 +269,19 @@ def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, contex
         return False
     prefix = [*window.base, *window.tail[:stop]]
     carry = carried(prefix, marked(prefix, spans.union(head.marks.withheld, head.marks.unseen)))
-    carry |= context.latest_calls(window.entries(), len(prefix), context.policy(head), head)
-    base = context.assemble(prefix, carry, [summary], head.log.apis)
+    policy = context.policy(head)
+    carry |= context.latest_calls(window.entries(), len(prefix), policy, head)
+    # No filter can run here, and thinking that follows the summary is bound to that alone.
+    may_keep = policy.input_filter is None and not any(e.prefix for e in window.tail[stop:])
+    # Tools' results are too much to search while the actor waits.
+    as_shown = [
+        entry
+        for index, entry in enumerate(prefix if may_keep else ())
+        if not (index in carry or entry.id in head.marks.forms or entry.kind is Kind.OUTPUT)
+    ]
+    base = context.assemble(
+        prefix, carry, [summary], head.log.apis, as_shown, kept_tokens=policy.room_to_keep
+    )
     phases.void(state)
     applied = checkpoints.add(state, base, prefix[-1].id + 1, state.tokens, NO_USAGE, context)
     context.effects.append(CompactionApplied.of(state.session_id, None, applied.outcome))

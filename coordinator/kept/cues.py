@@ -1,8 +1,9 @@
 # ruff: noqa: RUF001, SIM905
 """Words that show what a sentence is for, in the languages that we have lists for.
 
-In each list an underscore joins two words. A language without lists is still judged by its
-punctuation, and by how rare its words are in the session.
+In each list an underscore joins two words, and a word of an unspaced script is a pattern. A
+language without lists is still judged by its punctuation, and by how rare its words are in the
+session.
 """
 
 import re
@@ -45,7 +46,7 @@ INSTRUCTION = Cue("""
     mai ricorda devi asla lütfen daima unutma всегда никогда пожалуйста запомни нельзя должен
     دائما دائمًا أبدا أبدًا تذكر يجب فضلك हमेशा कभी कृपया याद मत
     请 請 不要 必须 必須 记住 一定 务必 总是 不能 必ず ください ないで 覚えて 常に
-    항상 절대 반드시 주세요 마세요 기억 กรุณา ห้าม ต้อง เสมอ อย่า
+    항상 절대 반드시 주세요 마세요 기억 กรุณา ห้าม ต้อง เสมอ อย่า(?!ง)
 """)
 
 OWN = Cue("""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 PAIRS = re.compile(f"(?=([{UNSPACED}]{{2}}))")
 
+_FENCE = "```"
 _LONGEST_SENTENCE = 400
 _READ_AT_EACH_END = 20_000
 """Characters. People write before and after what they paste."""
@@ -29,9 +30,9 @@ _ADDED_BY_A_PROGRAM = re.compile(
 def sentences_of(message: str) -> Iterator[str]:
     """A block of code or a quoted line stays whole, so that it still shows what it is."""
     text = _without_additions(message)
-    for number, block in enumerate(_ends_of(text.split("```"))):
-        if number % 2:
-            yield from [f"```{block}```"] * (0 < len(block) <= _LONGEST_SENTENCE)
+    for is_code, block in _blocks_near_the_ends(text):
+        if is_code:
+            yield from [_FENCE + block + _FENCE] * (0 < len(block) <= _LONGEST_SENTENCE)
             continue
         for line in map(str.strip, block.splitlines()):
             if line.startswith(">"):
@@ -60,16 +61,14 @@ def _without_additions(text: str) -> str:
     return "\n".join([*outside, text[start : open_tag.start() if open_tag and is_cut else None]])
 
 
-def _ends_of(blocks: list[str]) -> Iterator[str]:
-    """Each block less what lies far from both ends of the message."""
-    at, tail = 0, sum(map(len, blocks)) - _READ_AT_EACH_END
-    for number, block in enumerate(blocks):
-        start, stop = max(_READ_AT_EACH_END - at, 0), max(tail - at, 0)
-        if start >= min(stop, len(block)):
-            yield block
-        else:
-            yield "" if number % 2 else f"{block[:start]}\n{block[stop:]}"
-        at += len(block)
+def _blocks_near_the_ends(text: str) -> Iterator[tuple[bool, str]]:
+    """Code and prose in turn."""
+    tail = len(text) - _READ_AT_EACH_END
+    spans = [(0, _READ_AT_EACH_END), (tail, None)] if tail > _READ_AT_EACH_END else [(0, None)]
+    for start, stop in spans:
+        blocks = text[start:stop].split(_FENCE)
+        for number, block in enumerate(blocks, text.count(_FENCE, 0, start)):
+            yield bool(number % 2), block
 
 
 def _in_parts(sentence: str) -> Iterator[str]:

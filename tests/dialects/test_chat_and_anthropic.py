@@ -184,7 +184,7 @@ async def test_threshold_compaction_becomes_a_checkpoint(open_host, service, ant
         session = host.session("s")
         await session.add_items(chat(3, padding=80_000))
         await session.respond(anthropic, "q", model="m", max_tokens=99, **options)
-        assert kinds(await session.get_items()) == ["assistant", "assistant"]
+        assert kinds(await session.get_items()) == ["assistant", "user", "assistant", "assistant"]
         assert "'compaction'" not in str(await session.transcript())
         await session.respond(anthropic, "next", model="m", max_tokens=99)
         assert "q0" in folded_texts(service.requests("create")[-1]["messages"])
