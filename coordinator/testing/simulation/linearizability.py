@@ -9,6 +9,7 @@ Here a commit may also bring a new checkpoint. `folds` judges whether it should 
 
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
+from operator import eq
 from typing import NamedTuple
 
 from coordinator.testing.simulation.history import (
@@ -21,6 +22,11 @@ from coordinator.testing.simulation.history import (
     Violation,
 )
 from coordinator.testing.simulation.model import DELETES, READS, WRITES, Model, after
+
+MOST_TRACELESS_WRITES = 3
+"""Of those that got no answer, and that one commit would have both made and deleted."""
+
+_DELETE_MANY = DELETES - {"pop", "drop"} | {"follow", "fork"}
 
 
 class Explanation(NamedTuple):
@@ -169,12 +175,28 @@ class _Search:
                 begun = model._replace(stored=empty, cleared=commit.tick)
                 steps.append(Explanation(begun, done, spare))
                 steps.append(Explanation(begun._replace(cleared=model.cleared), done, spare))
-            for step in steps:
+            for step in (step for step in steps if _may_lead_to(commit, step, writes)):
                 step = self._settled(step, self.open_calls, commit.tick)
                 if step not in reached:
                     reached.add(step)
                     frontier.append(step)
         self.explanations = {each for each in reached if each.model.stored == commit.after}
+
+
+def _may_lead_to(commit: Commit, step: Explanation, writes: Sequence[Operation]) -> bool:
+    """Whether the calls that are left can delete what the commit lacks.
+
+    After an outage many writes are in doubt, and there would be millions of orders to try. To give
+    up on one can only raise a false alarm, and never hide a fault.
+    """
+    ours, stored = step.model.stored.transcript, commit.after.transcript
+    extra = ours[[*map(eq, ours, stored), False].index(False) :]
+    left = [w.verb for w in writes if w not in step.done or w in step.spare or w.verb == "follow"]
+    if _DELETE_MANY.isdisjoint(left):
+        return len(extra) <= left.count("pop")
+    unstored = set(extra).difference(stored)
+    unsure = (w for w in writes if w.fate is Fate.UNSURE and w.verb in ("add", "write"))
+    return sum(not unstored.isdisjoint(write.names) for write in unsure) <= MOST_TRACELESS_WRITES
 
 
 def _unexplained_commit(commit: Commit) -> Violation:
