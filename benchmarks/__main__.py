@@ -19,7 +19,7 @@ from benchmarks.suite import ROWS, faults, measure, postgres_urls, quieten
 
 SOLO = ("scale", "isolation", "breadth", "replay", "recall", "frameworks")
 """Modules with a list of MEASURES. Each is imported in its own process, since some are large."""
-SECONDS_PER_ROUND = 2
+SECONDS_PER_ROUND = 3
 
 
 def apart(function, *arguments):
@@ -53,23 +53,23 @@ def compare(name, rounds, quick, urls):
         return {side: [measure(name, side, quick, urls)] for side in ROWS[name].sides}
     runs = {side: [] for side in ROWS[name].sides}
     for _ in range(rounds):
-        for side in take_turns(runs, SECONDS_PER_ROUND):
+        for side in take_turns(runs, SECONDS_PER_ROUND, ROWS[name].least_runs):
             runs[side].append(apart(measure, name, side, quick, urls))
     return runs
 
 
-def take_turns(sides, seconds):
+def take_turns(sides, seconds, least_runs):
     """The sides in rotation, so that a slow minute is slow for all, until each has had its time.
 
     Short runs are the noisy ones, and so get repeated the most.
     """
-    line = deque((side, 0.0) for side in sides)
+    line = deque((side, 0.0, 1) for side in sides)
     while line:
-        side, used = line.popleft()
+        side, used, runs = line.popleft()
         began = time.monotonic()
         yield side
-        if (used := used + time.monotonic() - began) < seconds:
-            line.append((side, used))
+        if (used := used + time.monotonic() - began) < seconds or runs < least_runs:
+            line.append((side, used, runs + 1))
 
 
 def run_here(options):
@@ -129,7 +129,7 @@ def main():
         help=f"{', '.join(parts)}; or one measure, such as scale.large_window",
     )
     add("--all", dest="only", action="store_const", const=parts, help=f"{', '.join(SOLO)} too")
-    add("--rounds", type=int, default=2, help="of the comparison (default: 2)")
+    add("--rounds", type=int, default=1, help="of the comparison (default: 1)")
     add("--quick", action="store_true", help="tiny sizes; checks only correctness")
     add("--out", type=Path, help="a folder for the JSON, the tables and the chart")
     add("--side", help="run one side of one row once, in this process: ours, peer or its name")

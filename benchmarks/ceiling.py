@@ -41,7 +41,7 @@ class Journal:
 
 
 class HoldsJson:
-    """The faster way for many sessions, since the garbage collector never looks at bytes."""
+    """Faster than holding dicts, since the garbage collector never looks at bytes."""
 
     def __init__(self, journal):
         self._journal, self._bodies = journal, []
@@ -52,17 +52,3 @@ class HoldsJson:
     async def add_items(self, items):
         self._bodies += (bodies := list(map(_encode, items)))
         await self._journal.write(bodies)
-
-
-class HoldsDicts:
-    """The faster way for many readers of one session, whose copies share their strings."""
-
-    def __init__(self, journal):
-        self._journal, self._items = journal, []
-
-    async def get_items(self):
-        return msgspec.to_builtins(self._items)
-
-    async def add_items(self, items):
-        self._items += msgspec.to_builtins(items)
-        await self._journal.write(map(_encode, items))

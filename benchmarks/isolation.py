@@ -70,14 +70,8 @@ async def _deleting(db, shrink):
     async def clear(host):
         await host.session("huge").clear_session()
 
-    async def expire(host):
-        assert await host.expire(time.time() - filled) == 1
-
     await _fill(db, PAIR, count)
-    figures = await _beside_small_writes(db, f"clearing {count:,} items", clear)
-    await _fill(db, PAIR, count)
-    filled = time.time()
-    return figures | await _beside_small_writes(db, f"expiring {count:,} items", expire)
+    return await _beside_small_writes(db, f"clearing {count:,} items", clear)
 
 
 async def _editing(db, shrink):

@@ -17,7 +17,15 @@ from benchmarks.suite import ROWS
 from tests.support.postgres import find_program
 
 _BY = {"turns_per_second": "", "processor_ms": ", by processor time", "p99_ms": ", by p99"}
-_COLUMNS = ("processor_ms", "p50_ms", "p99_ms", "compactions")
+_COLUMNS = {
+    "processor_ms": "Processor ms a turn",
+    "p50_ms": "p50 ms",
+    "p99_ms": "p99 ms",
+    "first_delta_ms": "To the first delta, p50 ms",
+    "p99_gap_ms": "Between deltas, p99 ms",
+    "compactions": "Compactions applied",
+}
+_LIBRARIES = ("openai-agents", "openai", "aiohttp", "anyio", "trio", "psycopg")
 
 
 def setup():
@@ -32,7 +40,7 @@ def setup():
         "Python": platform.python_version(),
         "SQLite": sqlite3.sqlite_version,
         "PostgreSQL": program_version(find_program("postgres")),
-        **{name: version(name) for name in ("openai-agents", "openai", "anyio", "trio", "psycopg")},
+        **{name: version(name) for name in _LIBRARIES},
         "items": "recorded" if traffic.FOLDER else "generated",
     }
 
@@ -53,6 +61,10 @@ def save(results, folder):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (folder / "results.md").write_text(tables(results))
+
+
+def _in_order(results):
+    return [(name, results["rows"][name]) for name in ROWS if name in results["rows"]]
 
 
 def middle(runs, figure):
@@ -78,21 +90,22 @@ def tables(results):
         "",
     ]
     lines += ["; ".join(f"{name} {value}" for name, value in results["setup"].items()) + ".", ""]
-    for name, sides in results["rows"].items():
+    for name, sides in _in_order(results):
         row = ROWS[name]
+        columns = {key: title for key, title in _COLUMNS.items() if key in sides[row.sides[0]][0]}
         lines += [
             f"## {row.title}",
             "",
-            "| Side | Turns/s (least to most) | Processor ms a turn | p50 ms | p99 ms "
-            f"| Compactions applied | Lost | Our lead{_BY[row.by]} |",
-            "|---|--:|--:|--:|--:|--:|--:|--:|",
+            f"| Side | Turns/s (least to most) | {' | '.join(columns.values())} "
+            f"| Lost | Our lead{_BY[row.by]} |",
+            "|---|" + "--:|" * (len(columns) + 3),
         ]
         for side, runs in sides.items():
             rates = [run["turns_per_second"] for run in runs]
             cells = [
                 side,
                 f"{number(median(rates))} ({number(min(rates))} to {number(max(rates))})",
-                *(number(middle(runs, figure)) for figure in _COLUMNS),
+                *(number(middle(runs, figure)) for figure in columns),
                 number(max(run["lost"] for run in runs)),
                 "" if side == row.sides[0] else f"{number(lead(name, sides, side))}x",
             ]
@@ -117,9 +130,9 @@ def solo_tables(figures):
 def chart(results, path):
     from matplotlib.figure import Figure
 
-    rows = {name: sides for name, sides in results["rows"].items() if ROWS[name].by != "p99_ms"}
+    rows = {name: sides for name, sides in _in_order(results) if ROWS[name].by != "p99_ms"}
     leads = [lead(name, sides, ROWS[name].sides[1]) for name, sides in rows.items()]
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([ROWS[name].title for name in rows], leads, color="#2a6f97")
     axes.bar_label(bars, [f"{value:.1f}x" for value in leads], padding=3)

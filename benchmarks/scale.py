@@ -62,7 +62,7 @@ async def live_sessions(path, shrink):
 async def many_sessions(path, shrink):
     figures, done = {}, 0
     async with Coordinator(path) as host:
-        for count in (100_000 // shrink, 1_000_000 // shrink):
+        for count in (100_000 // shrink, 250_000 // shrink):
             await touch(host, iter(range(done, count)))
             figures[f"{count:,} sessions touched, default limits: MB resident"] = (
                 resident_bytes() / 1e6

@@ -17,7 +17,7 @@ from agents import (
 )
 
 from benchmarks.canned import MODEL, CannedService
-from benchmarks.ceiling import HoldsDicts, HoldsJson, Journal
+from benchmarks.ceiling import HoldsJson, Journal
 from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
 
@@ -56,16 +56,12 @@ def _agent(client):
 
 
 @asynccontextmanager
-async def ours(setting, *, way="run", compacts=True, **limits):
+async def ours(setting, *, way="run", **limits):
     url, client = setting.postgres_url, setting.service.client()
     agent = _agent(client)
 
     async def run(session, text):
         return (await AgentSession(session.session_id, host).run(agent, text)).final_output
-
-    async def bare(session, text):
-        session = AgentSession(session.session_id, host)
-        return (await Runner.run(agent, text, session=session)).final_output
 
     async def respond(session, text):
         reply = await session.respond(client, text, model=MODEL, instructions=INSTRUCTIONS)
@@ -80,14 +76,14 @@ async def ours(setting, *, way="run", compacts=True, **limits):
         client,
         Coordinator(
             f"{url}?schema=b{uuid4().hex}" if url else setting.folder / "db",
-            compactor=OpenAICompactor(client, model=MODEL) if compacts else None,
+            compactor=OpenAICompactor(client, model=MODEL),
             policy=Policy(trigger_items=setting.trigger_items),
             limits=Limits(shutdown_seconds=0, **limits),
         ) as host,
     ):
         yield Side(
             host.session,
-            {"run": run, "bare": bare, "respond": respond}[way],
+            {"run": run, "respond": respond}[way],
             lambda session: session.compact(force=False, wait=False),
             lambda: host.stats().compactions_applied,
             stream,
@@ -151,34 +147,28 @@ async def peer_postgres(setting):
 
 
 @asynccontextmanager
-async def ceiling(setting, holding):
+async def ceiling(setting):
     journal = Journal(setting.folder / "db")
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(journal.run)
-        yield Side(lambda _: holding(journal), None, None, lambda: 0)
+        yield Side(lambda _: HoldsJson(journal), None, None, lambda: 0)
         tasks.cancel_scope.cancel()
 
 
 OURS = "coordinator"
 RESPOND = "coordinator, respond"
-BARE = "coordinator, Runner.run(session=)"
 TRIO = "coordinator, trio"
-OFF = "coordinator, compaction off"
 WIDE = f"coordinator, Limits(compactions={SLOTS})"
 SQLITE_PEER = "SDK SQLiteSession"
 POSTGRES_PEER = "SDK SQLAlchemySession"
 JSON_CEILING = "ceiling, holding JSON"
-DICT_CEILING = "ceiling, holding dicts"
 
 SIDES = {
     OURS: ours,
     RESPOND: partial(ours, way="respond"),
-    BARE: partial(ours, way="bare"),
     TRIO: ours,
-    OFF: partial(ours, compacts=False),
     WIDE: partial(ours, compactions=SLOTS),
     SQLITE_PEER: peer_sqlite,
     POSTGRES_PEER: peer_postgres,
-    JSON_CEILING: partial(ceiling, holding=HoldsJson),
-    DICT_CEILING: partial(ceiling, holding=HoldsDicts),
+    JSON_CEILING: ceiling,
 }

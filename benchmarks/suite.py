@@ -37,6 +37,8 @@ class Row:
     """Near or far. None means SQLite."""
     trigger_items: int | None = None
     equal_compactions: bool = False
+    least_runs: int = 1
+    """Of each side, however long they take."""
     transport: str | None = None
     """The client's, if the service is another process. Both sides get the same."""
 
@@ -52,10 +54,12 @@ _CHATS = Row(
 )
 
 ROWS = {
-    "stream": _CHATS,
-    "socket": replace(_CHATS, title="The same over a socket, with aiohttp", transport="aiohttp"),
+    "stream": replace(_CHATS, least_runs=2),
+    "socket": replace(
+        _CHATS, title="Streamed turns over a socket, with aiohttp", transport="aiohttp"
+    ),
     "socket-httpx": replace(
-        _CHATS, title="The same over a socket, with the default transport", transport="httpx"
+        _CHATS, title="Streamed turns over a socket, default transport", transport="httpx"
     ),
     "stream-turn": Row(
         "A streamed turn on 20,000 tokens",
@@ -64,22 +68,25 @@ ROWS = {
         {"sessions": 2, "callers": 2, "turns": 1, "tokens": 2_000},
         (OURS, SQLITE_PEER),
         by="processor_ms",
+        least_runs=2,
     ),
     "run": Row(
         "AgentSession.run on 60,000 tokens",
         whole_turns,
-        {"sessions": 6, "turns": 40, "tokens": 60_000},
+        {"sessions": 3, "turns": 40, "tokens": 60_000},
         {"sessions": 1, "turns": 2, "tokens": 2_000},
-        (OURS, SQLITE_PEER, sides.BARE),
+        (OURS, SQLITE_PEER),
         by="processor_ms",
+        least_runs=2,
     ),
     "respond": Row(
         "respond on 60,000 tokens",
         whole_turns,
-        {"sessions": 6, "turns": 40, "tokens": 60_000},
+        {"sessions": 3, "turns": 40, "tokens": 60_000},
         {"sessions": 1, "turns": 2, "tokens": 2_000},
         (sides.RESPOND, SQLITE_PEER),
         by="processor_ms",
+        least_runs=2,
     ),
     "many": Row(
         "1,000 sessions, SQLite",
@@ -97,20 +104,13 @@ ROWS = {
         postgres="near",
     ),
     "heavy": Row(
-        "Heavy interleaving",
+        "Appends under heavy interleaving",
         interleave,
-        {"sessions": 500, "writers": 4, "seconds": 12, "compact_seconds": 1},
+        {"sessions": 500, "writers": 4, "seconds": 8, "compact_seconds": 1},
         {"sessions": 5, "seconds": 0.2, "compact_seconds": 0.02},
         (sides.WIDE, SQLITE_PEER),
         trigger_items=10,
         equal_compactions=True,
-    ),
-    "shared": Row(
-        "32 writers on one session",
-        read_and_append,
-        {"sessions": 1, "writers": 32, "turns": 3},
-        {"turns": 1},
-        (OURS, SQLITE_PEER, sides.DICT_CEILING),
     ),
     "single": Row(
         "One caller, SQLite",
@@ -127,20 +127,12 @@ ROWS = {
         (OURS, POSTGRES_PEER),
         postgres="far",
     ),
-    "far-many": Row(
-        "200 sessions, PostgreSQL 2 ms away",
-        read_and_append,
-        {"sessions": 200, "writers": 1, "turns": 10},
-        {"sessions": 3, "turns": 2},
-        (OURS, POSTGRES_PEER),
-        postgres="far",
-    ),
     "stall": Row(
         "Whole runs, 50 ms model, 2 s compactor",
         whole_turns,
         {"sessions": 4, "callers": 4, "turns": 55, "model_seconds": 0.05, "compact_seconds": 2},
         {"sessions": 1, "turns": 12, "model_seconds": 0, "compact_seconds": 0.01},
-        (OURS, SQLITE_PEER, sides.OFF),
+        (OURS, SQLITE_PEER),
         by="p99_ms",
         trigger_items=10,
     ),
