@@ -42,7 +42,9 @@ class _Remote:
 
     def client(self):
         url, http = f"http://127.0.0.1:{self._port}/v1", self._http_client(trust_env=False)
-        return openai.AsyncOpenAI(base_url=url, api_key="canned", max_retries=0, http_client=http)
+        # A busy event loop can miss the default five seconds for connecting.
+        options = {"max_retries": 0, "timeout": 600}
+        return openai.AsyncOpenAI(base_url=url, api_key="canned", http_client=http, **options)
 
     def unfolded(self, items):
         return self._ask(_unfolded, items)
