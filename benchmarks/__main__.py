@@ -17,7 +17,7 @@ import anyio
 from benchmarks import report
 from benchmarks.suite import ROWS, faults, measure, postgres_urls, quieten
 
-SOLO = ("scale", "isolation", "breadth", "replay", "recall", "frameworks")
+SOLO = ("scale", "isolation", "breadth", "turns", "replay", "recall", "frameworks")
 """Modules with a list of MEASURES. Each is imported in its own process, since some are large."""
 SECONDS_PER_ROUND = 3
 

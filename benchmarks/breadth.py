@@ -5,60 +5,32 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from functools import partial
 
 import agents
 
 from benchmarks import traffic
 from benchmarks.canned import MODEL, CannedService
+from benchmarks.interfaces import INTERFACES, opened
 from benchmarks.scale import Instant, median_ms
+from benchmarks.turns import OPTIONS, apis
 from benchmarks.workloads import exchange
-from coordinator import Coordinator, OpenAICompactor, Policy, SummaryCompactor
+from coordinator import Coordinator, OpenAICompactor, SummaryCompactor
 from coordinator.agents import AgentSession
-from coordinator.blocking import BlockingCoordinator
 from coordinator.testing import SimulatedService
-
-OPTIONS = {"compactor": Instant(), "policy": Policy(trigger_tokens=None)}
-
-
-class _Awaitable:
-    """A blocking host or session, made to look async so that one list of calls serves both."""
-
-    def __init__(self, inner):
-        self._inner = inner
-
-    def session(self, session_id):
-        return _Awaitable(self._inner.session(session_id))
-
-    @asynccontextmanager
-    async def turn(self, question):
-        with self._inner.turn(question) as turn:
-            yield _Awaitable(turn)
-
-    def __getattr__(self, name):
-        if not callable(found := getattr(self._inner, name)):
-            return found
-
-        async def call(*arguments, **options):
-            return found(*arguments, **options)
-
-        return call
 
 
 async def features(path, shrink):
     rows = {}
     counts = (20, 2_000) if shrink == 1 else (20,)
     median = partial(median_ms, times=7 if shrink == 1 else 1)
-    for count, interface in itertools.product(counts, ("async", "blocking")):
+    for count, interface in itertools.product(counts, INTERFACES):
         db = path.with_name(f"{interface}-{count}")
         async with AsyncExitStack() as stack:
-            if interface == "async":
-                host = real = await stack.enter_async_context(Coordinator(db, **OPTIONS))
-            else:
-                host = _Awaitable(real := stack.enter_context(BlockingCoordinator(db, **OPTIONS)))
+            host = await opened(stack, interface, db, **OPTIONS)
             figures = await _history(host, count, median) | await _turns(host, count, median)
-            figures |= await _sdk(real, count, median)
+            figures |= await _sdk(host if interface == "async" else host.inner, count, median)
         for name, ms in figures.items():
             rows.setdefault(f"{name}, ms", {})[f"{count:,} items, {interface}"] = ms
     return rows
@@ -98,12 +70,7 @@ async def _history(host, count, median):
 
 
 async def _turns(host, count, median):
-    service, figures = CannedService(), {}
-    apis = {
-        "Responses": (traffic.history, service.client(), {}),
-        "Chat": (traffic.chat_history, service.client(), {"api": "chat"}),
-        "Anthropic": (traffic.anthropic_history, service.anthropic_client(), {"max_tokens": 99}),
-    }
+    figures = {}
 
     async def turn(session, reply):
         async with session.turn("q") as turn:
@@ -117,19 +84,17 @@ async def _turns(host, count, median):
         items[-2] = exchange(time.time())[0]
         await session.follow(items)
 
-    for api, (history, client, options) in apis.items():
-        session, followed, items = host.session(api), host.session(f"{api} 2"), history(count)
+    for name, api in apis().items():
+        session, followed, items = host.session(name), host.session(f"{name} 2"), api.history(count)
         await session.add_items(items)
-        respond = partial(session.respond, client, "q", model=MODEL, **options)
-        reply = await respond()
+        reply = await api.respond(session)
         figures |= {
-            f"{api}: respond": await median(respond),
-            f"{api}: turn and record": await median(partial(turn, session, reply)),
-            f"{api}: follow, the first": await median(
+            f"{name}: turn and record": await median(partial(turn, session, reply)),
+            f"{name}: follow, the first": await median(
                 partial(followed.follow, items), before=followed.delete
             ),
-            f"{api}: follow one more turn": await median(partial(follow, followed, items)),
-            f"{api}: follow an edit": await median(partial(follow_edit, followed, items)),
+            f"{name}: follow one more turn": await median(partial(follow, followed, items)),
+            f"{name}: follow an edit": await median(partial(follow_edit, followed, items)),
         }
     return figures
 
