@@ -7,7 +7,7 @@ import asyncio
 import ctypes
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -22,7 +22,7 @@ from coordinator.host import Coordinator, Stats
 from coordinator.runtime.turn_queue import take_ticket
 from coordinator.session import Session
 from coordinator.stores import Store
-from coordinator.stream import Stream
+from coordinator.stream import Reader, Stream
 from coordinator.turn import Turn
 
 P = ParamSpec("P")
@@ -60,7 +60,7 @@ def _blocking(
 
 class BlockingStream(_Facade[Stream]):
     def __iter__(self) -> Iterator[Any]:
-        return self._each(aiter(self._inner))
+        return self._each(self._inner.__aiter__())
 
     @property
     def text_stream(self) -> Iterator[str]:
@@ -70,14 +70,14 @@ class BlockingStream(_Facade[Stream]):
     def response(self) -> Any:
         return self._inner.response
 
-    def _each(self, source: AsyncIterator[T]) -> Iterator[T]:
-        async def take() -> list[T]:
-            async for each in source:
-                return [each]
-            return []
+    def _each(self, reader: Reader[T]) -> Iterator[T]:
+        """A call to the host's thread costs far more than an event, so it is made only to wait."""
 
-        while taken := self._owner._call(take):
-            yield taken[0]
+        async def wait() -> T | None:
+            return await anext(reader, None)
+
+        while (each := reader._take() or self._owner._call(wait)) is not None:
+            yield each
 
 
 class BlockingTurn(_Facade[Turn]):

@@ -1,8 +1,8 @@
 """A reply that is read as it arrives. However it ends, what the caller was given is stored."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -15,6 +15,8 @@ from coordinator.sending.call import ModelCall
 from coordinator.sending.client_stream import ClientStream, Piece
 from coordinator.sending.native import ClientAdapter
 from coordinator.sending.turn_lease import stored_reply
+
+T = TypeVar("T")
 
 
 class StreamingTurn(Protocol):
@@ -36,7 +38,9 @@ class Stream:
     def __init__(self, turn: StreamingTurn, adapter: ClientAdapter, is_whole_turn: bool) -> None:
         self._turn, self._adapter, self._is_whole_turn = turn, adapter, is_whole_turn
         self._source = ClientStream(adapter)
-        self._pieces: AsyncGenerator[Piece, None] | None = None
+        self._reads: AsyncGenerator[Iterable[Piece], None] | None = None
+        self._arrived: Iterator[Piece] = iter(())
+        """What is left of the latest read."""
         self._call: ModelCall | None = None
         """Until its reply is stored, or it has failed with nothing to store."""
         self._is_sent = self._has_given_output = False
@@ -47,31 +51,32 @@ class Stream:
         return await self._enter(take_ticket() if self._is_whole_turn else None)
 
     async def _enter(self, ticket: Ticket | None) -> Self:
-        if self._pieces is not None:
+        if self._reads is not None:
             raise TurnError("a stream can be entered only once")
         if ticket is not None:
             try:
                 await self._turn._enter(ticket)
             except AlreadyAnswered as answered:
                 self._repeated = stored_reply(answered)
-                self._pieces = self._source.replaying(self._repeated)
+                self._reads = self._source.replaying(self._repeated)
                 return self
         try:
             self._call = await self._turn._open_call(self._adapter, self)
         except BaseException as error:
             await self._leave(error)
             raise
-        self._pieces = adapters.stream(self._call, self._source)
+        self._reads = adapters.stream(self._call, self._source)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        assert self._pieces is not None
+        assert self._reads is not None
+        self._arrived = iter(())
         try:
             with anyio.CancelScope(shield=True):
                 try:
-                    await self._pieces.aclose()
+                    await self._reads.aclose()
                 finally:
                     await self._store()
         except CoordinatorError:
@@ -86,38 +91,43 @@ class Stream:
             error = error or GeneratorExit()
             await self._turn.__aexit__(type(error), error, None)
 
-    def __aiter__(self) -> AsyncIterator[Any]:
-        return _Reader(self._next_event)
+    def __aiter__(self) -> "Reader[Any]":
+        return Reader(self._take_event, self._read_on)
 
     @property
-    def text_stream(self) -> AsyncIterator[str]:
-        return _Reader(self._next_text)
+    def text_stream(self) -> "Reader[str]":
+        return Reader(self._take_text, self._read_on)
 
     @property
     def response(self) -> Any:
         """The client's own reply, with usage. If it was stopped, as much of it as was stored."""
-        if self._pieces is None or self._call is not None:
+        if self._reads is None or self._call is not None:
             raise TurnError("the reply is not there yet: read the stream to its end, or leave it")
         if self._repeated is not None:
             return self._adapter.replay(self._repeated)
         return self._adapter.typed(self._source.reply(self._has_given_output))
 
-    async def _next_event(self) -> Any:
-        return self._source.typed((await self._next()).event)
+    def _take_event(self) -> Any:
+        for piece in self._arrived:
+            self._has_given_output = piece.follows_output
+            return self._source.typed(piece.event)
+        return None
 
-    async def _next_text(self) -> str:
-        while not (text := (await self._next()).text):
-            pass
-        return text
+    def _take_text(self) -> str | None:
+        for piece in self._arrived:
+            self._has_given_output = piece.follows_output
+            if piece.text:
+                return piece.text
+        return None
 
-    async def _next(self) -> Piece:
-        if self._pieces is None:
+    async def _read_on(self) -> None:
+        if self._reads is None:
             raise TurnError("use the stream inside `async with`")
         try:
             if (unsent := self._call) is not None and not self._is_sent:
                 self._is_sent = True
                 await unsent.leave_out_deleted()
-            piece = await anext(self._pieces)
+            self._arrived = iter(await anext(self._reads))
         except StopAsyncIteration:
             with anyio.CancelScope(shield=True):
                 await self._store()
@@ -125,10 +135,8 @@ class Stream:
         except Exception:
             if not self._has_given_output:  # a turn that fails before any output leaves no trace
                 self._call = None
-                await self._pieces.aclose()
+                await self._reads.aclose()
             raise
-        self._has_given_output = piece.follows_output
-        return piece
 
     async def _make_way(self) -> None:
         """The turn is about to write or send more, which must come after this reply."""
@@ -148,14 +156,20 @@ class Stream:
         await self._turn._store_reply(call, self._source.finished)
 
 
-class _Reader:
+class Reader(Generic[T]):
     """Unlike a generator, it needs no closing when its reader breaks off."""
 
-    def __init__(self, next: Callable[[], Awaitable[Any]]) -> None:
-        self._next = next
+    def __init__(
+        self, take: Callable[[], T | None], read_on: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._take = take
+        """Gives the next that has already arrived, if any. It needs no event loop."""
+        self._read_on = read_on
 
     def __aiter__(self) -> Self:
         return self
 
-    def __anext__(self) -> Awaitable[Any]:
-        return self._next()
+    async def __anext__(self) -> T:
+        while (each := self._take()) is None:
+            await self._read_on()
+        return each

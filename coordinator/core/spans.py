@@ -91,7 +91,10 @@ def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
 
 
 def of(ids: Iterable[int]) -> Spans:
-    return in_order(sorted(set(ids)))
+    ordered = sorted(set(ids))
+    if ordered and ordered[-1] - ordered[0] == len(ordered) - 1:  # as those of most windows are
+        return (ordered[0], ordered[-1] + 1)
+    return in_order(ordered)
 
 
 def in_order(ids: Iterable[int]) -> tuple[int, ...]:

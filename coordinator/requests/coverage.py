@@ -83,8 +83,9 @@ def _verdict(
 ) -> Verdict:
     # Of an entry that we previewed ahead of the filter, the filter has passed only the preview.
     previews = [entry for entry in shown if entry.traits & SHORTENED]
+    whole = [entry for entry in shown if not entry.traits & SHORTENED] if previews else shown
     return Verdict(
-        shown=spans.of([e.id for e in shown if e.id and not e.traits & SHORTENED]),
+        shown=spans.of(filter(None, [entry.id for entry in whole])),
         hidden=spans.of([entry.id for entry in hidden if entry.id]),
         forms=[entry for entry in (*forms, *previews) if entry.id],
         saw_whole_window=saw_whole_window and not previews,
