@@ -152,11 +152,13 @@ class _Search:
             and commit.sent < self._horizons.get(call, NEVER)
         ]
         witnesses = [call for call in self.open_calls if self._saw_a_passing_summary(call, commit)]
+        # These may happen any number of times, so it would only multiply the search to note which.
+        unowed = {call for call in writes if call.verb == "follow" and call.fate is Fate.UNSURE}
         reached, frontier = set(self.explanations), list(self.explanations)
         while frontier:
             model, done, spare = frontier.pop()
             steps = [
-                Explanation(successor, done | {write}, spare - {write})
+                Explanation(successor, (done | {write}) - unowed, spare - {write})
                 for write in writes
                 # A `follow` stores its history again if another gets in before it has its window.
                 if write not in done or write in spare or write.verb == "follow"
