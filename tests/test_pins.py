@@ -7,7 +7,7 @@ import agents
 import msgspec
 import pytest
 
-from coordinator import Archive, InvalidInput, Limits
+from coordinator import Archive, InvalidInput, Limits, ModelCalled
 from coordinator.agents import AgentSession
 from coordinator.blocking import BlockingCoordinator
 from coordinator.testing import PromptCache, SimulatedService, folded_texts, texts
@@ -102,9 +102,11 @@ async def test_a_pin_that_changes_every_turn_keeps_the_history_cached(route, rou
             service.script(*reads(*range(rounds)))
             await talk.say(f"question {turn}")
         await talk.host.idle()
-    usages = [event.usage for event in talk.events if type(event).__name__ == "ModelCalled"]
+    usages = [event.usage for event in talk.events if isinstance(event, ModelCalled)]
     assert len(usages) == 4 * (rounds + 1)
     assert all(usage.cached_tokens >= 9_900 for usage in usages[1:])
+    first_calls = [usage.cached_tokens for usage in usages[:: rounds + 1]]
+    assert first_calls[3] > first_calls[1] or not rounds  # OpenAI caches in steps
     assert versions(service)[-1] == ["plan-3"]
 
 
