@@ -92,9 +92,11 @@ def _where(member: Callable[[int], bool], candidates: Spans) -> Spans:
 
 def of(ids: Iterable[int]) -> Spans:
     ordered = sorted(set(ids))
-    if ordered and ordered[-1] - ordered[0] == len(ordered) - 1:  # as those of most windows are
-        return (ordered[0], ordered[-1] + 1)
-    return in_order(ordered)
+    if len(ordered) < 32:
+        return in_order(ordered)
+    # Most of a window is one range, whose end need not be found by walking.
+    count = bisect_right(range(len(ordered)), ordered[0], key=lambda at: ordered[at] - at)
+    return (ordered[0], ordered[0] + count, *in_order(ordered[count:]))
 
 
 def in_order(ids: Iterable[int]) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ _START = 1
 """A checksum starts here, since zero means that an entry's prefix is not known."""
 _BITS = 32
 """Those of `Entry.prefix` that are for the messages. Higher ones are for the preamble."""
+_CITATIONS, _CACHE_MARKER = b'"citations":[{', b'"cache_control"'
+_RARE_FIELDS = (_CITATIONS, _CACHE_MARKER)
 
 
 def preamble_of(options: object) -> Preamble:
@@ -44,7 +46,7 @@ def stamped(
 
 
 def citations_have_their_sources(window: list[Entry], conditions: Conditions) -> list[Entry]:
-    if not any(map(_cites, window)):
+    if not _mentioning(_CITATIONS, window):
         return window
     checksum, next_id, is_whole = _START + conditions.preamble.is_lowered, 1, True
     checked: list[Entry] = []
@@ -59,7 +61,23 @@ def citations_have_their_sources(window: list[Entry], conditions: Conditions) ->
 
 
 def _cites(entry: Entry) -> bool:
-    return b'"citations":[{' in entry.body
+    return _CITATIONS in entry.body
+
+
+def may_be_marked(window: list[Entry]) -> list[int]:
+    """The indexes of the entries that may have a cache marker."""
+    return _mentioning(_CACHE_MARKER, window)
+
+
+def _mentioning(field: bytes, window: list[Entry]) -> list[int]:
+    """Each body is searched in vain only once, since a window may hold megabytes."""
+    bit, found = 1 << _RARE_FIELDS.index(field), []
+    for index in [index for index, entry in enumerate(window) if not entry.lacks & bit]:
+        if field in window[index].body:
+            found.append(index)
+        else:
+            window[index].lacks |= bit
+    return found
 
 
 def thinking_has_its_prefix(window: list[Entry], conditions: Conditions) -> list[Entry]:
@@ -94,7 +112,7 @@ def few_cache_markers(window: list[Entry], conditions: Conditions) -> list[Entry
     One that lasts an hour cannot follow one that lasts five minutes.
     """
     room, lasting_follows = MOST_CACHE_MARKERS - conditions.preamble.cache_markers, False
-    marked = [index for index, entry in enumerate(window) if b'"cache_control"' in entry.body]
+    marked = may_be_marked(window)
     window = list(window)
     for index in reversed(marked):
         content, spare = content_of(window[index]), []

@@ -86,6 +86,8 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """The Agents SDK's."""
     clean_for: int = 0
     """The APIs that are known to take all of its fields."""
+    lacks: int = 0
+    """The rare fields that its body has been searched for in vain, as bits."""
 
 
 class Style(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from coordinator.core import spans
 from coordinator.core.records import Cleared
 from coordinator.dialects.protocol import LEAST_CACHED_TOKENS, Conditions, dialect_for
-from coordinator.items.entry import CHAT, LEFT_OUT, MODEL_MADE, PIN, Entry, Kind, tokens_of
+from coordinator.items.entry import CHAT, LEFT_OUT, MODEL_MADE, NO_ID, PIN, Entry, Kind, tokens_of
 from coordinator.items.pairing import last_question, open_calls
 from coordinator.requests import clearing, levels, pinning, windows
 from coordinator.requests.cursor import Cursor
@@ -141,14 +141,15 @@ class _Compiler:
         is_plain = self._lowering is not None and self._lowering.outcome().level == "text"
         if not (is_chat or is_plain):
             return window
+        user, answerable = Kind.USER, (Kind.USER, Kind.OUTPUT)
+        answers = MODEL_MADE if is_plain else (Kind.CALL, Kind.REASONING)
         bridged = window[:1]
         for before, entry in pairwise(window):
-            meet = entry.kind is Kind.USER and before.kind in (Kind.USER, Kind.OUTPUT)
+            meet = entry.kind is user and before.kind in answerable
             if meet and (is_plain or not _are_one_input(before, entry)):
                 bridged += no_reply(self._dialect)
             # A call that outlasts a summary or a notice answers it, so ours would be one too many.
-            answers = entry.kind in (MODEL_MADE if is_plain else (Kind.CALL, Kind.REASONING))
-            if answers and is_acknowledgement(before):
+            if before.id <= NO_ID and entry.kind in answers and is_acknowledgement(before):
                 bridged.pop()
             bridged.append(entry)
         return bridged

@@ -9,9 +9,10 @@ only what followed its last change.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
@@ -41,13 +42,13 @@ def with_pins(window: list[Entry], pins: Sequence[Pin], has_question: bool) -> l
     """Without `has_question`, the user's message is still to be added after the window."""
     if not pins:
         return window
-    start = max((at + 1 for at, entry in enumerate(window) if _is_summary(entry)), default=0)
+    start = _end_of_summary(window)
+    highest_so_far = list(accumulate([entry.id for entry in window[start:]], max))
     gaps = _gaps(window, start, has_question) or [start]
     by_index: dict[int, list[tuple[str, str]]] = {}
     for pin in pins:
-        ended = (at for at in range(start, len(window)) if window[at].id >= pin.place)
-        earliest = next(ended, len(window))
-        index = next((gap for gap in gaps if gap >= earliest), gaps[-1])
+        earliest = start + bisect_left(highest_so_far, pin.place)
+        index = gaps[min(bisect_left(gaps, earliest), len(gaps) - 1)]
         # A note after a question would be taken for the question.
         while index > start and window[index - 1].kind is Kind.USER:
             index -= 1
@@ -60,9 +61,11 @@ def with_pins(window: list[Entry], pins: Sequence[Pin], has_question: bool) -> l
     return pinned
 
 
-def _is_summary(entry: Entry) -> bool:
+def _end_of_summary(window: Sequence[Entry]) -> int:
     """A service ignores all that comes before its own summary, which a run holds without an id."""
-    return entry.id < 0 or entry.kind is Kind.COMPACTION
+    compaction = Kind.COMPACTION
+    ends = [at for at, entry in enumerate(window, 1) if entry.id < 0 or entry.kind is compaction]
+    return max(ends, default=0)
 
 
 def _gaps(window: Sequence[Entry], start: int, has_question: bool) -> list[int]:

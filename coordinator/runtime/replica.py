@@ -223,7 +223,8 @@ class Replica:
         state, saved = self.state, self.saved
         head = state.head
         if (head.incarnation, head.log.revision) == (saved.incarnation, saved.log.revision):
-            state.window.remove(saved.log.next_id, HIGHEST)
+            if head.log.next_id != saved.log.next_id:  # removing costs the window its memo
+                state.window.remove(saved.log.next_id, HIGHEST)
             if head.pins != saved.pins:  # another worker may have used our keys for other texts
                 state.window.pins, state.loaded = (), False
             state.head, state.added, state.doomed, state.metadata = saved, [], (), None

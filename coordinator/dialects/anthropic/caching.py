@@ -2,6 +2,7 @@
 
 from coordinator.dialects.envelopes import changed
 from coordinator.dialects.parts import Binding, bound
+from coordinator.dialects.prefixes import may_be_marked
 from coordinator.dialects.protocol import chosen_options, tool_types
 from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import Item, item_of
@@ -20,7 +21,7 @@ def with_markers(window: list[Entry]) -> list[Entry]:
     The service looks only twenty blocks back from a marker, and one round may add more. A block is
     marked, and not the request, which Bedrock and Vertex would refuse.
     """
-    if any(map(_is_marked, window)):
+    if any(_is_marked(window[index]) for index in may_be_marked(window)):
         return window
     marked = list(window)
     # There may be four, and a summary call holds no pins, so it could not read past one.
@@ -37,8 +38,7 @@ def with_markers(window: list[Entry]) -> list[Entry]:
 
 
 def _is_marked(entry: Entry) -> bool:
-    may_be = b'"cache_control"' in entry.body
-    return may_be and bool(bound(Binding.CACHE_MARKER, content_of(entry).parts))
+    return bool(bound(Binding.CACHE_MARKER, content_of(entry).parts))
 
 
 def _request_ends(window: list[Entry]) -> list[int]:

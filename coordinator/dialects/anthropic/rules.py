@@ -91,7 +91,7 @@ def _is_result(block: Any) -> bool:
 
 def system_messages_are_placed(window: list[Entry], conditions: Conditions) -> list[Entry]:
     """A system message must follow the user, and precede the assistant or end the window."""
-    if not any(entry.kind is Kind.INSTRUCTION for entry in window):
+    if Kind.INSTRUCTION not in [entry.kind for entry in window]:
         return window
     placed: list[Entry] = []
     waiting: list[Entry] = []
@@ -114,10 +114,11 @@ def system_messages_are_placed(window: list[Entry], conditions: Conditions) -> l
 
 def resource(client: Any, options: Item, window: Sequence[Entry]) -> tuple[Any, Item]:
     """The service takes a compaction block back only under the beta that made it."""
+    compaction = Kind.COMPACTION  # looking it up for each entry would take most of the time
     needed = [
         ON_DEMAND_BETA if b'"signature":"' in entry.body else THRESHOLD_BETA
         for entry in window
-        if entry.kind is Kind.COMPACTION
+        if entry.kind is compaction
     ]
     if needed:
         given = options.get("betas") or ()
