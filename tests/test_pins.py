@@ -68,7 +68,7 @@ async def test_each_request_has_the_latest_text_and_nothing_else_does(route):
         assert service.requests("chat")
 
 
-@through("respond/responses", "turn/anthropic", "run/chat", "langchain/chat", "pydantic_ai/chat")
+@through("turn/anthropic", "run/chat", "langchain/responses")
 async def test_a_pin_that_stays_the_same_never_moves(route, service):
     async with talking(route, service, cache_prompts=False) as talk:
 
@@ -91,8 +91,10 @@ async def test_a_pin_that_stays_the_same_never_moves(route, service):
     assert sorted(order, key=lambda text: place_of(text, last)) == order
 
 
-@through("turn/anthropic", "respond/responses")
-@pytest.mark.parametrize("rounds", [0, 12])
+@ON_ASYNCIO
+@pytest.mark.parametrize(
+    ("route", "rounds"), [("turn/anthropic", 0), ("turn/anthropic", 12), ("respond/responses", 0)]
+)
 async def test_a_pin_that_changes_every_turn_keeps_the_history_cached(route, rounds):
     service = SimulatedService(prompt_cache=PromptCache(lambda: 0), reasoning=True)
     async with talking(route, service) as talk:

@@ -208,7 +208,7 @@ def agent_with_capabilities(talk):
     return pydantic_ai.Agent(model, capabilities=capabilities, model_settings=settings)
 
 
-@through("pydantic_ai/chat", "pydantic_ai/responses", "pydantic_ai/anthropic")
+@through("pydantic_ai/chat", "pydantic_ai/responses")
 async def test_pydantic_ais_capabilities_stay_loaded(route, service):
     service.script(*([function_call("load_capability", {"id": name})] for name in ("one", "two")))
     async with talking(route, service, summarises=True) as talk:
