@@ -1,1 +1,1 @@
-"""Run with `python -m benchmarks`. The method is in docs/benchmarks.md."""
+"""Run with `python -m benchmarks`. The method is in docs/contributing/benchmarks.md."""

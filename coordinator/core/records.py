@@ -1,4 +1,4 @@
-"""The head of a session, and its checkpoints. This is the stored format: see docs/format.md.
+"""The stored head of a session, and its checkpoints: see docs/contributing/format.md.
 
 All of them are immutable, so a change is a new head, and the actor cannot overlook it.
 """
