@@ -186,6 +186,11 @@ class _Compiler:
             shorter.fit_latest(goal)
             saved = tokens_of(window) - shorter.tokens
             shorter.fit(goal)
+            lost = (window[at] for at in shorter.omitted)
+            needs_question = not input and any(e.kind is Kind.COMPACTION for e in lost)
+            if needs_question and (asked := self._with_the_question(window)):
+                window, input = asked
+                continue
             entries = self._valid_again(shorter.entries())
             if (size := tokens_of(entries)) <= room or shorter.tokens > goal:
                 break
@@ -206,6 +211,17 @@ class _Compiler:
     def _valid_again(self, window: Window) -> Window:
         window = levels.for_api(window, self._dialect)
         return self.finished(windows.apply(self._dialect.turn_rules, window, self._conditions))
+
+    def _with_the_question(self, window: Window) -> tuple[Window, list[int]] | None:
+        """The window with the turn's question back in it, and the index of that, if the service's
+        own summary has stood for the question."""
+        entries, own = self._draft.entries, self._cursor.run.own
+        asked = last_question(entries) if self._draft.has_question else None
+        summaries = [at for at, entry in enumerate(window) if entry.kind is Kind.COMPACTION]
+        if asked is None or not summaries or not spans.holds(own, entries[asked].id):
+            return None
+        at = summaries[-1] + 1
+        return [*window[:at], entries[asked], *window[at:]], [at]
 
     def _input_to_keep(self, window: Window, room: int) -> list[int]:
         """The turn's question need not be the window's last message of the user's. That may be
