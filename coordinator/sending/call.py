@@ -128,13 +128,14 @@ class ModelCall:
         The latest guess comes once more at the end. After it was made, a newer window may have
         brought in items of other turns, which it has yet to cover.
         """
-        refused = self.as_sent(self.request)
+        # A pin that was set meanwhile changes every request, which is no guess's doing.
+        refused = (self.as_sent(self.request), self.as_sent(await self.run.compile(self.draft)))
         cursor, unreadable = self.run.cursor, is_unreadable(repairs.error)
         guesses = [*enumerate(guesses_to_try(cursor, self.draft, unreadable, repairs.refusal), 1)]
         for tried, guess in guesses[repairs.tried :] + guesses[: repairs.tried][-1:]:
             draft = replace(self.draft, guess=guess)
             try:
-                if self.as_sent(await self.run.compile(draft)) != refused:
+                if self.as_sent(await self.run.compile(draft)) not in refused:
                     return tried, draft
             except UnreadableSummary:
                 # This level needs originals that are gone, but the summary may not be to blame.

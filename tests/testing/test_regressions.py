@@ -25,7 +25,7 @@ from coordinator.blocking import BlockingCoordinator
 from coordinator.core.records import Compacting
 from coordinator.runtime.rows import decode_head
 from coordinator.stores import SQLiteStore
-from coordinator.testing import Rejection, texts
+from coordinator.testing import Fault, Rejection, texts
 from tests.support import assistant, call, chat, during_compaction, of_type, output, user
 
 pytestmark = pytest.mark.anyio
@@ -291,3 +291,35 @@ async def test_a_client_that_keeps_its_last_error_is_collected(open_host):
     client = weakref.ref(client)
     gc.collect()
     assert client() is None
+
+
+@pytest.mark.parametrize(("context", "has_summary"), [(1_000, True), (100, False)])
+async def test_a_shortened_request_has_its_question_or_the_summary_of_it(
+    open_host, service, context, has_summary
+):
+    service.fail("compact", Fault.SERVER_ERROR, times=99)
+    async with open_host(context_tokens=context) as host, host.session("s").turn("mine") as turn:
+        await turn.record({"output": [SUMMARY, call("c")]}, sent=turn.input)
+        await turn.add_items([output("c", "long " * 2_000)])
+        assert (SUMMARY in turn.input, user("mine") in turn.input) == (has_summary, not has_summary)
+
+
+async def test_a_pin_that_is_set_between_two_tries_costs_no_refusal(open_host, service, client):
+    class Pinning:
+        def __init__(self):
+            self.responses = self
+
+        async def create(self, **body):
+            await session.pin("count", str(service.calls["create"]))
+            return await client.responses.create(**body)
+
+    def refuse_calls(body):
+        has_call = any(item.get("type") == "function_call" for item in body["input"])
+        return Rejection(400, "e7", "No.") if has_call else None
+
+    service.refuse = refuse_calls
+    async with open_host() as host:
+        session = host.session("s")
+        await session.add_items([user("q"), call("c"), output("c"), assistant("a")])
+        await session.respond(Pinning(), "mine", model="m")
+    assert len(service.rejections) == 3  # as it was, once more, and portable
