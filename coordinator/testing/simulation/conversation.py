@@ -25,6 +25,8 @@ from coordinator.testing.simulation.visit import Visit
 MODEL = apis.MODEL
 NOTICE_TOKENS = 100
 """A request may need this much to say what it leaves out."""
+ACKNOWLEDGEMENT_TOKENS = 25
+"""Of the reply that follows a note of pins."""
 
 
 class Filtered(NamedTuple):
@@ -196,7 +198,8 @@ class Conversation:
         history, names = self._world.history, names_of(self._last_request)
         live = [name for name in names if name[0] in "upt"][-1:]
         needed = self._count(items((n for n in names if n in live or n[0] == "d"), self.api))
-        needed += self._count([each for each in self._last_request if pins_in([each])])
+        notes = [each for each in self._last_request if pins_in([each])]
+        needed += self._count(notes) + ACKNOWLEDGEMENT_TOKENS * len(notes)
         if needed + NOTICE_TOKENS > (self._world.scenario.context_tokens or 0):
             history.counts["live request too long"] += 1
         else:

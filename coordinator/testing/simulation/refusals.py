@@ -20,6 +20,8 @@ class Refusals:
         self._admitted = False
         self._on_policy = False
         self._passed = False
+        self._was_marked = False
+        """It then takes one more refusal to rule out our cache marker."""
         self._may_fail = False
         """A request is not sent again if its history could not be made any plainer."""
 
@@ -27,6 +29,7 @@ class Refusals:
         """Raises `Refused`."""
         world, host = self._world, self._run.visit.process.name
         self._admitted = False
+        self._was_marked |= "cache_control" in str(request)
         if self._on_policy:
             self._alarm("a request was sent again after a refusal on grounds of policy")
         asked = (at for at, item in enumerate(request) if self._run.question in names_in(item))
@@ -63,7 +66,7 @@ class Refusals:
     def _pay_for(self, causes: set[Name]) -> None:
         self._causes |= causes
         self._count += 1
-        if self._count > MOST_REFUSALS:
+        if self._count > MOST_REFUSALS + self._was_marked:
             self._alarm(f"one request was refused {self._count} times")
         began = self._run.view.began
         # What is learned lasts for a while, which a wrong clock cuts short.
