@@ -36,7 +36,7 @@ async def test_outputs_are_cleared_rarely_and_can_be_recalled(route, service):
         await read_pages(talk, service, range(14))
         last = service.requests("create")[-1]
         assert whole_pages(last)[0] > 5 and whole_pages(last)[-1] == 13
-        id = int(re.search(r"the whole is history item (\d+)", json.dumps(last))[1])
+        id = int(re.search(r"the whole is history item (\d+)", json.dumps(history_of(last)))[1])
         assert "middle 0" in await talk.session.recall("read_history", {"id": id})
         assert whole_pages(await talk.session.transcript()) == list(range(14))
         status = await talk.session.status()
