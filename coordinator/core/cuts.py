@@ -11,6 +11,11 @@ from coordinator.policy import Policy
 LONG_TURN_ITEMS = 40
 """A low item trigger alone does not make an ordinary tool turn too large to spare."""
 
+RECENT_SHARE = 1 / 4
+"""Of the trigger."""
+MOST_RECENT_TOKENS = 10_000
+"""What a model works from does not grow with its context, and each request pays for it."""
+
 _ROUND_ENDS = (Kind.OUTPUT, Kind.ASSISTANT)
 
 
@@ -39,6 +44,21 @@ def choose_cut(
             (end for end in (last, *rounds) if stop < end <= barrier and rounds), default=stop
         )
     return stop or why_not
+
+
+def start_of_recent(entries: Sequence[Entry], trigger: int) -> int:
+    """The index that begins the latest rounds, which the model most likely still works from.
+
+    The last is among them, whatever its size.
+    """
+    start, room = len(entries), min(trigger * RECENT_SHARE, MOST_RECENT_TOKENS)
+    ends = [seam for seam in seams(entries) if entries[seam - 1].kind in _ROUND_ENDS]
+    for end in reversed([0, *ends]):
+        room -= tokens_of(entries[end:start])
+        if room < 0 and start < len(entries):
+            break
+        start = end
+    return start
 
 
 def _too_large(turn: Sequence[Entry], policy: Policy) -> bool:

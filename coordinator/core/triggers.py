@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from coordinator.core import spans
 from coordinator.core.context import Context, Due
-from coordinator.core.cuts import choose_cut, marked
+from coordinator.core.cuts import choose_cut, marked, start_of_recent
 from coordinator.core.messages import AUTOMATIC, Order, Plan
 from coordinator.core.records import BackingOff, Followed, ResponseRef
 from coordinator.core.spans import LOWEST
@@ -144,7 +144,7 @@ def _plan_by_input(
             return Plan(0, held_back)
         return Reason.UNSETTLED if stop is Reason.UNCONFIRMED and settled < barrier else stop
     if order.optional:
-        stop = _behind_frontier(state, stop, policy)
+        stop = _behind_frontier(state, _before_recent(state, stop, policy), policy)
     exact = response is not None and _holds_exactly(state, response, stop)
     return Plan(stop, held_back, response if exact else None)
 
@@ -160,6 +160,14 @@ def _settled(state: State) -> int:
     if followed is None or is_calm(followed):
         return len(state.window.tail)
     return state.window.index_of(followed.edited)
+
+
+def _before_recent(state: State, stop: int, policy: Policy) -> int:
+    """Where outputs are cleared, a summary spares what clearing does. Elsewhere it stops at the
+    latest place that it can, which is sure to be in the prompt cache."""
+    if not (state.head.size.cleared.below and policy.trigger_tokens):
+        return stop
+    return min(stop, start_of_recent(state.window.tail, policy.trigger_tokens) or stop)
 
 
 def _behind_frontier(state: State, stop: int, policy: Policy) -> int:

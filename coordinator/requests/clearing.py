@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from coordinator.core import spans
+from coordinator.core.cuts import start_of_recent
 from coordinator.core.records import Cleared, Head
-from coordinator.items.entry import LEFT_OUT, Entry, Kind, tokens_of
-from coordinator.items.pairing import seams
+from coordinator.items.entry import LEFT_OUT, Entry, Kind
 from coordinator.policy import Policy
 from coordinator.requests.request import Target
 from coordinator.requests.stubs import STUB_TOKENS, stub
@@ -22,10 +22,10 @@ READ_TOOL_OPENING = "Read a history item by its id"
 """Starts the description of our tool. A user's own tool might share its name."""
 
 # As shares of the policy's trigger.
-CLEARS_AT = 3 / 4
-KEPT_WHOLE = 1 / 5
-LEAST_SAVING = 1 / 4
+CLEARS_AT = 1 / 2
+LEAST_SAVING = 1 / 5
 LEAST_FREE_SAVING = 1 / 8
+"""When the cache has expired. Even then the next summary has to read the originals in full."""
 
 
 def can_recall(described: Iterable[object]) -> bool:
@@ -68,7 +68,7 @@ class Clearing:
         window, now = self._below(known)
         if is_cached and tokens - now.saved < trigger * CLEARS_AT:
             return window, now
-        further, then = self._below(max(known, self._start_of_recent(trigger * KEPT_WHOLE)))
+        further, then = self._below(max(known, self._after_old_items(trigger)))
         least = trigger * (LEAST_SAVING if is_cached else LEAST_FREE_SAVING)
         return (further, then) if then.saved - now.saved >= least else (window, now)
 
@@ -88,16 +88,10 @@ class Clearing:
             self._memo[key] = (entry, shorter := stub(entry))
         return shorter
 
-    def _start_of_recent(self, room: float) -> int:
-        """The id that begins the latest rounds that fit in `room`, or else the last round."""
-        window, start = self._window, len(self._window)
-        for seam in reversed([0, *seams(window)]):
-            room -= tokens_of(window[seam:start])
-            if room < 0 and start < len(window):
-                break
-            start = seam
-        older = (entry.id for entry in window[:start] if spans.holds(self._recallable, entry.id))
-        return max(older, default=-1) + 1
+    def _after_old_items(self, trigger: int) -> int:
+        """An id, or zero if there are none."""
+        old = self._window[: start_of_recent(self._window, trigger)]
+        return max((e.id for e in old if spans.holds(self._recallable, e.id)), default=-1) + 1
 
 
 def _may_shrink(entry: Entry) -> bool:

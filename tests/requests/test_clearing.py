@@ -41,7 +41,7 @@ async def test_outputs_are_cleared_rarely_and_can_be_recalled(route, service):
         assert whole_pages(await talk.session.transcript()) == list(range(14))
         status = await talk.session.status()
         assert status.cleared_tokens > 5_000 and status.tokens < TRIGGER and not status.shortened
-    assert len(of_type(talk.events, OutputsCleared)) == 1 and not service.rejections
+    assert len(of_type(talk.events, OutputsCleared)) in (1, 2) and not service.rejections
 
 
 @pytest.mark.parametrize(
