@@ -27,6 +27,9 @@ LEAST_SAVING = 1 / 5
 LEAST_FREE_SAVING = 1 / 8
 """When the cache has expired. Even then the next summary has to read the originals in full."""
 
+SHARE_OF_REWRITE = 1 / 2
+"""A cached token costs a tenth, so such a saving pays for the rewrite in about twenty requests."""
+
 
 def can_recall(described: Iterable[object]) -> bool:
     """From a request's tools, in whatever types they come."""
@@ -69,7 +72,9 @@ class Clearing:
         if is_cached and tokens - now.saved < trigger * CLEARS_AT:
             return window, now
         further, then = self._below(max(known, self._after_old_items(trigger)))
-        least = trigger * (LEAST_SAVING if is_cached else LEAST_FREE_SAVING)
+        least = trigger * LEAST_FREE_SAVING
+        if is_cached:
+            least = max(trigger * LEAST_SAVING, (tokens - then.saved) * SHARE_OF_REWRITE)
         return (further, then) if then.saved - now.saved >= least else (window, now)
 
     def _below(self, stop: int) -> tuple[list[Entry], Cleared]:
