@@ -13,7 +13,8 @@ from typing import Any
 from coordinator.core import spans
 from coordinator.core.cuts import start_of_recent
 from coordinator.core.records import Cleared, Head
-from coordinator.items.entry import LEFT_OUT, Entry, Kind
+from coordinator.dialects.protocol import dialect_for
+from coordinator.items.entry import LEFT_OUT, Entry, Kind, tokens_of
 from coordinator.policy import Policy
 from coordinator.requests.request import Target
 from coordinator.requests.stubs import STUB_TOKENS, stub
@@ -61,20 +62,18 @@ class Clearing:
         private = spans.union(marks.withheld, spans.union(marks.unseen, marks.appended))
         self._recallable = spans.minus(unfolded, spans.union(private, kept))
 
-    def next(
-        self, known: int, tokens: int, trigger: int, is_cached: bool
-    ) -> tuple[list[Entry], Cleared]:
-        """The window with stubs below the id `known`, or below a later one if that pays.
-
-        `tokens` is the size of the request without any.
-        """
+    def next(self, known: int, trigger: int, target: Target) -> tuple[list[Entry], Cleared]:
+        """The window with stubs below the id `known`, or below a later one if that pays."""
         window, now = self._below(known)
-        if is_cached and tokens - now.saved < trigger * CLEARS_AT:
+        if target.is_cached and tokens_of(window) + target.fixed < trigger * CLEARS_AT:
             return window, now
         further, then = self._below(max(known, self._after_old_items(trigger)))
         least = trigger * LEAST_FREE_SAVING
-        if is_cached:
-            least = max(trigger * LEAST_SAVING, (tokens - then.saved) * SHARE_OF_REWRITE)
+        if target.is_cached:
+            # A cache that holds only what was marked has no entry where the new stubs begin.
+            start = 0 if dialect_for(target.apis).with_cache_markers else known
+            rewritten = tokens_of(entry for entry in further if entry.id >= start)
+            least = max(trigger * LEAST_SAVING, rewritten * SHARE_OF_REWRITE)
         return (further, then) if then.saved - now.saved >= least else (window, now)
 
     def _below(self, stop: int) -> tuple[list[Entry], Cleared]:

@@ -108,8 +108,7 @@ class _Compiler:
             return window
         stubs = clearing.Clearing(window, cursor.head, self._reading.memo, self._kept_calls.own)
         trigger = cursor.gauge.estimate_for(policy.trigger_tokens)
-        tokens = tokens_of(window) + target.fixed
-        window, self.cleared = stubs.next(self.cleared.below, tokens, trigger, target.is_cached)
+        window, self.cleared = stubs.next(self.cleared.below, trigger, target)
         return window
 
     def _in_the_targets_api_and_level(self, window: Window) -> Window:
