@@ -2,6 +2,11 @@
 
 The simulated model repeats the recorded replies and the tools repeat the recorded outputs, whatever
 they are sent. So this shows whether requests fit, and nothing of what a summary is worth.
+
+The service counts four characters as a token, and 20 tokens for any summary. A reply takes 10 ms
+and a compaction 25 ms. Calls that the recording never answered are left out. A change of prefix is
+an accepted request that does not begin with the one before it. We send more tokens than the peer,
+which folds everything after almost every run, and so changes its prefix more often.
 """
 
 import itertools

@@ -1,4 +1,13 @@
-"""`Runner.run(session=...)`: we see reads and writes, and of each request only its digests."""
+"""`Runner.run(session=...)`: we see reads and writes, and of each request only its digests.
+
+So a bare run can be stopped only when it writes. A request with no write before it can still hold
+deleted text: a retry, the first of a resume with nothing to store, or one that a slow filter held
+up. A run that would have ended on a tool's output raises too.
+
+We see no refusal either. The model's limit is guessed from runs that die and from very large unseen
+items, and an upload becomes a notice for good after two failed runs in a row. After three,
+`RunsDying` and a warning point to `AgentSession.run`.
+"""
 
 import asyncio
 from collections.abc import Sequence

@@ -1,4 +1,22 @@
-"""The Agents SDK's `Session` protocol, over a host."""
+"""The Agents SDK's `Session` protocol, over a host.
+
+Filters see Chat and Anthropic items as Responses items. What a callback, an input filter or a
+handoff filter hides is withheld, also across a resume. The last 8 unfinished runs resume with their
+record of what was shown. An older one confirms nothing unless it shows the whole window. When the
+model's limit is known, a streamed Chat or LiteLLM request asks for usage, unless the caller set
+`include_usage` or the server refuses it.
+
+What `AgentSession.run` does when something is deleted under it:
+
+- The session: it stores no more. It returns its answer if it needs no further request, and
+  otherwise raises `SessionCleared`, as does resuming it.
+- Its question: it stores no more, and raises `HistoryChanged`.
+- Another item: it goes on without it. If a filter or a handoff may have copied the text into
+  another item, it raises `HistoryChanged`, and all that it did is stored.
+- Another item, while it is paused: it stores its approved call's output, and raises
+  `HistoryChanged` if it still holds the item. A run that is not on record, as in a fork, stops in
+  any edited session if it holds items that the session lacks.
+"""
 
 import asyncio
 import inspect

@@ -1,4 +1,14 @@
-"""`coordinator import` and `coordinator export`."""
+"""`coordinator import` and `coordinator export`.
+
+JSON Lines are UTF-8, and may have a BOM, CRLF and blank lines. An export adds `metadata`, and a
+`state` that restores ids, times, checkpoints, pins, usage and marks. Items from any other source,
+or from an export of release 0.1, have no times.
+
+An import skips a session that already begins with the same items. It refuses one that holds other
+items or has grown in the source, and imports a cleared or expired one afresh. An SDK file is opened
+read-only, though SQLite may leave its `-wal` and `-shm` files beside it. Memory follows the largest
+session, not the number of sessions.
+"""
 
 import os
 from collections.abc import Iterator

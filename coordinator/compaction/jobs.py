@@ -1,6 +1,15 @@
 """The background task that carries out a session's compaction orders, one at a time.
 
 It is a client of the session's actor like any other, so the actor never waits for it.
+
+A failed attempt is retried `Limits.retries` times, after a pause that doubles, with jitter. After
+that a run result starts the next. A 429 pauses the account for its `Retry-After`, up to an hour.
+Any other 4xx is not retried until the unfolded history has grown by a quarter. A busy server that
+shares its context brings no pause, so that a waiting turn can have it tried again at once. The
+client's own retries are off, unless its methods are wrapped, which a copy would lose.
+
+An attempt that outlasts `Limits.shutdown_seconds` counts as a failure, and the session's next one
+is awaited when its host closes. So short-lived hosts still compact.
 """
 
 import logging

@@ -1,4 +1,10 @@
-"""Find out a model's context in the background, once for each account and model."""
+"""Find out a model's context in the background, once for each account and model.
+
+A look-up asks Anthropic's Models API, vLLM's `/v1/models` or llama.cpp's `/props`, with no retry
+and no redirect, and the first request goes without it. No server is asked if `create` is mocked, if
+we cannot see the client's key, if the request brings its own credentials, or if a framework runs on
+another thread than the host.
+"""
 
 import logging
 from functools import partial

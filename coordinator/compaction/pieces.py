@@ -1,4 +1,10 @@
-"""Plan the pieces in which a compactor can take a prefix. Pure."""
+"""Plan the pieces in which a compactor can take a prefix. Pure.
+
+Each piece builds on the last, and a refused one is halved. Each is stored as it arrives, and one
+undo takes back all of them. An item that is too large alone is clamped in the copy that is sent.
+OpenAI retains user messages in every summary; once they leave less than an eighth of their own size
+free, the attempt ends with `RetainedOverflow` and pays for no more.
+"""
 
 import math
 from bisect import bisect_right

@@ -1,4 +1,17 @@
-"""From a prefix to what a compactor is sent: only what the model was shown, and valid."""
+"""From a prefix to what a compactor is sent: only what the model was shown, and valid.
+
+These are carried into the checkpoint as they are:
+
+- the user's input, if the cut falls inside its turn;
+- the opening system and developer messages, the newest, and those that change tools or settings;
+- other such messages of up to 100 tokens, the newest 500 tokens of them;
+- `additional_tools`, and one `configuration_update` merged from all of them;
+- withheld and unseen items, with their calls, outputs and reasoning;
+- calls whose output has not arrived or lies past the cut, with their reasoning.
+
+With `Policy.input_filter`, a withheld item is folded as the filter leaves it, and is still carried
+if it comes out unchanged.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial

@@ -3,6 +3,17 @@
 A refusal is told by its wording. Any other reply must hold many of the record's words, or else
 read as a report and show one sign of being a summary, which is all that a short one in another
 language can do. A chatty answer has neither, nor do most refusals in words that we do not know.
+
+These are heuristics, and say nothing of a summary's truth. They were measured on 68 short
+model-labelled replies without markers, none of which was used to choose the wordings:
+
+    plain refusals                       1 of 16 applied
+    refusals that name the topic         6 of 20 applied
+    summaries in the record's language   1 of 12 rejected
+    summaries in another language        5 of 20 rejected
+
+A rejected summary costs a retry, which asks for names and numbers. No real model's refusal or
+thinking was tested.
 """
 
 import math

@@ -1,4 +1,14 @@
-"""Compaction through `POST /responses/compact`."""
+"""Compaction through `POST /responses/compact`.
+
+A response's id is sent only if that response holds exactly what is folded, which needs
+`keep_turns=0` or a manual call. Only the last four ids are kept, and a deletion, a checkpoint or a
+failed attempt forgets them. Without a usable one, mode "previous_response_id" acts as "auto". In
+that mode the caller answers for what the response holds, so a read limit shortens the summary. An
+id that we never saw is trusted only in a session with no run results and no deletions.
+
+A history with computer calls needs the computer tool among the options. The id that a compact
+request returns cannot be chained.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial

@@ -1,4 +1,9 @@
-"""What a compactor must do. Cuts, pieces, leases and scheduling are not its concern."""
+"""What a compactor must do. Cuts, pieces, leases and scheduling are not its concern.
+
+A compactor's reply is kept whole and in order, less what the service would refuse to take back. The
+message of a `CompactionError` is logged and stored, so it must hold no conversation text. The list
+that a compactor is given also has `times`, with the time at which each item was stored.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable

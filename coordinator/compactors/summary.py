@@ -1,4 +1,15 @@
-"""Compaction by asking any chat model for a summary: vLLM, Ollama, llama.cpp, Claude and others."""
+"""Compaction by asking any chat model for a summary: vLLM, Ollama, llama.cpp, Claude and others.
+
+The summary returns as quoted data in a user message, with a short acknowledgement. A reply may take
+a fifth of the context, between 512 and 4,096 tokens, and more if the model thinks. One that is cut
+off is asked for once more. It is applied only if its ending says that it finished, or it has no
+ending and did not leave the form open. Once a model has kept the form three times in a row, a short
+reply without it fails.
+
+A server that silently drops part of a prompt is noticed only if it reports usage and reads at least
+1,000 tokens. `max_input_tokens` protects on any server. Through `from_function`, no tokens are
+counted.
+"""
 
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial

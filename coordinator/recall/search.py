@@ -1,4 +1,14 @@
-"""One search: bring the index up to the stored head, rank, and read the hits afresh."""
+"""One search: bring the index up to the stored head, rank, and read the hits afresh.
+
+The first 2,000 characters and 64 terms of a query count, and a path or an error code also counts as
+a phrase. If the words are common, about 1,000 items are scored. Writes do no indexing. A session
+that alone passes `Limits.search_bytes` keeps no index, so each search reads all of it.
+
+For the tools, `Policy.input_filter` runs before indexing and again on the results, so the model
+cannot find an item by a word that it removes. It gets about 500 items at a time, each output with
+its call. What it adds or merges is left out, and if it fails the model is told that the history
+cannot be read.
+"""
 
 from collections.abc import Sequence
 from functools import partial

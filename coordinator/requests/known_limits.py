@@ -1,4 +1,15 @@
-"""What a host remembers of models' limits, apart from what each session stores."""
+"""What a host remembers of models' limits, apart from what each session stores.
+
+A limit belongs to one model of one account: an address with its key, organisation and project, and
+any header or query parameter with `auth`, `key`, `token` or `tenant` in its name. One that comes
+from a refusal is kept only once a smaller request with the same input was answered. It is shared
+with other sessions only if the service stated it and we can see the client's key. A larger request
+that is answered raises it.
+
+A framework's profile is a table by model name, which says nothing of another server. So it counts
+only if the user set it, or the client is on OpenAI's own address, or is neither OpenAI's nor
+Anthropic's.
+"""
 
 from collections.abc import Hashable
 from typing import TypeVar

@@ -1,4 +1,21 @@
-"""A valid window on any API: one to send, or one to keep as a checkpoint."""
+"""A valid window on any API: one to send, or one to keep as a checkpoint.
+
+The dialects' rules mend these in the copy that is sent, so that they cost no refusal:
+
+    a call without an output           gets a result that says its outcome is unknown
+    the same, for approvals, computer  is left out
+      and local shell calls
+    an output or reasoning, alone      is left out
+    arguments that were cut off        become valid JSON that quotes them
+    a repeated or refused call id      becomes another
+    blank text; an empty error result  is left out; gets a short text
+    thinking whose prefix has changed  is left out, with all older thinking
+    a citation of a moved document     leaves only its text
+    a misplaced system message         follows the next user turn
+    more than four cache markers       leave the newest
+
+LangChain and pydantic-ai write their own requests, so there some of these take the levels.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence

@@ -1,4 +1,11 @@
-"""Follow a history that the caller owns, and give back the window to send in its place."""
+"""Follow a history that the caller owns, and give back the window to send in its place.
+
+Every item is hashed, and only new ones are written. Each summary that an edit costs doubles the
+number of calls, up to 64, for which the changed part must stand before it is folded again. Of two
+calls that bring different histories at once, each gets a window of its own history. An edit among
+dropped originals starts the session afresh, as does the first call after such a session is restored
+from an export.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress

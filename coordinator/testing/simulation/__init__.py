@@ -8,6 +8,14 @@
     checker, linearizability, model, folds, shown, rivals  the verdict
 
 Needs the extra `trio`.
+
+A trace's columns are the tick, the host and the session. `open` starts a turn, `write` is one of
+its writes, and `!` marks a fault. A commit shows the window, with the checkpoint in brackets.
+`run_seed(seed).history.trace()` gives the whole trace. Its names begin so:
+
+    u, t, p  user      a  assistant    d  developer         r  reasoning
+    c        call      o  output       x  a made-up result  n  our notice
+    S        summary   k  pin          u1'2 is a form that a filter gave to u1
 """
 
 from coordinator.testing.simulation.history import Violation

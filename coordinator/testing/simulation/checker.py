@@ -1,4 +1,29 @@
-"""Hold a history against the guarantees. Nothing here, or in what it calls, uses the core."""
+"""Hold a history against the guarantees. Nothing here, or in what it calls, uses the core.
+
+What it demands of every run, by the number of the guarantee:
+
+1. An acknowledged write is in a commit before its answer, a cancelled one in one commit or none,
+   and a refused one in none.
+2. At each new checkpoint, every item is in the window or went into one of its summaries.
+3. Between a request for a summary and its checkpoint, nothing that was sent was deleted or
+   withheld, and the checkpoint did not change.
+4. Time passes in a call only while its host talks to the store, or in a permitted wait.
+5. Only `compact` and `rebuild` raise `CompactionError`.
+6. No compactor gets what a filter hid or replaced, or a run's item that no request showed.
+7. Every request passes the simulated service's rules, and no checkpoint parts a pair.
+8. No row, checkpoint, response id or later request stands for a deleted item.
+9. Each session's history is linearizable.
+10. `Limits` hold, every attempt ends with an event, and every error is one of ours.
+11. On a small context, even with the compactor down, no turn that could fit fails for length.
+13. A turn is answered after a bounded number of refusals, and a passing one leaves no trace.
+14. Queued turns never interleave, and a key stores at most one turn.
+
+It does not hold Claude's thinking against a filtered or a followed request, lets originals behind
+another API's summary lose their reasoning, and lets a turn read between the parts of a fork. It
+excuses four cases that it cannot judge: a summary that is applied and undone in one commit, an
+event lost in a store outage, a question that the service's own summary stands for, and a resumed
+run's copy of a deleted text that has a twin. Runs that delete sessions in use have no keys.
+"""
 
 from collections.abc import Iterator
 from functools import lru_cache
