@@ -22,8 +22,8 @@ from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
 
 INSTRUCTIONS = "You are a careful programmer."
-SLOTS = 500
-"""One for each session of the heavy row, since the peer has no cap either."""
+SLOTS = 800
+"""One for each session of the largest row that compacts, since the peer has no cap either."""
 _TEXT_DELTA = "response.output_text.delta"
 
 
@@ -49,6 +49,8 @@ class Side:
     """How many compactions have been applied."""
     stream_turn: Callable | None = None
     """The same as `take_turn`, with a function that is called with each delta of the text."""
+    settle: Callable = anyio.lowlevel.checkpoint
+    """Waits for the compactions that are still under way."""
 
 
 def _agent(client):
@@ -87,6 +89,7 @@ async def ours(setting, *, way="run", **limits):
             lambda session: session.compact(force=False, wait=False),
             lambda: host.stats().compactions_applied,
             stream,
+            host.idle,
         )
 
 

@@ -55,8 +55,12 @@ _CHATS = Row(
 
 ROWS = {
     "stream": replace(_CHATS, least_runs=2),
+    # A paced turn lasts four seconds, so 400 sessions would not keep the faster side busy.
     "socket": replace(
-        _CHATS, title="Streamed turns over a socket, with aiohttp", transport="aiohttp"
+        _CHATS,
+        title="Streamed turns over a socket, with aiohttp",
+        size=_CHATS.size | {"sessions": 800},
+        transport="aiohttp",
     ),
     "socket-httpx": replace(
         _CHATS, title="Streamed turns over a socket, default transport", transport="httpx"

@@ -36,7 +36,9 @@ class Meter:
         with self._setting.profiler:
             began, used = time.perf_counter(), processor_time()
             await together(callers)
-            seconds, used = time.perf_counter() - began, processor_time() - used
+            seconds = time.perf_counter() - began
+            await self._side.settle()
+            used = processor_time() - used
         figures = {
             "turns_per_second": len(self._latencies) / seconds,
             "processor_ms": used / len(self._latencies) * 1e3,

@@ -42,6 +42,8 @@ class _Parser:
     def __init__(self, is_anthropic: bool) -> None:
         self._is_anthropic = is_anthropic
         """Its client skips pings, and events that have no name."""
+        self._usual_head: bytes | None = None
+        """That of the last event, which most often is the next one's too."""
         self.unread: list[bytes] = []
         self.has_stopped = False
         """`unread` begins with something that is not of the usual form."""
@@ -58,7 +60,7 @@ class _Parser:
             text = text.replace(b"\r\n", b"\n")
         blocks = text.split(b"\n\n")
         events: list[Item] = []
-        taken, usual = 0, None
+        taken, usual = 0, self._usual_head
         for block in blocks[:-1]:
             head, _, data = block.partition(b"data: ")
             if head == usual or self._is_usual(head):
@@ -72,6 +74,7 @@ class _Parser:
             elif not self._says_nothing(block):
                 break
             taken += 1
+        self._usual_head = usual
         self.has_stopped = taken < len(blocks) - 1
         rest = b"\n\n".join(blocks[taken:])
         self.unread = [rest] if rest else []
