@@ -41,15 +41,25 @@ def measure_solo(function, quick):
         return anyio.run(function, Path(folder) / "db", 100 if quick else 1)
 
 
-def measure_part(name, quick):
+def measure_part(name):
     figures = {}
     for function in measures_of(name):
-        figures |= measure_solo(function, quick) if quick else apart(measure_solo, function, quick)
+        figures |= apart(measure_solo, function, False)
+    return figures
+
+
+def check_part(name):
+    """In this process, since the imports take longer than the work."""
+    figures = {}
+    for function in measures_of(name):
+        gc.freeze()  # many measures collect before they start
+        figures |= measure_solo(function, True)
     return figures
 
 
 def compare(name, rounds, quick, urls):
     if quick:
+        gc.freeze()  # which spares every collection the libraries' objects
         return {side: [measure(name, side, quick, urls)] for side in ROWS[name].sides}
     runs = {side: [] for side in ROWS[name].sides}
     for _ in range(rounds):
@@ -98,8 +108,9 @@ def run_all(options):
                 problems += (f"{name}: {fault}" for fault in faults(name, runs, options.quick))
             else:
                 part = name.partition(".")[0]
+                figures = check_part(name) if options.quick else apart(measure_part, name)
                 kept = results["solo"].get(part, {}) if part != name else {}
-                results["solo"][part] = kept | apart(measure_part, name, options.quick)
+                results["solo"][part] = kept | figures
             print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
             if options.out:
                 report.save(results, options.out)
@@ -141,6 +152,8 @@ def main():
         help="the same under cProfile, which sees only the event loop's thread",
     )
     options = parser.parse_args()
+    if options.quick and options.out:
+        parser.error("--quick gives no figures to save")
     if not (options.side or options.profile):
         return run_all(options)
     if len(options.only) != 1 or options.out:

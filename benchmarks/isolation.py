@@ -9,7 +9,7 @@ from functools import partial
 
 import anyio
 
-from benchmarks.scale import Instant, median_ms
+from benchmarks.scale import LARGE, Instant, median_ms
 from benchmarks.workloads import exchange
 from coordinator import Coordinator, Policy
 from coordinator.stores import Read, Write, store_for
@@ -65,7 +65,7 @@ async def _beside_small_writes(db, name, work):
 
 
 async def _deleting(db, shrink):
-    count = 1_000_000 // shrink
+    count = LARGE // shrink
 
     async def clear(host):
         await host.session("huge").clear_session()
@@ -106,7 +106,7 @@ def _copy_head(db, users):
 
 
 async def _listing(db, shrink):
-    users = 10_000 // shrink
+    users = LARGE // SESSIONS_A_USER // shrink
     async with _host(db) as host:
         await host.session("model").add_items(PAIR)
         await host.session("model").set_metadata({"title": "A week in Lisbon"})
@@ -124,7 +124,9 @@ async def _listing(db, shrink):
         return {
             f"{name}: of one user, median ms": statistics.median(times),
             f"{name}: of one user, slowest of 100, ms": max(times),
-            f"{name}: of a ninth of the users, ms": await median_ms(partial(latest, "user-1")),
+            f"{name}: of the users whose number starts with 1, ms": await median_ms(
+                partial(latest, "user-1")
+            ),
             f"{name}: of all, ms": await median_ms(partial(latest, "")),
         }
 

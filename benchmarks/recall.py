@@ -33,7 +33,10 @@ async def locomo(db, shrink):
     if not (folder := os.environ.get("COORDINATOR_RECORDINGS")):
         return {}
     lines = (Path(folder) / "recall.jsonl").read_text().splitlines()
-    shares = await evidence_recall(db, map(json.loads, lines if shrink == 1 else lines[:1]))
+    conversations = [json.loads(line) for line in (lines if shrink == 1 else lines[:1])]
+    for conversation in conversations:
+        conversation["questions"] = conversation["questions"][::shrink]
+    shares = await evidence_recall(db, conversations)
     name = f"share of evidence in ten hits, {len(shares)} questions of {CREDIT}"
     return {name: statistics.mean(shares)}
 
@@ -61,7 +64,7 @@ QUERIES = {
 async def search_speed(db, shrink):
     figures = {}
     async with Coordinator(db) as host:
-        for count in (1_000, 100_000 // min(shrink, 50)):
+        for count in (1_000, 100_000) if shrink == 1 else [100]:
             session, size = host.session(f"search-{count}"), f"{count:,} items, ms"
             await session.add_items(messages(count))
             append = partial(session.add_items, messages(1))

@@ -33,7 +33,7 @@ from coordinator import Coordinator, CoordinatorError, OpenAICompactor, Policy, 
 from coordinator.agents import AgentSession
 from coordinator.testing import SimulatedService, message
 
-CONTEXTS = (16_000, 32_000, 128_000)
+CONTEXTS = (16_000, 128_000)
 MODEL_SECONDS, COMPACT_SECONDS = 0.01, 0.025
 """A 2 s reply and a 5 s compaction, 200 times as fast."""
 

@@ -1,6 +1,7 @@
 """How cost grows with sessions, transcripts and windows. Ours alone; each returns named figures."""
 
 import gc
+import os
 import statistics
 import time
 from functools import partial
@@ -10,6 +11,9 @@ import anyio
 from benchmarks.workloads import exchange, together
 from coordinator import Coordinator, Limits, Policy, Summary
 from coordinator.stress import footprint
+
+LARGE = int(os.environ.get("COORDINATOR_BENCHMARK_LARGE", "250000"))
+"""How many sessions or items are a great many. A million adds about four minutes to `--all`."""
 
 
 class Instant:
@@ -62,7 +66,7 @@ async def live_sessions(path, shrink):
 async def many_sessions(path, shrink):
     figures, done = {}, 0
     async with Coordinator(path) as host:
-        for count in (100_000 // shrink, 250_000 // shrink):
+        for count in (100_000 // shrink, LARGE // shrink):
             await touch(host, iter(range(done, count)))
             figures[f"{count:,} sessions touched, default limits: MB resident"] = (
                 resident_bytes() / 1e6
@@ -73,7 +77,7 @@ async def many_sessions(path, shrink):
 
 async def long_transcripts(path, shrink):
     figures = {}
-    for length in (100, 10_000 // shrink, 1_000_000 // shrink):
+    for length in (100, 10_000, LARGE) if shrink == 1 else [100]:
         for name, value in (await _long_transcript(path, length)).items():
             figures[f"{length:,} items: {name}"] = value
     return figures

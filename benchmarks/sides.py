@@ -22,8 +22,8 @@ from coordinator import Coordinator, Limits, OpenAICompactor, Policy
 from coordinator.agents import AgentSession
 
 INSTRUCTIONS = "You are a careful programmer."
-SLOTS = 800
-"""One for each session of the largest row that compacts, since the peer has no cap either."""
+SLOTS = 500
+"""One for each session of the heavy row, since the peer has no cap either."""
 _TEXT_DELTA = "response.output_text.delta"
 
 

@@ -48,7 +48,7 @@ _CHATS = Row(
     interleave,
     {"sessions": 400, "writers": 1, "seconds": 8, "compact_seconds": 1, "streamed": True},
     {"sessions": 3, "seconds": 0.1, "compact_seconds": 0.02},
-    (sides.WIDE, SQLITE_PEER),
+    (OURS, SQLITE_PEER),
     trigger_items=10,
     equal_compactions=True,
 )
