@@ -19,6 +19,7 @@ from coordinator.core.records import (
     KeyedTurn,
     Log,
     Pin,
+    Pins,
 )
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
@@ -166,6 +167,9 @@ class Replica:
         if state.doomed and not start:
             state.added = _spared(state.added, state.doomed)
         head, rows = state.head, _part(state.added, start)
+        if not start and _carries_pins(saved, head):
+            state.added.sort(key=lambda row: not isinstance(row, Pin))
+            rows = state.added[: max(len(_part(state.added, 0)), len(state.window.pins))]
         self._rows_sent += len(rows)
         if self.has_more:
             return self._write(_staging(saved, head), rows, now, writer)
@@ -251,13 +255,21 @@ def _part(rows: list[Row], start: int) -> list[Row]:
     return part
 
 
+def _carries_pins(old: Head, new: Head) -> bool:
+    """A followed session that starts anew keeps its pins. The first part of that write ends the
+    old rows, so it must bring the pins along, in case the other parts never come."""
+    is_anew = old.incarnation != new.incarnation
+    return is_anew and new.followed is not None and bool(old.pins.keys)
+
+
 def _staging(old: Head, new: Head) -> Head:
     """The session as it was, but with the keys of the new rows taken."""
     if old.incarnation != new.incarnation:
         empty, used = Log(cleared=new.log.cleared), old.keyed_turns
         # An attempt that is in flight summarises the old rows, so its lease must not come along.
         idle = Compaction(usage=old.compaction.usage)
-        old = Head(new.incarnation, empty, compaction=idle, append_keys=old.append_keys)
+        pins = new.pins if _carries_pins(old, new) else Pins()
+        old = Head(new.incarnation, empty, compaction=idle, append_keys=old.append_keys, pins=pins)
         old = replace(old, keyed_turns=tuple(KeyedTurn(turn.key) for turn in used))
     taken = old.staged
     for start, stop in (

@@ -323,3 +323,23 @@ async def test_a_pin_that_is_set_between_two_tries_costs_no_refusal(open_host, s
         await session.add_items([user("q"), call("c"), output("c"), assistant("a")])
         await session.respond(Pinning(), "mine", model="m")
     assert len(service.rejections) == 3  # as it was, once more, and portable
+
+
+async def test_pins_outlast_a_followed_history_whose_new_start_fails_halfway(
+    open_host, sqlite_path
+):
+    class RefusesSecondParts(SQLiteStore):
+        def commit(self, writes):
+            if b"the last item" in b"".join(row for write in writes for _, row in write.rows):
+                refuse()
+            return super().commit(writes)
+
+    async with open_host(RefusesSecondParts(sqlite_path)) as host:
+        session = host.session("s")
+        await session.follow(chat(2))
+        await session.pin("goal", "keep me")
+        await session.compact()
+        await session.drop_originals()
+        with pytest.raises(StoreError):
+            await session.follow([*chat(1_000, start=5), user("the last item")])
+        assert await session.pins() == {"goal": "keep me"}
