@@ -2,7 +2,15 @@
 
 from coordinator.testing.simulation.checker import Refused
 from coordinator.testing.simulation.conversation import Conversation
-from coordinator.testing.simulation.names import Item, Name, names_in, parts_of
+from coordinator.testing.simulation.names import (
+    Item,
+    Name,
+    Names,
+    names_in,
+    names_of,
+    original,
+    parts_of,
+)
 
 MOST_REFUSALS = 4
 
@@ -17,6 +25,7 @@ class Refusals:
         self._cured = self._world.cured[run.visit.name, run.api]
         self._causes: set[Name] = set()
         self._count = 0
+        self._last: Names = ()
         self._admitted = False
         self._on_policy = False
         self._passed = False
@@ -29,6 +38,7 @@ class Refusals:
         """Raises `Refused`."""
         world, host = self._world, self._run.visit.process.name
         self._admitted = False
+        self._last = tuple(map(original, names_of(request)))
         self._was_marked |= "cache_control" in str(request)
         if self._on_policy:
             self._alarm("a request was sent again after a refusal on grounds of policy")
@@ -55,7 +65,10 @@ class Refusals:
 
     def answered(self) -> None:
         """The reply is stored, and with it what the session has learned."""
-        self._cured |= dict.fromkeys(self._causes - self._cured.keys(), self._world.history.now)
+        # A cause that a shorter or newer window merely lacked has taught nothing. Reasoning and
+        # made-up results leave no name when they are lowered, which is from the third try on.
+        lowered = {n for n in self._causes if n in self._last or (n[0] in "rx" and self._count > 1)}
+        self._cured |= dict.fromkeys(lowered - self._cured.keys(), self._world.history.now)
 
     def gave_up(self) -> None:
         if self._admitted:  # then it was too long, and the caller gets the first error
