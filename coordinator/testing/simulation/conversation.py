@@ -148,7 +148,8 @@ class Conversation:
         question = self.question if self._question_stands and not self.resumed else None
         # Its copy of a deleted text cannot be told from a twin that the session still has.
         informed = 0 if self.resumed and any(n[0] == "t" for n in names) else self._informed
-        history.requests.append(Request(visit.name, names, tick, question, informed, pins))
+        shared = self.question if self.record and self.record.keyed and not self._written else None
+        history.requests.append(Request(visit.name, names, tick, question, informed, pins, shared))
         history.counts["request with pins"] += bool(pins)
         origins = {made[0] for name in names if (made := self._world.made.get(name))}
         history.counts["request with another API's items"] += bool(origins - {self.api})

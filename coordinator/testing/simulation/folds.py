@@ -95,12 +95,14 @@ class Folds:
         quoted = quoted_in(request.names)
         if deleted := self._deleted(request.informed, request.tick, [*names, *quoted]):
             yield "8 deleted", f"the model was sent {listed(deleted)} after its deletion"
-        if len(set(names)) < len(names):
+        now = self._history.states(request.session, request.tick, request.tick)[-1]
+        # A turn that was taken over under its key may meet its rival's copy of their question.
+        copies = request.shared in now.covered and names.count(request.shared) == 2
+        if len(set(names)) + copies < len(names):
             yield "7 valid", f"a request holds an item twice: {' '.join(request.names)}"
         if not self._has_current_pins(request):
             yield "pins", f"a request has the pins ({listed(request.pins)}), unlike its session"
         question = request.question
-        now = self._history.states(request.session, request.tick, request.tick)[-1]
         # The service's own summary of the run stands for its question.
         calls = (self._history.calls[name] for name in names if name in self._history.calls)
         summarised = any(call.server_side for call in calls)

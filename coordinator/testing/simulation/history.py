@@ -250,6 +250,8 @@ class Request:
     informed: int
     """The run knew of every commit before this tick."""
     pins: Names = ()
+    shared: Name | None = None
+    """Its question, if it has yet to store that, and a turn with the same key may have done so."""
 
 
 @attrs.frozen
