@@ -20,6 +20,7 @@ from typing import Annotated, Any
 from fastapi import Depends, FastAPI, Path, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from model import connect
+from openai import APIError
 from pydantic import BaseModel, Field
 
 from coordinator import (
@@ -74,7 +75,7 @@ async def say(chat: Chat, message: Message, request: Request) -> AsyncIterator[S
         async with chat.stream(client, message.text, model=model, key=message.key) as stream:
             async for delta in stream.text_stream:
                 yield ServerSentEvent(event="delta", data=delta)
-    except CoordinatorError as error:  # such as an edit during the reply, on any worker
+    except (APIError, CoordinatorError) as error:  # such as an edit during the reply
         ending = type(error).__name__
     yield ServerSentEvent(event="end", data=ending)
 

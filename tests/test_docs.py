@@ -110,7 +110,9 @@ async def test_the_chat_backend_answers_its_pages_commands(has_key, offline, ser
             history = (await http.get(f"http://{get[1]}")).json()
 
     def said(response):
-        return "".join(map(json.loads, re.findall("^data: (.*)", response.text, re.MULTILINE)))
+        text, end, _ = response.text.partition("event: end")
+        assert end
+        return "".join(map(json.loads, re.findall("^data: (.*)", text, re.MULTILINE)))
 
     assert texts(history.values()) == ["Hello", said(first)] == ["Hello", said(repeat)]
     assert len(service.requests("create")) == has_key
