@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -55,6 +56,7 @@ async def facts_table(plan):
         for name in names:
             cases = talks(conversations, facts, tokens, count)
             rows.append([label, f"{tokens:,}", name, *await facts_held(SIDES[name], cases)])
+            print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     header = ["Facts", "Talk, tokens", "Side", "Still in the request", "Without their correction"]
     header += ["Mean request, tokens", "Summaries"]
     title = f"Model-labelled facts, a {sides.CONTEXT:,}-token context, a summariser that keeps none"
