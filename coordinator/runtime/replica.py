@@ -24,6 +24,7 @@ from coordinator.core.records import (
 from coordinator.core.spans import HIGHEST, Spans
 from coordinator.core.state import Row, State
 from coordinator.errors import SessionDamaged, StoreError, StoreUnavailable
+from coordinator.items.bodies import BYTES_PER_TOKEN
 from coordinator.items.entry import Entry, size_of
 from coordinator.runtime.rows import decode_head, decode_row, encode_head, encode_row
 from coordinator.stores.protocol import Page, Read, Write
@@ -64,10 +65,14 @@ class Replica:
 
     @property
     def size(self) -> int:
-        state = self.state
-        if not state.shelf:
-            return state.window.size
-        return state.window.size + size_of(r for r in state.shelf.values() if isinstance(r, Entry))
+        state, window = self.state, self.state.window
+        size = window.size
+        if window.pins or window.turn_settings:
+            beside = state.head.size.fixed + sum([pin.tokens for pin in window.pins])
+            size += beside * BYTES_PER_TOKEN
+        if state.shelf:
+            size += size_of(row for row in state.shelf.values() if isinstance(row, Entry))
+        return size
 
     # Loading
 

@@ -229,12 +229,14 @@ async def test_usage_counts_the_cache_and_names_the_model():
     )
     client = anthropic.AsyncAnthropic(api_key="-", base_url="http://127.0.0.1", http_client=http)
     first = (await AnthropicCompactor(client, "m").compact(TRIP)).usage
-    assert first == Usage(642, 0, 1, 40, "claude")
+    assert first == Usage(642, 0, 1, 40, "claude", 600)
 
     usage = {"input_tokens": 9, "input_tokens_details": {"cached_tokens": 4}}
     compacted = {"output": [{"type": "compaction", "encrypted_content": "x"}], "usage": usage}
     compactor = OpenAICompactor(canned(lambda _: httpx2.Response(200, json=compacted)), "gpt")
-    assert first + (await compactor.compact(TRIP)).usage + Usage() == Usage(651, 0, 3, 44, "gpt")
+    assert first + (await compactor.compact(TRIP)).usage + Usage() == Usage(
+        651, 0, 3, 44, "gpt", 600
+    )
 
 
 def test_accounts_and_wrong_clients(service):
