@@ -89,6 +89,9 @@ PROCEDURES = f"""
         FROM {_fields("metadata", "id key part at length size")} CROSS JOIN heads USING (id);
     END"""
 _APPLY = "INSERT INTO batch VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_REPLACE_HEAD = """
+    UPDATE heads SET version = ?, touched = ?, head_v3 = ?
+    WHERE id = ? AND version = ? AND log = ?"""
 
 _FIRST_RANGES = "(SELECT * FROM doomed ORDER BY number LIMIT 500)"
 _SWEEP = f"""
@@ -101,6 +104,8 @@ _SWEEP = f"""
 
 
 def commit(db: apsw.Connection, writes: Sequence[Write]) -> dict[str, Refusal]:
+    if len(writes) == 1 and writes[0].expected and _replaced_only_head(db, writes[0]):
+        return {}
     with suppress(apsw.ConstraintError):  # a conflict, which is rare
         db.execute(_APPLY, _arguments(writes))
         return {}
@@ -112,6 +117,15 @@ def commit(db: apsw.Connection, writes: Sequence[Write]) -> dict[str, Refusal]:
                 refused[w.session_id] = Refusal.REPEATED
         db.execute(_APPLY, _arguments([w for w in writes if w.session_id not in refused]))
     return refused
+
+
+def _replaced_only_head(db: apsw.Connection, w: Write) -> bool:
+    """Every turn begins with such a write, for its lease. The trigger would take three times as
+    long, and write a page of the index too."""
+    if w.rows or w.doomed or w.head is None or w.metadata is not None or w.active is not None:
+        return False
+    db.execute(_REPLACE_HEAD, (w.version, w.touched, w.head, w.session_id, w.expected, w.log))
+    return db.changes() == 1
 
 
 def stale(db: apsw.Connection, versions: Mapping[str, int]) -> set[str]:
