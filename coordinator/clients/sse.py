@@ -20,21 +20,25 @@ _PING = b"event: ping\n"
 
 
 async def plain_events(client: Any, stream: Any) -> AsyncGenerator[Iterable[Item], None]:
-    """The events of each read from the connection. The caller closes `stream`."""
+    """The events of each read from the connection, which last until the next is asked for.
+
+    The caller closes `stream`.
+    """
     parser = _Parser(is_anthropic=is_client_of("anthropic", client))
     failure: Exception | None = None
     async with aclosing(stream.response.aiter_bytes()) as reads:
         try:
             async for read in reads:
-                yield parser.feed(read)
+                yield (events := parser.feed(read))
+                events.clear()  # or they would age while we wait, and cost full garbage collections
                 if parser.has_stopped:
                     break
         except Exception as error:
             failure = error
         if parser.unread or failure:
             rest = _Rest(b"".join(parser.unread), failure, reads)
-            async with _stream_of(rest, client, stream) as own, aclosing(aiter(own)) as events:
-                async for event in events:
+            async with _stream_of(rest, client, stream) as own, aclosing(aiter(own)) as later:
+                async for event in later:
                     yield (event,)
 
 
