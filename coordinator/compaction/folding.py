@@ -52,6 +52,9 @@ from coordinator.usage import NO_USAGE, Usage
 
 T = TypeVar("T")
 
+_COST_OF_KEEPING = 64
+"""Choosing words and names takes about this many times as long as other passes over a window."""
+
 
 class _Void(Exception):
     pass
@@ -360,7 +363,8 @@ class Folding:
                 policy.room_to_keep,
             )
 
-        return await self._compute(prefix, window)
+        work = size_of(prefix) * (_COST_OF_KEEPING if policy.room_to_keep else 1)
+        return await self._services.runtime.compute_on(len(prefix), window, work)
 
     async def _with_latest_calls(self, chosen: Selection) -> Selection:
         assignment, tools, head = self._assignment, self._kept_tools, self._assignment.head
