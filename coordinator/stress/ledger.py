@@ -4,6 +4,7 @@ A round begins with a clear, so a ledger needs nothing of earlier rounds: whatev
 know has come back from the dead. It shares no logic with the host.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from coordinator.items.bodies import Item
+from coordinator.requests.our_messages import kept_in
 from coordinator.stress.calls import Answer, Append, Outcome, Pop, TakeTurn, Work
 from coordinator.testing import folded_texts, texts
 
@@ -61,7 +63,13 @@ class Ledger:
                 self._in_doubt.append(_count(write))
 
     def audit(self, transcript: list[Item], window: list[Item]) -> list[Finding]:
-        return [*self._audit_transcript(transcript), *_audit_window(transcript, window)]
+        at = next((at for at, item in enumerate(window) if kept_in(item)), len(window))
+        kept, others = window[at : at + 1], [*window[:at], *window[at + 2 :]]
+        return [
+            *self._audit_transcript(transcript),
+            *_audit_window(transcript, others),
+            *_audit_kept_words(transcript, kept),
+        ]
 
     def _audit_transcript(self, transcript: list[Item]) -> Iterator[Finding]:
         stored = _count(transcript)
@@ -115,6 +123,15 @@ def _audit_window(transcript: list[Item], window: list[Item]) -> Iterator[Findin
             yield Finding(Violation.REVIVED, f"the window holds the deleted {text!r}")
         elif (visible if text in questions else held)[text] > stored[text]:
             yield Finding(Violation.DOUBLED, f"the window holds {text!r} more than once")
+
+
+def _audit_kept_words(transcript: list[Item], messages: list[Item]) -> Iterator[Finding]:
+    """Sentences may have been joined or parted, so they are looked for word by word."""
+    said = "\n".join(texts(item for item in transcript if item.get("role") == "user"))
+    for kept in filter(None, map(kept_in, messages)):
+        for sentence in (words.text for words in kept.words):
+            if not all(word in said for word in re.findall(r"\w+", sentence)):
+                yield Finding(Violation.REVIVED, f"the window quotes the deleted {sentence!r}")
 
 
 def _sendable(transcript: list[Item]) -> list[Item]:

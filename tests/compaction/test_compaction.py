@@ -10,6 +10,7 @@ from coordinator import (
     CompactionStalled,
     CompactionStarted,
     Coordinator,
+    ModelCalled,
     Queued,
     Reason,
     Skipped,
@@ -144,11 +145,14 @@ async def test_one_attempt_at_a_time_across_workers(open_host, any_db, service):
 async def test_the_item_trigger_spares_recent_turns(open_host, client, events, keep_turns):
     async with open_host(trigger_items=4, keep_turns=keep_turns) as host:
         for n in range(4):
-            assert not events
+            assert events == of_type(events, ModelCalled)
             await host.session("s").respond(client, f"q{n}", model="m")
             await host.idle()
         assert (await host.session("s").status()).covers == 8 - 2 * keep_turns
-    assert [type(event) for event in events] == [CompactionStarted, CompactionApplied]
+    assert [type(event) for event in events if type(event) is not ModelCalled] == [
+        CompactionStarted,
+        CompactionApplied,
+    ]
 
 
 async def answer(session, text, tokens):

@@ -252,7 +252,7 @@ async def test_recorded_replies_are_replayed_as_they_came(open_host, recordings)
 
 async def test_recorded_server_side_compactions_become_checkpoints(open_host, recordings):
     applied = 0
-    async with open_host() as host:
+    async with open_host(kept_tokens=0) as host:
         for number, exchange in enumerate(recorded_exchanges(recordings)):
             reply = exchange["response"]
             if isinstance(reply, str):

@@ -111,11 +111,11 @@ async def test_it_is_compacted_and_recalled(toy, client, service):
         ":memory:", compactor=SummaryCompactor(client, "s", prompt="Summarise.")
     ) as host:
         session = host.session("s")
-        await use_a_tool(session, toy, "The locker code is 4471.")
+        await use_a_tool(session, toy, "The locker code is 4471." + " So it is." * 200)
         await session.compact()
         await ask(session, toy, "And now?")
         assert "code is 4471" in str(service.requests("chat")) and "simulated-summary" in toy.said
-        assert "notes.txt" in toy.said and len(toy.talk) == 3
+        assert "notes.txt" in toy.said and len(toy.talk) == 5
         assert "code is 4471" in await session.recall("search_history", {"query": "locker"})
 
 

@@ -271,4 +271,4 @@ async def test_a_bad_listener_harms_nothing(client, kind):
         stats = host.stats()
         release.set()
     assert stats.compactions_applied == 3
-    assert kind == "raises" or stats.events_dropped == 4
+    assert kind == "raises" or stats.events_dropped == 3 * 3 - 2

@@ -341,7 +341,7 @@ def a_stream_stores_more_than_it_gave(patch):
         ahead = []
         async with aclosing(stream(*arguments)) as pieces:
             async for piece in pieces:
-                ahead.append(piece)
+                ahead.append(list(piece))
                 if len(ahead) > 1:
                     yield ahead.pop(0)
         for piece in ahead:

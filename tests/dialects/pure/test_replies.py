@@ -54,11 +54,16 @@ def test_a_response():
     drops = [{"reason": "prefix_mismatch"}] * 2
     check(
         lambda fields: responses.DIALECT.read_reply({"output": [SAID], **fields}),
-        (whole, ModelReply([SAID], 7, "r", Style(), "m")),
+        (whole, ModelReply([SAID], 7, "r", Style(), "m", "completed")),
         ({"id": "r", "store": False}, ModelReply([SAID], style=Style(unstored=True))),
         (
             {"status": "incomplete", "input_transformations": drops},
-            ModelReply([SAID], style=Style(), dropped_reasoning=Counter(prefix_mismatch=2)),
+            ModelReply(
+                [SAID],
+                style=Style(),
+                stop_reason="incomplete",
+                dropped_reasoning=Counter(prefix_mismatch=2),
+            ),
         ),
     )
     with pytest.raises(TurnError, match="status is 'queued'"):
@@ -121,7 +126,13 @@ def test_an_anthropic_reply():
         anthropic.DIALECT.read_reply,
         (
             reply(a, reason="end_turn", **counts) | {"model": "m"},
-            ModelReply([assistant(a)], 15, model="m", stop_reason="end_turn"),
+            ModelReply(
+                [assistant(a)],
+                15,
+                model="m",
+                stop_reason="end_turn",
+                usage=Usage(7, 8, cached_tokens=2, cache_write_tokens=4),
+            ),
         ),
         (reply(text("a", citations=None, parsed_output={})), ModelReply([assistant(a)])),
         (reply(reason=full), ModelReply([], stop_reason=full, ran_out=True)),
@@ -148,6 +159,7 @@ def test_usage():
             Usage(5, 2, cached_tokens=3),
         ),
         ({"input_tokens": "5", "input_tokens_details": None}, Usage()),
+        ({"input_tokens_details": {"cache_write_tokens": 4}}, Usage(cache_write_tokens=4)),
     )
     check(
         billed(chat),
@@ -157,6 +169,7 @@ def test_usage():
         ),
         ({"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 9}, Usage(5, 4)),
         ({"completion_tokens": 2, "total_tokens": 9}, Usage(0, 2)),
+        ({"prompt_tokens_details": {"cache_write_tokens": 4}}, Usage(cache_write_tokens=4)),
     )
     one = {
         "input_tokens": 5,
@@ -166,8 +179,11 @@ def test_usage():
     }
     check(
         billed(anthropic),
-        (one | {"iterations": []}, Usage(9, 2, cached_tokens=3)),
-        ({"input_tokens": 0, "iterations": [one, one]}, Usage(18, 4, cached_tokens=6)),
+        (one | {"iterations": []}, Usage(9, 2, cached_tokens=3, cache_write_tokens=1)),
+        (
+            {"input_tokens": 0, "iterations": [one, one]},
+            Usage(18, 4, cached_tokens=6, cache_write_tokens=2),
+        ),
         (None, Usage()),
     )
 
@@ -271,6 +287,7 @@ def test_replies_and_events_are_built_by_the_client_in_its_own_types(monkeypatch
             return type_
 
     monkeypatch.setattr(protocol, "import_module", Module)
+    monkeypatch.setattr(protocol, "_constructor", protocol._constructor.__wrapped__)  # uncached
     check(
         lambda case: case[0]({"id": "x"}, case[1]),
         ((responses.DIALECT.as_reply, {}), "openai.types.responses.Response"),
