@@ -1,5 +1,7 @@
 import pytest
 
+from coordinator.kept.words import Words
+from coordinator.requests.our_messages import Kept, kept_items
 from coordinator.stress.calls import Answer, Append, Outcome, Pop, TakeTurn
 from coordinator.stress.ledger import Ledger
 from coordinator.testing.service.summaries import compaction_item
@@ -71,6 +73,8 @@ def test_a_write_that_raced_the_clear_may_be_gone_and_a_refused_one_must_be():
         ([summary(Q, A), A], ["doubled"]),
         ([summary(OLD, Q), A], ["revived"]),
         ([OLD, summary(Q), A], ["revived"]),
+        ([summary(Q, A), *kept_items(Kept([Words(Q["content"], "")]))], []),
+        ([summary(Q, A), *kept_items(Kept([Words(OLD["content"], "")]))], ["revived"]),
     ],
 )
 def test_the_window_is_held_against_what_summaries_folded(window, expected):
