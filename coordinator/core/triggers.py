@@ -131,9 +131,13 @@ def _plan_by_input(
     )
     held_back = () if vouched else marks.unseen
     unjudged = spans.union(marks.unseen, marks.appended) if order.automatic else held_back
+    unjudged = spans.within(unjudged, marks.horizon)
     if order.urgent:  # waiting for a request to judge them would not do, so they are carried
-        held_back, unjudged = spans.union(held_back, spans.within(unjudged, marks.horizon)), ()
-    unjudged = spans.within(unjudged, max(marks.horizon, state.head.checkpoints.cut))
+        held_back, unjudged = spans.union(held_back, unjudged), ()
+    elif unjudged:  # an urgent cut may have carried some, and they are no more judged than then
+        in_base = spans.common(unjudged, spans.of(entry.id for entry in window.base))
+        held_back = spans.union(held_back, in_base)
+    unjudged = spans.within(unjudged, state.head.checkpoints.cut)
     barrier = window.index_of(unjudged[0]) if unjudged else len(window.tail)
     settled = len(window.tail) if order.force else _settled(state)
 

@@ -145,6 +145,17 @@ def test_an_urgent_order_spares_one_turn_and_cuts_inside_it():
     assert core.window == "S8 u5 c7 o7"
 
 
+def test_what_an_urgent_cut_carried_is_still_not_sent_before_a_request():
+    core = Core(trigger_items=1, keep_turns=0)
+    core.turn("u1 a2")
+    run = core.begin()
+    core.add("u3 a4")
+    run.answer("u5 a6 u7 a8")
+    core.compact("S9", m.URGENT)
+    assert core.window == "S9 u3 a4 u7 a8"
+    assert core.plan() == "S9 u7 a8"
+
+
 def test_once_a_mark_has_voided_an_attempt_automatic_cuts_stay_behind_the_marks():
     core = due()
     core.turn("u5 a6 u7 a8 u9 a10", hiding="u1")

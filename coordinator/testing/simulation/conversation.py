@@ -26,6 +26,8 @@ MODEL = apis.MODEL
 NOTICE_TOKENS = 100
 """A request may need this much to say what it leaves out."""
 ACKNOWLEDGEMENT_TOKENS = 25
+PIN_TOKENS = 80
+"""The least that a pin adds, with its acknowledgement."""
 """Of the reply that follows a note of pins."""
 
 
@@ -201,6 +203,10 @@ class Conversation:
         needed = self._count(items((n for n in names if n in live or n[0] == "d"), self.api))
         notes = [each for each in self._last_request if pins_in([each])]
         needed += self._count(notes) + ACKNOWLEDGEMENT_TOKENS * len(notes)
+        # A pin that was set after the refusal would have had to be in the next try.
+        states = history.states(self.visit.name, self.view.began, history.now + 1)
+        late = {pin for state in states for pin in state.pins}.difference(pins_in(notes))
+        needed += PIN_TOKENS * len(late)
         if needed + NOTICE_TOKENS > (self._world.scenario.context_tokens or 0):
             history.counts["live request too long"] += 1
         else:

@@ -61,7 +61,9 @@ def _outcomes(model: Model, operation: Operation, tick: int, history: History) -
         case "get":
             return [(_last(stored.window, operation.limit), model)]
         case "read":
-            return [(sendable(_last(stored.window, operation.limit)), model)]
+            # A reader's stub cannot be told from a clamped copy that a checkpoint retains.
+            whole = [name.removesuffix("~") for name in _last(stored.window, operation.limit)]
+            return [(sendable(whole), model)]
         case "open":
             handed = stored.checkpoint.names + _last(stored.tail, operation.limit)
             return [(comparable(sendable(handed, open_calls=True), operation.mixed), model)]

@@ -46,9 +46,11 @@ class Refusals:
         live = next(asked, len(request))  # a repair may go on after the question was deleted
         self._check_exact(request[live + 1 :] if world.scenario.refuses else request)
 
-        causes = {names_in(i)[0] for i in request[:live] if world.scenario.refuses in parts_of(i)}
-        if turn := self._run.record:  # a checkpoint may carry its calls in front of its question
-            causes -= {name for call in turn.calls for name in call.names}
+        # A checkpoint may carry the turn's own calls in front of its question.
+        calls = self._run.record.calls if self._run.record else ()
+        own = {name for call in calls for name in call.names}
+        old = [item for item in request[:live] if original(names_in(item)[0]) not in own]
+        causes = {names_in(item)[0] for item in old if world.scenario.refuses in parts_of(item)}
         if causes:
             world.history.fault(host, f"old {world.scenario.refuses} refused")
             self._pay_for(causes)
@@ -60,7 +62,7 @@ class Refusals:
             self._admitted = True
             return
         self._passed = not causes
-        self._may_fail = not any(map(parts_of, request[:live]))
+        self._may_fail = not any(map(parts_of, old))
         raise Refused(" ".join(world.random.choices(_WORDS, k=4)))
 
     def answered(self) -> None:
