@@ -14,9 +14,11 @@ from coordinator.testing.simulation.names import (
     is_notice,
     item,
     items,
+    names_in,
     names_of,
     original,
     pins_in,
+    quoted_in,
     tokens_of,
     with_part,
 )
@@ -201,6 +203,8 @@ class Conversation:
         history, names = self._world.history, names_of(self._last_request)
         live = [name for name in names if name[0] in "upt"][-1:]
         needed = self._count(items((n for n in names if n in live or n[0] == "d"), self.api))
+        if not live:  # a filter that drops the question leaves kept words as the user's last
+            needed += self._count([i for i in self._last_request if quoted_in(names_in(i))][-1:])
         notes = [each for each in self._last_request if pins_in([each])]
         needed += self._count(notes) + ACKNOWLEDGEMENT_TOKENS * len(notes)
         # A pin that was set after the refusal would have had to be in the next try.
