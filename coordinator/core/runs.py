@@ -24,6 +24,8 @@ T = TypeVar("T")
 RECENT_RESPONSES = 4
 RECENT_PAUSES = 8
 RECENT_MODELS = 4
+SEARCHED_BYTES = 2**18
+"""For words and names to keep, while the actor waits. It takes some tens of milliseconds."""
 
 
 def begin(state: State, message: m.Begin, context: Context) -> m.Reading:
@@ -280,9 +282,24 @@ def _fold(state: State, run: Run, cut: int, summary: Entry, holds: Spans, contex
         if not (index in carry or entry.id in head.marks.forms or entry.kind is Kind.OUTPUT)
     ]
     base = context.assemble(
-        prefix, carry, [summary], head.log.apis, as_shown, kept_tokens=policy.room_to_keep
+        prefix,
+        carry,
+        [summary],
+        head.log.apis,
+        _to_search(as_shown),
+        kept_tokens=policy.room_to_keep,
     )
     phases.void(state)
     applied = checkpoints.add(state, base, prefix[-1].id + 1, state.tokens, NO_USAGE, context)
     context.effects.append(CompactionApplied.of(state.session_id, None, applied.outcome))
     return True
+
+
+def _to_search(entries: Sequence[Entry]) -> list[Entry]:
+    """As many as there is time for: what was kept before, the user's words, then the newest."""
+    room, chosen = SEARCHED_BYTES, set()
+    for entry in sorted(entries, key=lambda e: (e.id > 0, e.kind is not Kind.USER, -e.id)):
+        if len(entry.body) <= room:
+            room -= len(entry.body)
+            chosen.add(entry.id)
+    return [entry for entry in entries if entry.id in chosen]

@@ -23,7 +23,9 @@ from collections.abc import Container, Iterable, Sequence
 from msgspec.structs import replace
 
 from coordinator.dialects.envelopes import fingerprint
+from coordinator.dialects.parts import words_of
 from coordinator.dialects.protocol import Conditions, Rule, dialect_for
+from coordinator.dialects.reading import content_of
 from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.rules import without_id
 from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
@@ -125,7 +127,25 @@ def _adopt(
         for index, entry in enumerate(window)
         if entry.kind not in PINNED or fingerprint(entry) not in pinned
     ]
-    return recognise(adopted, sent)
+    return _recognised_by_words(recognise(adopted, sent), sent)
+
+
+def _recognised_by_words(copies: list[Entry], originals: Sequence[Entry]) -> list[Entry]:
+    """A service may retain a user's message without its media or its unknown fields."""
+    if not any(copy.kind is Kind.USER and copy.id == NO_ID for copy in copies):
+        return copies
+    known = {copy.id for copy in copies}
+    ids: dict[str, list[int]] = defaultdict(list)
+    for entry in reversed(originals):
+        if entry.kind is Kind.USER and entry.id > 0 and entry.id not in known:
+            ids[words_of(content_of(entry).parts)].append(entry.id)
+
+    def named(copy: Entry) -> Entry:
+        is_unknown = copy.kind is Kind.USER and copy.id == NO_ID
+        same = ids[words_of(content_of(copy).parts)] if is_unknown else None
+        return replace(copy, id=same.pop()) if same else copy
+
+    return list(map(named, copies))
 
 
 def recognise(copies: Sequence[Entry], originals: Sequence[Entry]) -> list[Entry]:

@@ -64,7 +64,7 @@ class ModelCall:
         await self.run.refresh()
         cursor = self.run.cursor
         if cursor.holds_deleted or cursor.was_cleared or cursor.pins != pins:
-            self.request = await self.run.prepare(self.draft)
+            self.request = await self.run.prepare(self.draft, is_same_request=True)
 
     async def refused(self, error: BaseException) -> bool:
         """Whether there is now another request to try."""

@@ -32,7 +32,7 @@ class DetachedRun(ActiveRun):
         super().bill(reply)
         self.send_bills()
 
-    async def prepare(self, draft: Draft) -> Request:
+    async def prepare(self, draft: Draft, is_same_request: bool = False) -> Request:
         return await self.compile(draft)
 
 

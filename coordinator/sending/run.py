@@ -119,10 +119,11 @@ class ActiveRun:
             pins = await self.ask(m.GetPins())
         self._cursor = replace(self._cursor, head=head, pins=pins)
 
-    async def prepare(self, draft: Draft) -> Request:
+    async def prepare(self, draft: Draft, is_same_request: bool = False) -> Request:
         """A new turn waits for compaction past `wait_tokens`, and any request that is too long."""
         first, self._is_first_request = self._is_first_request, False
-        self._waits_until = None
+        if not is_same_request:  # otherwise it has only what is left of its allowance
+            self._waits_until = None
         request = await self.catch_up(draft) or await self.compile(draft)
         if self._needs_room(request, first):
             request = await self._make_room(draft, request, first)

@@ -95,7 +95,8 @@ class SessionRow(msgspec.Struct, gc=False):
 
 class Refusal(Enum):
     CONFLICT = auto()
-    """The stored version is not the expected one."""
+    """The stored version is not the expected one. A store whose commit can arrive after its call
+    has failed must go on refusing a first write that it once refused, for `ENDED_SECONDS`."""
     REPEATED = auto()
     """It would make a session on a log that has ended, so an earlier try of it landed. This comes
     before `CONFLICT`, and holds until `ENDED_SECONDS` after the log was swept."""

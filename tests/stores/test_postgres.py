@@ -6,6 +6,7 @@ import subprocess
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anyio
 import psycopg
@@ -13,6 +14,7 @@ import pytest
 
 from coordinator import Coordinator, IncompatibleStore, Limits, StoreError, StoreUnavailable
 from coordinator.stores import store_for
+from coordinator.stores.protocol import Refusal, Write
 from coordinator.testing import texts
 from coordinator.testing.conformance import StoreConformance
 from tests.support import assert_nothing_lost, chat, gather, user
@@ -27,6 +29,17 @@ def sql(server, statement):
     with psycopg.connect(server.url, autocommit=True) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None
+
+
+def test_a_late_copy_of_a_refused_first_write_cannot_undo_a_delete(postgres_url):
+    late = Write("s", 0, 1, 0.0, 111, b"late", [(1, b"item")])
+    with closing(store_for(postgres_url)) as store:
+        store.open()
+        assert store.commit([Write("s", 0, 7, 0.0, 222, b"rival")]) == {}
+        assert store.commit([late]) == {"s": Refusal.CONFLICT}
+        assert store.commit([Write("s", 7, 0, 0.0, 222, None)]) == {}
+        assert store.commit([late]) == {"s": Refusal.CONFLICT}
+        assert store.commit([Write("s", 0, 1, 0.0, 333, b"new")]) == {}
 
 
 @pytest.mark.parametrize("fault", ["dropped connections", "restart"])

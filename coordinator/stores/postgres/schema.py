@@ -34,6 +34,9 @@ CREATE TABLE {schema}.coordinator_ended (log bigint PRIMARY KEY, swept float8 NO
 """
 
 _WHOLE_LOG = f"{-(2**63)}, {2**63 - 1}"
+_REFUSED = 0x2B5D_93A6_41C7_E8F1
+"""A first write that was refused is remembered among the ended logs, with these bits flipped. An
+earlier try of it may still be on its way, and must not make the session again after a delete."""
 
 # A plan made while the tables were small must still be right when they are large.
 _BY_INDEX = """LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off
@@ -62,6 +65,9 @@ BEGIN
                 UNION ALL SELECT FROM {{schema}}.coordinator_ended WHERE log = logs[n])
                 THEN {REPEATED}
             WHEN held.version IS NOT NULL THEN {CONFLICT}
+            WHEN expected[n] = 0 AND w.head IS NOT NULL AND EXISTS (
+                SELECT FROM {{schema}}.coordinator_ended WHERE log = (logs[n] # {_REFUSED}))
+                THEN {CONFLICT}
             WHEN expected[n] != coalesce(
                 (SELECT version FROM {{schema}}.coordinator_heads WHERE id = w.id), 0)
                 THEN {CONFLICT}
@@ -110,6 +116,14 @@ BEGIN
             step := 1;
         END;
     END LOOP;
+
+    IF {CONFLICT} = ANY (outcomes) THEN
+        INSERT INTO {{schema}}.coordinator_ended
+        SELECT logs[n] # {_REFUSED}, date_part('epoch', now())
+        FROM generate_subscripts(outcomes, 1) AS n
+        WHERE outcomes[n] = {CONFLICT} AND expected[n] = 0 AND heads[n] IS NOT NULL
+        ON CONFLICT DO NOTHING;
+    END IF;
 
     INSERT INTO {{schema}}.coordinator_rows
     SELECT log, key, body

@@ -9,6 +9,7 @@ from coordinator.errors import CompactionError, ContextOverflow, ResponseNotFoun
 from coordinator.testing.simulation.history import Call
 from coordinator.testing.simulation.machine import Machine
 from coordinator.testing.simulation.names import (
+    NOTICE,
     Item,
     Names,
     group,
@@ -16,6 +17,7 @@ from coordinator.testing.simulation.names import (
     items,
     name_of,
     names_of,
+    original,
     pins_in,
 )
 from coordinator.testing.simulation.world import World
@@ -58,7 +60,8 @@ class NamingCompactor:
         machine, history = self._machine, self._world.history
         if machine.dead:
             await trio.sleep_forever()
-        session = self._session or history.sessions[group(given[0])]
+        groups = (group(name) for name in given if original(name) != NOTICE)
+        session = self._session or history.sessions[next(groups)]
         summary = f"S{history.new_group(session)}"
         call = Call(machine.name, session, summary, given, history.now + 1, machine.informed)
         history.calls[summary] = call

@@ -81,6 +81,7 @@ class Disk:
         self._decoded: dict[bytes, Name | records.Checkpoint | records.Pin] = {}
         self._covered: dict[Checkpoint, Names] = {}
         self._used: set[tuple[int, int]] = set()
+        self._refused_logs: set[int] = set()
         self._attempts: dict[str, int | None] = {}
 
     def commit(self, writes: Sequence[Write], host: str, sent: int) -> dict[str, Refusal]:
@@ -89,7 +90,11 @@ class Disk:
         for write in writes:
             if not write.expected and write.log in self.tables.ended:
                 refused[write.session_id] = Refusal.REPEATED
+            elif not write.expected and write.log in self._refused_logs:
+                refused[write.session_id] = Refusal.CONFLICT
             if write.session_id in refused:
+                if not write.expected and write.head is not None:
+                    self._refused_logs.add(write.log)
                 self._history.counts["conflict"] += 1
                 continue
             keys = {(write.log, key) for key, _ in write.rows}

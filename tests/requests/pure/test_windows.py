@@ -177,3 +177,10 @@ def test_a_copy_that_was_only_renamed_shares_the_row_of_the_last_copy(key, old, 
     prefix = stored(user("Hi") | old, first=key)
     (kept,) = assemble(prefix, set(), stored(user("Hi") | new), RESPONSES, sent=prefix)
     assert (kept is prefix[0]) == is_shared
+
+
+def test_a_retained_message_that_lost_a_field_keeps_its_id():
+    """Or a filter that hides the copy would leave the original to reach a later compactor."""
+    prefix = stored(user("Hi") | {"tag": "x"})
+    (kept,) = assemble(prefix, set(), stored(user("Hi"), first=UNSAVED), RESPONSES, sent=prefix)
+    assert (kept.id, items_of([kept])) == (prefix[0].id, [user("Hi")])
