@@ -49,6 +49,8 @@ class Endpoint:
         }
 
     async def _reply(self, request):
+        if request.method != "POST":  # the look-up of the model's limit is no model call
+            return httpx2.Response(404)
         self.calls, self.last_bytes = self.calls + 1, len(request.content)
         await asyncio.sleep(self._seconds)
         text = "Very well."
