@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
 from coordinator.clients.servers import address_of
+from coordinator.compaction.cached import cached_settings
 from coordinator.compaction.latest_calls import with_latest_calls, without_latest_calls
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.selection import Selection, Selector, live_request, select
@@ -122,7 +123,8 @@ class Folding:
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
-        folded, settings = await self._read_rows(), self._cached_settings()
+        folded, now = await self._read_rows(), self._services.runtime.now()
+        settings = cached_settings(assignment, self._order, self._policy, self._apis, now)
         if settings is not None and (done := await self._fold_from_cache(settings)):
             return done
         response = assignment.plan.response
@@ -166,26 +168,7 @@ class Folding:
             if assignment.plan.by_response_only:
                 raise
             return None
-        chosen = await self._with_latest_calls(chosen)
-        base = await self._assemble(chosen, summary, assignment.following)
-        return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
-
-    def _cached_settings(self) -> TurnSettings | None:
-        """Those of the latest turn, if the provider's cache still holds what we are to send."""
-        head, settings = self._assignment.head, self._assignment.turn_settings
-        if not isinstance(settings, TurnSettings) or not settings.dialect.bit & self._apis:
-            return None
-        last_id = max((entry.id for entry in self._assignment.entries[-1:]), default=0)
-        is_another_request = (
-            self._order.rebuild
-            or self._assignment.plan.by_response_only
-            or self._tenant.setup.policy.input_filter
-            or head.size.is_partial
-            or settings.model in head.size.lowerings
-            or any(pin.place <= last_id for pin in self._assignment.pins)
-        )
-        has_expired = self._services.runtime.now() - head.calls.at > settings.dialect.cache_seconds
-        return None if is_another_request or has_expired else settings
+        return await self._apply_whole(await self._with_latest_calls(chosen), summary)
 
     async def _fold_from_cache(self, settings: TurnSettings) -> Compacted | None:
         """In one call that begins as the turn's did. None means that it must be sent plainly."""
@@ -210,8 +193,12 @@ class Folding:
             if error.permanent or isinstance(error, ContextOverflow):
                 return None
             raise
-        base = await self._assemble(chosen, summary, assignment.following)
-        return (await self._apply(base, prefix[-1].id + 1, last=True)).outcome
+        return await self._apply_whole(chosen, summary)
+
+    async def _apply_whole(self, chosen: Selection, summary: Sequence[Entry]) -> Compacted:
+        """For a summary of all the prefix, made in one call."""
+        base = await self._assemble(chosen, summary, self._assignment.following)
+        return (await self._apply(base, chosen.prefix[-1].id + 1, last=True)).outcome
 
     async def _fold_input(
         self, base: Sequence[Entry], entries: Sequence[Entry]
