@@ -8,7 +8,7 @@ import msgspec
 from coordinator.items.bodies import Item
 
 
-class Message(msgspec.Struct, tag=True):
+class Message(msgspec.Struct, tag=True, frozen=True):
     pass
 
 
@@ -106,6 +106,9 @@ class Paying(Message):
     """A summary is being bought. It starts at the item with this mark."""
 
     mark: str
+    after: str | None
+    """The id of the summary that it continues. A turn that a cut divides keeps its question, so
+    two summaries in a row may rightly start at the same mark."""
 
 
 class SummaryRefused(Message):

@@ -134,9 +134,10 @@ class _WatchedCompactor:
 
     async def compact(self, items: list[Item]) -> Summary:
         folded = max((at + 1 for at, item in enumerate(items) if is_compaction(item)), default=0)
+        after = items[folded - 1]["id"] if folded else None
         for text in texts(items[folded:]):
             if text.startswith(MARK_PREFIX):
-                self._notify(calls.Paying(text))
+                self._notify(calls.Paying(text, after))
                 break
         try:
             return await self._compactor.compact(items)

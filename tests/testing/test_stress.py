@@ -29,7 +29,8 @@ def stress(cli, monkeypatch):
 
 def passed(result):
     report = result.json
-    assert (result.status, report["examples"]) == (0, [])
+    broken = {name: count for name, count in report["violations"].items() if count}
+    assert (result.status, broken, report["examples"]) == (0, {}, [])
     assert report["items_audited"] and report["compactions_applied"]
     assert report["huge_items"] and report["expiries"] and report["damaged_refusals"]
     return report
