@@ -7,8 +7,9 @@ from coordinator.core import spans
 from coordinator.items.bodies import encode_json
 from coordinator.items.entry import Kind
 from coordinator.recall.index import best_passage
-from coordinator.recall.texts import HEADING, READ, SEARCH
+from coordinator.recall.texts import READ, SEARCH
 from coordinator.recall.views import Page
+from coordinator.requests.stubs import RECALL_HEADING
 
 PASSAGE = 400
 """Characters of each hit."""
@@ -88,4 +89,4 @@ def _line(page: Page, id: int, offset: int, length: int, size: int) -> tuple[byt
 
 
 def _framed(lines: Sequence[bytes], last: str) -> str:
-    return "\n".join([HEADING, *(line.decode() for line in lines), last])
+    return "\n".join([RECALL_HEADING, *(line.decode() for line in lines), last])

@@ -46,7 +46,16 @@ def compacts_on_the_server(options: Mapping[str, Any]) -> bool:
 
 
 def is_wanted(policy: Policy, target: Target) -> bool:
-    return target.can_recall and policy.shorten if policy.clear is None else policy.clear
+    """By default only where the model can get it all back, which `input_filter` may prevent."""
+    if policy.clear is not None:
+        return policy.clear
+    return target.can_recall and policy.shorten and policy.input_filter is None
+
+
+def redacted(head: Head) -> spans.Spans:
+    """The ids of what a filter has changed. A filter that follows us must get these whole: it would
+    not know a name in a stub, or half a passage, for what it takes out."""
+    return spans.of(id for id, form in head.marks.forms.items() if not form.ours)
 
 
 class Clearing:

@@ -106,7 +106,10 @@ class _Compiler:
         policy, target = cursor.policy(), cursor.target
         if not (policy.trigger_tokens and clearing.is_wanted(policy, target)):
             return window
-        stubs = clearing.Clearing(window, cursor.head, self._reading.memo, self._kept_calls.own)
+        whole = self._kept_calls.own
+        if self._draft.verdict is None:
+            whole = spans.union(whole, clearing.redacted(cursor.head))
+        stubs = clearing.Clearing(window, cursor.head, self._reading.memo, whole)
         trigger = cursor.gauge.estimate_for(policy.trigger_tokens)
         window, self.cleared = stubs.next(self.cleared.below, trigger, target)
         return window

@@ -140,3 +140,41 @@ async def test_the_services_own_compaction_gets_no_stubs(service):
             talk.client, "Go on.", model="m", tools=recall_definitions(), context_management=edits
         )
     assert 0 in whole_pages(service.requests("create")[-1])
+
+
+def private_page(number):
+    return page(number).replace(f"middle {number}.", f"middle {number}. <pii>ada_lovelace</pii>")
+
+
+def redacted(items):
+    return json.loads(re.sub("<pii>.*?</pii>", "[removed]", json.dumps(items)))
+
+
+async def test_a_stub_does_not_carry_a_name_past_the_callers_filter(service):
+    service.script(*reads(*range(14)))
+    async with (
+        talking("turn/responses", service, trigger_tokens=TRIGGER, clear=True) as talk,
+        talk.session.turn("Read.") as turn,
+    ):
+        for number in range(15):
+            sent = redacted(turn.input)
+            reply = await talk.client.responses.create(model="m", input=sent)
+            await turn.record(reply, sent=sent)
+            said = (private_page if number == 1 else page)(number)
+            calls = [item for item in reply.output if item.type == "function_call"]
+            await turn.add_items([output(item.call_id, said) for item in calls])
+    assert 0 not in whole_pages(service.requests("create")[-1])
+    assert "ada_lovelace" not in json.dumps(service.requests("create"))
+
+
+async def test_what_recall_cannot_give_back_is_not_cleared(service):
+    picture = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 4_000}
+    async with talking("turn/responses", service, trigger_tokens=TRIGGER) as talk:
+        await read_pages(talk, service, [99])
+        recalled = await talk.session.recall("read_history", {"id": 4})
+        kept = [output("a", recalled), output("b", [picture])]
+        await talk.session.add_items([call("a"), kept[0], call("b"), kept[1]])
+        await read_pages(talk, service, range(14))
+    last = history_of(service.requests("create")[-1])
+    assert 0 not in whole_pages(last)
+    assert [item in last for item in kept] == [True, True]
