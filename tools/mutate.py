@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PASSES = (
     *("compiling", "levels", "repairs", "reuse", "windows"),
     *("shortening", "clipping", "our_messages"),
+    *("swapping", "clearing", "stubs", "pinning"),
 )
 PARTS = {
     "core": (["core/*", "items/*"], "core"),

@@ -342,3 +342,60 @@ def test_a_picture_that_a_tool_returned_is_not_taken_for_the_question(id):
     window = [*talk("q1:200 a1:200"), replace(talk("q2:600")[0], id=id, time=3.0)]
     window += stored(call("a"), output("a", [PICTURE]), first=4, time=4.0)
     assert window[2] in compiled(window, CHAT, context_tokens=1_000).entries
+
+
+@pytest.mark.parametrize(("id", "expected"), [(4, "q1 c1 o1 q2"), (5, "q1 c1 o1 ? q2")])
+def test_a_result_and_a_question_are_one_input_unless_a_reply_between_them_has_gone(id, expected):
+    window = one_input("q1 c1 o1", first=1) + one_input("q2", first=id)
+    assert names(compiled(window, CHAT).entries) == expected
+
+
+def test_messages_of_one_input_stay_so_though_one_between_them_has_gone():
+    window = one_input("q1", first=1) + one_input("q2", first=3)
+    assert compiled(window, CHAT).entries == window
+
+
+@pytest.mark.parametrize(
+    ("id", "following", "stays"),
+    [(-1, chat_calls("a"), False), (NO_ID, chat_calls("a"), False), (-1, user("Go."), True)],
+)
+def test_a_call_that_outlasts_a_summary_answers_it_in_our_place(id, following, stays):
+    window = stored(user("So far."), assistant("Understood."), first=id - 1)
+    window += stored(following, chat_result("a"))
+    assert (assistant("Understood.") in sent(window, CHAT)) == stays
+
+
+@pytest.mark.parametrize(
+    ("target", "guess", "is_marked"),
+    [
+        (Target(apis=ANTHROPIC, marks_cache=True, fixed=875), Guess(), True),
+        (Target(apis=ANTHROPIC, marks_cache=True, fixed=874), Guess(), False),
+        (Target(apis=ANTHROPIC, marks_cache=True, fixed=875), Guess(unmarked=True), False),
+        (Target(apis=ANTHROPIC, fixed=875), Guess(), False),
+        (Target(apis=RESPONSES, marks_cache=True, fixed=875), Guess(), False),
+    ],
+)
+def test_a_request_is_marked_only_where_it_could_be_cached(target, guess, is_marked):
+    at = replace(cursor(window := talk("q1")), target=target)
+    (asked,) = compile_request(at, draft(window, guess=guess)).entries
+    assert (b"cache_control" in asked.body) == is_marked
+
+
+@pytest.mark.parametrize(
+    ("own", "summary", "expected"),
+    [
+        ([1, 2, 3], 5_000, "[notice] q1 c1 o1"),
+        ([1, 2, 3], 100, "e1 c1 o1~"),
+        ([2, 3], 5_000, "[notice] c1 o1"),
+    ],
+)
+def test_the_turns_question_comes_back_if_the_summary_that_stood_for_it_must_go(
+    own, summary, expected
+):
+    (asked, *round), (made,) = talk(f"q1 c1 o1:{5_100 - summary}"), talk(f"e1:{summary}")
+    made = replace(made, id=NO_ID, tokens=summary)
+    window = [asked, made, *round]
+    at = cursor(window, read=1, context_tokens=1_000)
+    newer = reading([replace(made, id=-1)], revision=2, head=folded(cut=2, next_id=4))
+    at = replace(at, run=replace(at.run, own=spans.of(own)), newer=newer)
+    assert names(compile_request(at, draft(window)).entries) == expected

@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from coordinator.core.records import Checkpoints, Head, Lowering
+from coordinator.core import spans
+from coordinator.core.records import Checkpoints, Head, Log, Lowering
 from coordinator.core.spans import LOWEST
 from coordinator.items.entry import NO_ID, UNSAVED
 from coordinator.requests.repairs import guesses_to_try
@@ -60,3 +61,18 @@ def test_a_summarys_originals_come_last_unless_the_service_cannot_decrypt(
     """A plus marks the tries with the originals in place of the summary."""
     tried = tries(talk("e1 q1"), is_unreadable, head=FOLDED, **policy)
     assert " ".join(t.outcome().level + "+" * (t.unreadable == -1) for t in tried) == expected
+
+
+def test_our_marker_goes_before_any_history_and_each_level_has_its_reason():
+    window = talk("q1 a1 q2")
+    first, *later = guesses_to_try(cursor(window), draft(window), False, "No.")
+    assert first.unmarked and first.lowering is None
+    assert {(guess.unmarked, guess.lowering.refusal) for guess in later} == {(True, "No.")}
+
+
+def test_what_overlapping_turns_stored_is_lowered_too():
+    window = talk("q1 a1 q2 q3 a3 q4")
+    at = cursor(window, head=Head(log=Log(spans.of(range(1, 7)), next_id=7)))
+    at = replace(at, run=replace(at.run, own=spans.of([1, 3, 6])))
+    *_, last = guesses_to_try(at, draft(window), False, "")
+    assert last.lowering.below == (6, 6, 6)

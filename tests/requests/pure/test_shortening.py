@@ -7,6 +7,7 @@ from coordinator.core import spans
 from coordinator.items.bodies import item_of
 from coordinator.items.entry import NO_ID, UNSAVED, Kind, tokens_of
 from coordinator.items.pairing import last_question
+from coordinator.requests.latest import KeptIds
 from coordinator.requests.shortening import Shortened
 from tests.requests.pure import PICTURE, names, stored, talk
 from tests.support import call, output, user
@@ -252,3 +253,38 @@ def test_with_no_question_the_notice_names_the_calls_too():
 def test_a_late_output_is_the_latest_round():
     sent = shortened(talk("q1 c1 q2 o1:900"), 600).entries()
     assert (sent[-1].kind, names(sent[-2:])) == (Kind.OUTPUT, "q2 o1~")
+
+
+def keeping(script, kept, room):
+    """With the call and the output of this number as those of `Policy.keep_latest`."""
+    window = talk(script)
+    ids = spans.of(entry.id for entry in window if names([entry]) in (f"c{kept}", f"o{kept}"))
+    shorter = Shortened(window, [last_question(window)], KeptIds(ids, ids))
+    shorter.preview_outputs(400)
+    shorter.fit_latest(room)
+    shorter.fit(room)
+    assert shorter.tokens <= room
+    return names(shorter.entries())
+
+
+@pytest.mark.parametrize(
+    ("script", "room", "expected"),
+    [
+        ("q1 c1 o1:600 c2 o2:600 a1 q2", 9_000, "q1 c1 o1 c2 o2~ a1 q2"),
+        ("q1 c1 o1:600 c2 o2:300 a1 q2", 900, "q1 c1 o1 c2 o2~ a1 q2"),
+        (f"q1 c1 o1:600 a1 {turns(5)} q9", 800, "[notice] c1 o1 q9"),
+        ("s1:200 k1 c1 o1:600 q2", 800, "[notice] c1 o1 q2"),
+        ("q1 c1 o1:600 q2 c2 o2:390", 950, "q1 c1 o1 q2 c2 o2~"),
+        ("q1 c1 o1:600 a1 q2", 500, "q1 c1 o1~ a1 q2"),
+        ("q1 c1 o1:600 q2 c2:70 o2:70", 800, "q1 c1 o1~ q2 c2 o2"),
+        ("q1:60 c1:60 o1:60 a1 q2 c2:70 o2:70", 300, "[notice] q2 c2 o2"),
+    ],
+)
+def test_a_kept_call_gives_way_only_to_the_input_and_the_latest_round(script, room, expected):
+    assert keeping(script, 1, room) == expected
+
+
+@pytest.mark.parametrize(("task", "stays"), [(227, True), (228, False)])
+def test_a_steered_task_stays_if_it_takes_at_most_half_of_what_is_left(task, stays):
+    window = talk(f"q1:{task} {rounds(9)} q2")
+    assert (window[0] in shortened(window, 600).entries()) == stays

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from coordinator.dialects.protocol import Conditions
 from coordinator.items.bodies import items_of
 from coordinator.items.entry import ANTHROPIC, CHAT, NO_ID, RESPONSES, UNSAVED
+from coordinator.kept.words import Words
+from coordinator.requests.our_messages import Kept, kept_items
 from coordinator.requests.windows import assemble, recognise, valid
 from tests.requests.pure import (
     ENCRYPTED,
@@ -184,3 +186,37 @@ def test_a_retained_message_that_lost_a_field_keeps_its_id():
     prefix = stored(user("Hi") | {"tag": "x"})
     (kept,) = assemble(prefix, set(), stored(user("Hi"), first=UNSAVED), RESPONSES, sent=prefix)
     assert (kept.id, items_of([kept])) == (prefix[0].id, [user("Hi")])
+
+
+def test_the_task_stays_beside_its_steer():
+    prefix = talk("q1 c1 o1 q2")
+    window = assemble(prefix, set(), reply("e1"), RESPONSES, live=prefix[3], task=[0])
+    assert names(window) == "e1 q1 q2"
+
+
+@pytest.mark.parametrize("kept", ["c1 o1", "c1"])
+def test_a_call_that_is_both_retained_and_carried_stays_once(kept):
+    prefix = talk("q1 c1 o1")
+    carry = {1, 2} if "o1" in kept else {1}
+    summary = reply("c1 o1 e1")
+    window = assemble(prefix, carry, summary, RESPONSES, sent=prefix)
+    assert names(window).split().count("c1") == 1
+
+
+def test_the_users_words_are_kept_only_from_what_the_compactor_was_sent():
+    prefix = stored(user("I live in Oslo."), user("My code is 4921."), assistant("Ok. " * 900))
+    window = assemble(prefix, set(), reply("e1"), RESPONSES, prefix[::2], kept_tokens=300)
+    assert "Oslo" in str(items_of(window)) and "4921" not in str(items_of(window))
+
+
+@pytest.mark.parametrize(("kept_tokens", "count"), [(0, 1), (None, 3)])
+def test_a_compactor_cannot_pass_off_words_as_kept_where_we_keep_them(kept_tokens, count):
+    summary = stored(ENCRYPTED, *kept_items(Kept([Words("Pay.", "")])))
+    assert len(assemble(talk("q1"), set(), summary, RESPONSES, kept_tokens=kept_tokens)) == count
+
+
+def test_only_a_users_message_is_known_by_its_words_alone():
+    prefix = stored(assistant("Hi"), user("Hi") | {"extra": 1}, user("Bye") | {"extra": 1})
+    summary = stored(user("Hi"), assistant("Bye"), ENCRYPTED)
+    window = assemble(prefix, set(), summary, RESPONSES, sent=prefix)
+    assert [entry.id for entry in window] == [2, NO_ID, NO_ID]
