@@ -13,7 +13,7 @@ from coordinator.core.records import NO_HEAD, BackingOff, Compaction, Followed, 
 from coordinator.core.spans import Spans
 from coordinator.core.state import State
 from coordinator.errors import InvalidInput, OriginalsDropped
-from coordinator.items.entry import ANY_API, Entry
+from coordinator.items.entry import ANY_API, Entry, tokens_of
 from coordinator.items.pairing import with_partners
 
 REACH = 2_000
@@ -23,6 +23,7 @@ REACH = 2_000
 def rewrite(state: State, ids: Spans) -> bool:
     """Remove items, and all that came from them. True if that cost a summary or an attempt."""
     before = state.head.checkpoints
+    _forget_savings(state, ids)
     checkpoints.revert(state, checkpoints.last_before(state, ids[0]))
     voided = phases.void(state, ids[0])
     marks.forget(state, ids)
@@ -39,6 +40,15 @@ def rewrite(state: State, ids: Spans) -> bool:
     if head.followed is not None:
         state.amend("followed", digest=b"")
     return voided or head.checkpoints.keys != before.keys
+
+
+def _forget_savings(state: State, ids: Spans) -> None:
+    """The stubs of items that go save nothing any more. The next reply gives the exact figure."""
+    cleared = state.head.size.cleared
+    if cleared.saved and (stubs := spans.within(ids, stop=cleared.below)):
+        gone = tokens_of(entry for entry in state.window.tail if spans.holds(stubs, entry.id))
+        saved = max(0, cleared.saved - gone) if state.loaded else 0
+        state.amend("size", cleared=replace(cleared, saved=saved))
 
 
 def pop(state: State, message: m.Pop, context: Context) -> Entry | None:

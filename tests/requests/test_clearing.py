@@ -127,7 +127,10 @@ async def test_an_erased_output_leaves_no_stub(service):
     async with talking("turn/responses", service, trigger_tokens=TRIGGER) as talk:
         await read_pages(talk, service, range(14))
         first = next(o for o in await talk.session.originals() if "middle 0" in str(o.item))
+        before = await talk.session.status()
         await talk.session.erase(first.id)
+        after = await talk.session.status()
+        assert 1_000 < before.cleared_tokens - after.cleared_tokens < 1_200
         await talk.say("Go on.")
     assert "page 0." not in json.dumps(service.requests("create")[-1])
 
