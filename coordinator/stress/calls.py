@@ -8,7 +8,7 @@ import msgspec
 from coordinator.items.bodies import Item
 
 
-class Message(msgspec.Struct, tag=True, frozen=True):
+class Message(msgspec.Struct, tag=True):
     pass
 
 

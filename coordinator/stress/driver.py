@@ -35,7 +35,7 @@ class Driver:
         self._report = report
         self._on_turn = on_turn
         self._ledgers: dict[str, Ledger] = {}
-        self._bought: dict[str, set[calls.Paying]] = {}
+        self._bought: dict[str, set[tuple[str, str | None]]] = {}
         """By open round, where its summaries began. Rounds with pops may rightly fold again."""
         self.events: Counter[str] = Counter()
         self.latency: dict[str, Histogram] = defaultdict(Histogram)
@@ -46,10 +46,11 @@ class Driver:
                 self.events[event] += 1
             case calls.SummaryRefused(error):
                 self._report.note("a compaction", Finding(Violation.ERROR, error))
-            case calls.Paying(mark) if (bought := self._bought.get(round_of(mark))) is not None:
+            case calls.Paying(mark, after) if round_of(mark) in self._bought:
+                bought = self._bought[round_of(mark)]
                 self._report.summaries_audited += 1
-                self._report.summaries_paid_twice += notice in bought
-                bought.add(notice)
+                self._report.summaries_paid_twice += (mark, after) in bought
+                bought.add((mark, after))
 
     async def drive(self, index: int, performers: Sequence[Performer]) -> None:
         """Work on one session until the run has its turns. `audit_all` gets the last round."""
