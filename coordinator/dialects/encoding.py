@@ -37,7 +37,7 @@ def encode_each(items: Iterable[object], limits: Limits, first: int = 0) -> Iter
     check_list(items)
     total = 0
     for index, item in enumerate(items, first):
-        entry = _encode(item, index, limits)
+        entry = encode_item(item, index, limits)
         total += len(entry.body)
         check_call(index, index - first + 1, total, limits)
         yield entry
@@ -78,13 +78,13 @@ def encode_like(items: Iterable[object], known: Sequence[Entry], limits: Limits)
             entries.append(known[index])
             continue
         by_body = by_body or {entry.body: entry for entry in known}
-        entries.append(by_body.get(body) or _encode(item, index, limits))
+        entries.append(by_body.get(body) or encode_item(item, index, limits))
         count, size = count + 1, size + len(entries[-1].body)
         check_call(index, count, size, limits)
     return entries
 
 
-def _encode(value: object, index: int, limits: Limits) -> Entry:
+def encode_item(value: object, index: int, limits: Limits) -> Entry:
     item, body = encode_object(value, index, limits)
     entry = entry_of(item, UNSAVED + index, body)
     if entry.kind is Kind.OTHER and (cause := _foreign(item, value)):
@@ -92,16 +92,8 @@ def _encode(value: object, index: int, limits: Limits) -> Entry:
     return entry
 
 
-def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, bytes]:
-    room = [limits.item_bytes]
-    try:
-        item: Any = value if _is_plain(value, limits) else _copy(value, limits.item_depth, room)
-    except _Refused as refusal:
-        raise InvalidItem(index, str(refusal)) from None
-    if room[0] < 0:
-        raise InvalidItem(index, _TOO_LARGE)
-    if type(item) is not dict:
-        raise InvalidItem(index, f"expected a JSON object, not {type(value).__name__}")
+def encode_object(value: Any, index: int, limits: Limits) -> tuple[Item, bytes]:
+    item = value if _is_plain(value, limits) else _plain_copy(value, index, limits)
     try:
         body = encode_json(item)
     except UnicodeEncodeError:
@@ -110,6 +102,19 @@ def encode_object(value: object, index: int, limits: Limits) -> tuple[Item, byte
     if len(body) > limits.item_bytes:
         raise InvalidItem(index, _TOO_LARGE)
     return item, body
+
+
+def _plain_copy(value: object, index: int, limits: Limits) -> Item:
+    room = [limits.item_bytes]
+    try:
+        item = _copy(value, limits.item_depth, room)
+    except _Refused as refusal:
+        raise InvalidItem(index, str(refusal)) from None
+    if room[0] < 0:
+        raise InvalidItem(index, _TOO_LARGE)
+    if type(item) is not dict:
+        raise InvalidItem(index, f"expected a JSON object, not {type(value).__name__}")
+    return item
 
 
 def _foreign(item: Item, value: object) -> str | None:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.records import Head
-from coordinator.dialects.encoding import check_call, check_list, encode_object
+from coordinator.dialects.encoding import check_call, check_list, encode_item, encode_object
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
 from coordinator.errors import CoordinatorError
@@ -110,29 +110,39 @@ def digest_of(head: Head) -> str:
 
 class _History(NamedTuple):
     items: list[Any]
+    new: list[Entry]
+    """Its last items, which lie past the session's length."""
     known_digest: bytes
-    """Of as many items as the session has."""
+    """Of the items before those."""
     digest: bytes
+
+    async def entries_from(self, first: int, limits: Limits) -> list[Entry]:
+        known = len(self.items) - len(self.new)
+        edited = await encode(self.items[first:known], limits, first)
+        return edited + self.new[max(first - known, 0) :]
 
 
 async def _read(history: Iterable[object], head: Head, limits: Limits) -> _History:
     """Each item is checked as `add_items` would, and those past the session's length count as the
     call's. A history may grow to any size over many calls."""
     items: list[Any] = []
+    new: list[Entry] = []
     known, hasher, known_digest = head.log.length, sha256(), None
     added = work = 0
     for index, item in enumerate(history):
-        _, body = encode_object(item, index, limits)
-        if index >= known:
-            known_digest = known_digest or hasher.digest()
+        if index < known:
+            _, body = encode_object(item, index, limits)
+        else:
+            new.append(encode_item(item, index, limits))
+            body, known_digest = new[-1].body, known_digest or hasher.digest()
             added += len(body)
-            check_call(index, index - known + 1, added, limits)
+            check_call(index, len(new), added, limits)
         hasher.update(b"," + body if index else body)
         items.append(item)
         if (work := work + len(body) + INLINE_BYTES // INLINE_ITEMS) > INLINE_BYTES:
             work = 0
             await anyio.lowlevel.checkpoint()
-    return _History(items, known_digest or hasher.digest(), hasher.digest())
+    return _History(items, new, known_digest or hasher.digest(), hasher.digest())
 
 
 async def _compared(
@@ -147,11 +157,12 @@ async def _compared(
             head, end = await read_originals(engine.store, session_id, lambda now: now.log.ids)
             if head.log.dropped and not await _ends_with(head, items, end, limits):
                 # The change may be among the dropped originals, so nothing can be kept.
-                return m.Follow(head, 0, await encode(items, limits), history.digest, apis)
+                return m.Follow(
+                    head, 0, await history.entries_from(0, limits), history.digest, apis
+                )
         kept = head.log.length - len(end)
         kept += await engine.runtime.compute(end, partial(_in_common, items[kept:], end, limits))
-    entries = await encode(items[kept:], limits, first=kept)
-    return m.Follow(head, kept, entries, history.digest, apis)
+    return m.Follow(head, kept, await history.entries_from(kept, limits), history.digest, apis)
 
 
 async def _ends_with(head: Head, items: list[Any], end: Sequence[Entry], limits: Limits) -> bool:
