@@ -23,6 +23,8 @@ MEDIA_TOKENS = 1_000
 ENCRYPTED_SHARE = 1 / 4
 """Encrypted content costs between a fifteenth and two fifths of what text of its size would."""
 
+_SMALL_BYTES = 1_000
+"""The size of such an item is taken as it is, whatever it holds."""
 _LINKED = (ToolCall, ToolResult)
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -33,7 +35,8 @@ def entry_of(item: Item, id: int, body: bytes | None = None) -> Entry:
 
 
 def _enveloped(content: Content, id: int, body: bytes) -> Entry:
-    entry = Entry(id, body, content.kind, _tokens(content, body), content.apis)
+    size = len(body) if len(body) <= _SMALL_BYTES else _size_as_text(content, body)
+    entry = Entry(id, body, content.kind, size // BYTES_PER_TOKEN + 1, content.apis)
     entry.traits, entry.caller = content.traits, content.caller
     if type(name := content.item.get("id")) is str:
         entry.name = name
@@ -64,18 +67,24 @@ def _add_links(entry: Entry, parts: list[Part]) -> None:
     entry.opens, entry.closes = tuple(opens), tuple(closes)
 
 
-def _tokens(content: Content, body: bytes) -> int:
-    if (size := len(body)) <= 1_000:
-        return size // BYTES_PER_TOKEN + 1
-    binaries = every(Binary, content.parts)
+def _size_as_text(content: Content, body: bytes) -> int:
+    """The bytes of prose that would cost as many tokens."""
+    size, binaries = len(body), every(Binary, content.parts)
     for binary in binaries:
         if binary.encrypted:
             size -= int(len(binary.data) * (1 - ENCRYPTED_SHARE))
         else:
             size -= max(len(binary.data) - MEDIA_TOKENS * BYTES_PER_TOKEN, 0)
+    # Counting digits costs more than parsing does, so a sample first says whether there are many.
+    if binaries or 8 * _digits_in(sample := body[::13]) < len(sample):
+        return size
     # Tokenizers take at most three digits at once, and each separator by itself.
-    digits = 0 if binaries else size - len(body.translate(None, b"0123456789"))
-    return (size + 2 * digits * (4 * digits > size)) // BYTES_PER_TOKEN + 1
+    digits = _digits_in(body)
+    return size + 2 * digits * (4 * digits > size)
+
+
+def _digits_in(text: bytes) -> int:
+    return len(text) - len(text.translate(None, b"0123456789"))
 
 
 def changed(entry: Entry, item: Item) -> Entry:

@@ -57,7 +57,8 @@ def content_of(entry: Entry) -> Content:
 
 def read(item: Item) -> Content:
     if len(item) == 2 and type(item.get("content")) is str and item.get("role") in _PLAIN_ROLES:
-        return read_message(item)
+        text = Text(item["content"], slot=(item, "content"))
+        return Content(item, _ROLES[item["role"]], [text], ANY_API, item["role"])
     for dialect in DIALECTS:
         if (content := dialect.read_item(item)) is not None:
             return content
@@ -128,8 +129,8 @@ def other(value: Item, is_block: bool = True) -> Other:
 
 def other_fields(holder: Item, known: Container[object]) -> list[Part]:
     parts: list[Part] = []
-    for field in holder:
-        if field not in _STRUCTURE and field not in known and holder[field]:
+    for field, value in holder.items():
+        if field not in _STRUCTURE and value and field not in known:
             inner = () if field in _WORDLESS else strings_in(holder, field)
             kind = _BINDINGS.get(field, Binding.FIELD)
             parts.append(Bound(kind, slot=(holder, field), parts=inner))

@@ -1,18 +1,18 @@
 """The rules of validity that several APIs share. They work on envelopes and parts."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
 import msgspec
 from msgspec.structs import replace
 
 from coordinator.dialects.envelopes import changed, entry_of, if_anything_is_left
-from coordinator.dialects.parts import Content, Linked, Text, every
+from coordinator.dialects.parts import Linked, Text, every
 from coordinator.dialects.protocol import Conditions, Rule
-from coordinator.dialects.reading import content_of
+from coordinator.dialects.reading import content_of, read
 from coordinator.dialects.writing import arguments_object
-from coordinator.items.bodies import Item, encode_json
+from coordinator.items.bodies import Item, encode_json, item_of
 from coordinator.items.entry import LEFT_OUT, MAY_STAY_OPEN, NO_ID, Entry, Kind
 from coordinator.items.pairing import last_question, pair_calls
 
@@ -21,49 +21,55 @@ _WHOLE_ARGUMENTS = 2**30
 _LONGEST_STEM = 52
 """With a suffix, a call id stays within the 64 characters that services allow."""
 
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
-def for_each_item(api: int, *mends: Callable[[Content], None]) -> Rule:
-    """A rule that looks at one item at a time. It remembers the entries that needed no change."""
 
-    def mended(entry: Entry) -> list[Entry]:
-        content = content_of(entry)
-        for mend in mends:
-            mend(content)
-        if encode_json(content.item) == entry.body:
-            entry.clean_for |= api
-            return [entry]
-        return [changed(entry, content.item)] if content.item else []
+def for_each_item(api: int, *mends: Callable[[Item], None]) -> Rule:
+    """A rule that looks at one item at a time. A mend may change its item, or empty it.
+
+    Mends get the JSON, since a session that wakes would take twice as long to read it all as parts.
+    """
 
     def rule(window: list[Entry], conditions: Conditions) -> list[Entry]:
+        if conditions.for_sdk:  # it cleans each item for its own model
+            return window
         checked: list[Entry] = []
         for entry in window:
-            # The Agents SDK cleans each item for its own model, but leaves a call's arguments.
-            is_left = conditions.for_sdk and (entry.kind is not Kind.CALL or _is_whole(entry))
-            checked += (entry,) if entry.clean_for & api or is_left else mended(entry)
+            checked += (entry,) if entry.clean_for & api else _mended(entry, mends, api)
         return checked
 
     return rule
 
 
-def arguments_are_json(content: Content) -> None:
+def arguments_are_json(window: list[Entry], conditions: Conditions) -> list[Entry]:
     """A reply may end inside a call's arguments, and llama.cpp parses those of old calls too."""
-    for text in _cut_arguments(content):
-        text.put(encode_json(arguments_object(text.text)).decode())
+    checked: list[Entry] = []
+    for entry in window:
+        may_be_cut = entry.opens and not entry.clean_for & _WHOLE_ARGUMENTS
+        checked += (
+            _mended(entry, [_quote_cut_arguments], _WHOLE_ARGUMENTS) if may_be_cut else [entry]
+        )
+    return checked
 
 
-def _cut_arguments(content: Content) -> Iterator[Text]:
-    for text in every(Text, content.parts):
+def _mended(entry: Entry, mends: Iterable[Callable[[Item], None]], bit: int) -> list[Entry]:
+    """An entry that needs no change gets the bit, and is not opened for these mends again."""
+    item = item_of(entry)
+    for mend in mends:
+        mend(item)
+    if encode_json(item) == entry.body:
+        entry.clean_for |= bit
+        return [entry]
+    return [changed(entry, item)] if item else []
+
+
+def _quote_cut_arguments(item: Item) -> None:
+    for text in every(Text, read(item).parts):
         try:
             if text.is_json:
-                msgspec.json.decode(text.text, type=msgspec.Raw)
+                _check_json(text.text)
         except (msgspec.DecodeError, RecursionError):
-            yield text
-
-
-def _is_whole(call: Entry) -> bool:
-    if not call.clean_for & _WHOLE_ARGUMENTS and not any(_cut_arguments(content_of(call))):
-        call.clean_for |= _WHOLE_ARGUMENTS
-    return bool(call.clean_for & _WHOLE_ARGUMENTS)
+            text.put(encode_json(arguments_object(text.text)).decode())
 
 
 def calls_have_results(result_for: Callable[[str], Item | None]) -> Rule:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.dialects.parts import Linked, Media, Part, Text, ToolCall
+from coordinator.dialects.parts import Media, Part, Text, ToolCall
 from coordinator.items.bodies import Item, decode_item
 
 ACKNOWLEDGEMENT = "Understood."
@@ -23,11 +23,11 @@ _TAKEN_EVERYWHERE = re.compile(r"[A-Za-z0-9_-]{1,36}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
-def portable_id(part: Linked) -> str:
+def portable_id(call_id: str) -> str:
     """A call and its result get the same one, though they are written apart."""
-    if _TAKEN_EVERYWHERE.fullmatch(part.id):
-        return part.id
-    return f"call_{blake2b(part.id.encode(), digest_size=12).hexdigest()}"
+    if _TAKEN_EVERYWHERE.fullmatch(call_id):
+        return call_id
+    return f"call_{blake2b(call_id.encode(), digest_size=12).hexdigest()}"
 
 
 def portable_name(call: ToolCall) -> str:

@@ -1,6 +1,6 @@
 """Which entries of a window belong together, and where it can be parted."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -36,34 +36,34 @@ def pair_calls(entries: Sequence[Entry]) -> Pairs:
     Calls of one response that share a link are answered in order. Of two outputs for one call,
     the later counts.
     """
-    pairs = Pairs([], [], [])
-    waiting: dict[str, tuple[int, deque[int]]] = {}
+    answered, unanswered, orphans = pairs = Pairs([], [], [])
+    waiting: dict[str, tuple[int, list[int]]] = {}
     last_answer: dict[str, int] = {}
     response = 0
     for index, entry in enumerate(entries):
         for link in entry.closes:
             if link in waiting:
                 calls = waiting[link][1]
-                last_answer[link] = len(pairs.answered)
-                pairs.answered.append((calls.popleft(), index, link))
+                last_answer[link] = len(answered)
+                answered.append((calls.pop(0), index, link))
                 if not calls:
                     del waiting[link]
             elif link in last_answer and not link.endswith(":"):
-                call, superseded, _ = pairs.answered[last_answer[link]]
-                pairs.answered[last_answer[link]] = (call, index, link)
-                pairs.orphans.append((superseded, link))
+                call, superseded, _ = answered[last_answer[link]]
+                answered[last_answer[link]] = (call, index, link)
+                orphans.append((superseded, link))
             else:
-                pairs.orphans.append((index, link))
+                orphans.append((index, link))
         for link in entry.opens:
-            made_in, calls = waiting.get(link) or (response, deque())
+            made_in, calls = waiting.get(link) or (response, [])
             if made_in != response:
-                pairs.unanswered.extend((call, link) for call in calls)
+                unanswered += [(call, link) for call in calls]
                 calls.clear()
             calls.append(index)
             waiting[link] = (response, calls)
         if entry.kind not in MODEL_MADE:
             response += 1
-    pairs.unanswered.extend((call, link) for link, (_, calls) in waiting.items() for call in calls)
+    unanswered += [(call, link) for link, (_, calls) in waiting.items() for call in calls]
     return pairs
 
 

@@ -39,12 +39,12 @@ def write(role, parts):
     def bit(part):
         if isinstance(part, ToolCall):
             return {
-                "ticket": writing.portable_id(part),
+                "ticket": writing.portable_id(part.id),
                 "run": part.name,
                 "say": part.arguments_text,
             }
         if isinstance(part, ToolResult):
-            return {"ticket": writing.portable_id(part), "say": words_of(part.parts)}
+            return {"ticket": writing.portable_id(part.id), "say": words_of(part.parts)}
         return {"say": words_of([part])}
 
     return [{"who": "bot" if role == "assistant" else "person", "bits": list(map(bit, parts))}]

@@ -73,21 +73,21 @@ def _link(block: Item, field: str) -> tuple[str, bool]:
 def read(item: Item) -> Content | None:
     """The messages of which their blocks' types do not say enough."""
     content = item.get("content")
-    if type(content) is str and len(item) == 2:  # a plain message, as most are
-        return None
-    blocks = [block for block in content if type(block) is dict] if type(content) is list else []
-    types = [block.get("type") for block in blocks]
+    types, thinks, cites = [], False, False
+    for block in content if type(content) is list else ():
+        if type(block) is dict:
+            types.append(block_type := block.get("type"))
+            # Other servers' thinking is not signed.
+            is_signed = block_type == "thinking" and bool(block.get("signature"))
+            thinks = thinks or is_signed or block_type == "redacted_thinking"
+            cites = cites or "citations" in block
     if item.get("role") == "system":
         if "output_config" in item or any(kind in _TOOL_CHANGES for kind in types):
             return replace(reading.read_message(item), apis=ANTHROPIC, traits=DECLARES)
         return replace(reading.read_message(item), apis=ANTHROPIC) if "clear_at" in item else None
     if types == ["compaction"]:
         return replace(reading.read_message(item), kind=Kind.COMPACTION)
-    # Other servers' thinking is not signed.
-    thinks = "redacted_thinking" in types or any(
-        b.get("signature") for b in blocks if b.get("type") == "thinking"
-    )
-    if thinks or any("citations" in block for block in blocks):
+    if thinks or cites:
         return replace(reading.read_message(item), apis=ANTHROPIC, traits=THINKS * thinks)
     return None
 
@@ -100,7 +100,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     results = [
         {
             "type": "tool_result",
-            "tool_use_id": writing.portable_id(part),
+            "tool_use_id": writing.portable_id(part.id),
             "content": writing.simplest(_blocks(part.parts)),
             **({"is_error": True} if part.failed and part.parts else {}),
         }
@@ -110,7 +110,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     calls = [
         {
             "type": "tool_use",
-            "id": writing.portable_id(part),
+            "id": writing.portable_id(part.id),
             "name": writing.portable_name(part),
             "input": writing.arguments_object(part.arguments),
         }

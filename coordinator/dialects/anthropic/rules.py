@@ -6,10 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from coordinator.dialects.envelopes import changed
-from coordinator.dialects.parts import Content, Linked, Text, ToolResult, every
 from coordinator.dialects.protocol import Conditions
 from coordinator.dialects.writing import UNKNOWN_OUTCOME, portable_id
-from coordinator.items.bodies import Item, item_of
+from coordinator.items.bodies import Item, item_of, items_of
 from coordinator.items.entry import Entry, Kind
 
 ON_DEMAND_BETA = "compact-2026-09-04"
@@ -21,40 +20,54 @@ _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 BETA_OPTIONS = {"betas", "context_management", "mcp_servers"}
 
 
-def only_role_and_content(content: Content) -> None:
+def only_role_and_content(item: Item) -> None:
     """A whole reply may have been stored, with its id, model and usage."""
-    role = content.item.get("role")
+    role = item.get("role")
     if role in ("user", "assistant"):
-        for field in content.item.keys() - {"role", "content"}:
-            del content.item[field]
+        for field in item.keys() - {"role", "content"}:
+            del item[field]
     elif role == "developer":
-        content.item["role"] = "system"
+        item["role"] = "system"
 
 
-def no_blank_text(content: Content) -> None:
+def no_blank_text(item: Item) -> None:
     """Claude writes blank text, and then refuses it. Nor may a message end in thinking."""
-    item, blocks = content.item, content.item.get("content")
-    content.remove(t for t in every(Text, content.parts) if t.block and not t.text.strip())
-    while isinstance(blocks, list) and blocks and _is_thinking(blocks[-1]):
-        blocks.pop()
-    for result in every(ToolResult, content.parts):
-        if result.failed and result.block is not None and not result.block.get("content"):
-            result.block["content"] = "[The tool failed.]"
-    if not (blocks.strip() if isinstance(blocks, str) else blocks):
+    content = item.get("content")
+    if type(content) is list:
+        _remove_blank_text(content)
+        while content and _type_of(content[-1]).endswith("thinking"):
+            content.pop()
+    if not (content.strip() if type(content) is str else content):
         if item.get("role") == "user":
             item["content"] = "[An empty message.]"
         elif item.keys() <= {"role", "content"}:
             item.clear()
 
 
-def _is_thinking(block: Any) -> bool:
-    return isinstance(block, dict) and str(block.get("type")).endswith("thinking")
+def _remove_blank_text(blocks: list[Any]) -> None:
+    kept = []
+    for block in blocks:
+        block_type = _type_of(block)
+        if block_type.endswith("tool_result"):
+            if type(content := block.get("content")) is list:
+                _remove_blank_text(content)
+            if block.get("is_error") and not content:
+                block["content"] = "[The tool failed.]"
+        if block_type != "text" or str(block.get("text")).strip():
+            kept.append(block)
+    blocks[:] = kept
 
 
-def call_ids_fit_the_pattern(content: Content) -> None:
-    for part in every(Linked, content.parts):
-        if not _CALL_ID.fullmatch(part.id):
-            part.put(portable_id(part))
+def _type_of(block: Any) -> str:
+    return str(block.get("type")) if type(block) is dict else ""
+
+
+def call_ids_fit_the_pattern(item: Item) -> None:
+    for block in content if type(content := item.get("content")) is list else ():
+        if (block_type := _type_of(block)).endswith(("tool_use", "tool_result")):
+            field = "id" if block_type.endswith("tool_use") else "tool_use_id"
+            if not _CALL_ID.fullmatch(call_id := str(block.get(field))):
+                block[field] = portable_id(call_id)
 
 
 def unknown_outcome(link: str) -> Item | None:
@@ -73,7 +86,7 @@ def results_come_first(window: list[Entry], conditions: Conditions) -> list[Entr
 
 
 def _results_first(outputs: list[Entry]) -> list[Entry]:
-    messages = [item_of(entry) for entry in outputs]
+    messages = items_of(outputs)
     order = [_is_result(block) for message in messages for block in message["content"]]
     if order == sorted(order, reverse=True):
         return outputs
@@ -86,7 +99,7 @@ def _results_first(outputs: list[Entry]) -> list[Entry]:
 
 
 def _is_result(block: Any) -> bool:
-    return isinstance(block, dict) and block.get("type") == "tool_result"
+    return _type_of(block) == "tool_result"
 
 
 def system_messages_are_placed(window: list[Entry], conditions: Conditions) -> list[Entry]:

@@ -25,7 +25,8 @@ DIALECT = Dialect(
     turn_rules=(
         rules.calls_have_results(items.unknown_outcome),
         rules.results_follow_calls,
-        rules.for_each_item(CHAT, rules.arguments_are_json, items.without_refused_fields),
+        rules.arguments_are_json,
+        rules.for_each_item(CHAT, items.without_refused_fields),
     ),
     # These two are for gateways to Claude.
     window_rules=(prefixes.thinking_has_its_prefix, prefixes.few_cache_markers),

@@ -99,11 +99,11 @@ def unknown_outcome(link: str) -> Item:
     return {"role": "tool", "tool_call_id": call_id, "content": writing.UNKNOWN_OUTCOME}
 
 
-def without_refused_fields(content: Content) -> None:
-    if content.item.get("tool_calls") == []:
-        del content.item["tool_calls"]
-    if content.item.get("type") == "message":  # the Responses API's, on a plain message
-        del content.item["type"]
+def without_refused_fields(item: Item) -> None:
+    if item.get("tool_calls") == []:
+        del item["tool_calls"]
+    if item.get("type") == "message":  # the Responses API's, on a plain message
+        del item["type"]
 
 
 def text_block(role: str, text: str) -> Item:
@@ -115,7 +115,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     messages: list[Item] = []
     attached: list[Part] = []
     for result in (part for part in parts if isinstance(part, ToolResult)):
-        call_id = writing.portable_id(result)
+        call_id = writing.portable_id(result.id)
         said = _content([part for part in result.parts if isinstance(part, Text)])
         messages.append({"role": "tool", "tool_call_id": call_id, "content": said})
         if media := [part for part in result.parts if isinstance(part, Media)]:
@@ -129,7 +129,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
 def _written_call(call: ToolCall) -> Item:
     arguments = encode_json(writing.arguments_object(call.arguments)).decode()
     function = {"name": writing.portable_name(call), "arguments": arguments}
-    return {"id": writing.portable_id(call), "type": "function", "function": function}
+    return {"id": writing.portable_id(call.id), "type": "function", "function": function}
 
 
 def _content(parts: Sequence[Part]) -> str | list[Item]:

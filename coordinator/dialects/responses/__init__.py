@@ -33,7 +33,8 @@ DIALECT = Dialect(
     turn_rules=(
         calls_have_results(rules.unknown_outcome),
         rules.items_have_their_partners,
-        for_each_item(RESPONSES, arguments_are_json, rules.without_output_fields),
+        arguments_are_json,
+        for_each_item(RESPONSES, rules.without_output_fields),
         call_ids_are_unique,
         rules.our_messages_are_typed,
     ),

@@ -133,7 +133,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     results: list[Item] = [
         {
             "type": "function_call_output",
-            "call_id": writing.portable_id(part),
+            "call_id": writing.portable_id(part.id),
             "output": _content(part.parts),
         }
         for part in parts
@@ -142,7 +142,7 @@ def write(role: str, parts: Sequence[Part]) -> list[Item]:
     calls: list[Item] = [
         {
             "type": "function_call",
-            "call_id": writing.portable_id(part),
+            "call_id": writing.portable_id(part.id),
             "name": writing.portable_name(part),
             "arguments": encode_json(writing.arguments_object(part.arguments)).decode(),
         }

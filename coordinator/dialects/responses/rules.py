@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from coordinator.dialects.envelopes import changed
-from coordinator.dialects.parts import Content
 from coordinator.dialects.protocol import Conditions
 from coordinator.dialects.reading import OUTPUT_ONLY
 from coordinator.dialects.writing import ACKNOWLEDGEMENT, UNKNOWN_OUTCOME
@@ -148,14 +147,13 @@ def without_its_id(item: Item, salt: str = "") -> Item:
     return item | {"id": f"{str(item['id']).partition('_')[0]}_{digest}"}
 
 
-def without_output_fields(content: Content) -> None:
+def without_output_fields(item: Item) -> None:
     """The service returns fields that it does not accept."""
-    item = content.item
     for key in [key for key in item if key in OUTPUT_ONLY or key.startswith("_agents_")]:
         del item[key]
     if item.get("id") is None:
         item.pop("id", None)
-    if content.kind is Kind.COMPACTION or item.get("status") is None:
+    if item.get("type") == "compaction" or item.get("status") is None:
         item.pop("status", None)
     for value in (item.get("content"), item.get("output")):
         for block in value if isinstance(value, list) else (value,):

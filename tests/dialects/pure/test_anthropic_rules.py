@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from coordinator.dialects import prefixes
 from coordinator.dialects.anthropic import rules
 from coordinator.dialects.protocol import Preamble
-from coordinator.dialects.reading import read
 from coordinator.dialects.writing import UNKNOWN_OUTCOME
 from coordinator.items.entry import (
     NO_ID,
@@ -35,7 +34,7 @@ Q, A, S = user("q"), assistant("a"), system("s")
 
 def mended_by(mend):
     def apply(item):
-        mend(read(item))
+        mend(item)
         return item
 
     return apply

@@ -3,7 +3,6 @@
 import re
 from types import SimpleNamespace
 
-from coordinator.dialects.reading import read
 from coordinator.dialects.responses import rules
 from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.trimming import has_compaction, trim
@@ -161,7 +160,7 @@ def test_only_our_acknowledgement_is_given_a_type():
 
 def test_fields_that_the_service_gives_but_does_not_take():
     def mended(item):
-        rules.without_output_fields(read(item))
+        rules.without_output_fields(item)
         return item
 
     said, picture = block("output_text", text="a"), block("input_image", image_url=LINK)

@@ -5,7 +5,6 @@ from coordinator.dialects.protocol import Conditions
 from coordinator.dialects.writing import UNKNOWN_OUTCOME
 from coordinator.items.bodies import item_of
 from coordinator.items.entry import (
-    ANTHROPIC,
     CHAT,
     LEFT_OUT,
     NO_ID,
@@ -36,43 +35,40 @@ SEARCH, FOUND = use("s", type="server_tool_use"), result("s", type="web_search_t
 
 
 def test_each_item_is_mended_by_itself():
-    def no_secret(content):
-        content.item.pop("secret", None)
+    rule = rules.for_each_item(CHAT, lambda item: item.pop("secret", None))
+    check(by(rule), unchanged(Q, call("c")), ([Q | {"secret": 1}, {"secret": 1}, Q], [Q, Q]))
+    check(by(rule, for_sdk=True), unchanged(Q | {"secret": 1}, call("c", secret=1)))
 
-    rule = rules.for_each_item(CHAT, rules.arguments_are_json, no_secret)
+
+def test_arguments_that_were_cut_off_become_json():
     cut, mended = '{"a', '{"arguments":"{\\"a"}'
     check(
-        by(rule),
+        by(rules.arguments_are_json),
         unchanged(
             Q,
             call("c", '{"a": 1}'),
             call("d", "[1]"),
             block("custom_tool_call", call_id="e", input=cut),
         ),
-        ([Q | {"secret": 1}, {"secret": 1}, Q], [Q, Q]),
         ([call("c", cut), call("d", "")], [call("c", mended), call("d", "{}")]),
         (
             [assistant(None, tool_calls=[tool_call("c", cut)])],
             [assistant(None, tool_calls=[tool_call("c", mended)])],
         ),
     )
-    check(
-        by(rule, for_sdk=True),
-        unchanged(Q | {"secret": 1}, call("c", secret=1)),
-        ([call("c", cut)], [call("c", mended)]),
-    )
+    check(by(rules.arguments_are_json, for_sdk=True), ([call("c", cut)], [call("c", mended)]))
 
 
 def test_an_item_that_needed_no_change_is_not_read_again_for_that_api():
     seen = []
     entries = window([call("c")])
+    assert rules.arguments_are_json(entries, Conditions())[0] is entries[0]
     for api in (CHAT, RESPONSES, CHAT, RESPONSES):
-        rule = rules.for_each_item(api, lambda content, api=api: seen.append(api))
-        assert rule(entries, Conditions(for_sdk=True))[0] is entries[0]
+        rule = rules.for_each_item(api, lambda item, api=api: seen.append(api))
         assert rule(entries, Conditions())[0] is entries[0]
     assert seen == [CHAT, RESPONSES]
     entries[0].body = b"never parsed"
-    assert rules.for_each_item(ANTHROPIC)(entries, Conditions(for_sdk=True)) == entries
+    assert rules.arguments_are_json(entries, Conditions()) == entries
 
 
 def test_a_call_without_a_result_is_not_hidden():

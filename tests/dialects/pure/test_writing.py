@@ -141,7 +141,7 @@ def test_the_text_block_of_each_role():
 
 def test_an_id_that_some_api_would_refuse_is_replaced():
     def written_id(id):
-        return portable_id(ToolResult(f"any:{id}"))
+        return portable_id(id)
 
     check(written_id, ("call_A-1", "call_A-1"), ("a" * 36, "a" * 36))
     replaced = {written_id(id) for id in ("", "functions.f:0", "functions.f:1", "a" * 37)}
