@@ -8,7 +8,7 @@ takes over and reads the rest, so what that means and what it raises are still i
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -97,24 +97,23 @@ class _Parser:
 
 
 class _Rest:
-    """Not a generator, since a client iterates a second time to drain the connection."""
+    """Not an iterator, which httpx would read only once. A client iterates a second time to drain
+    the connection, and otherwise could not use that again."""
 
     def __init__(
         self, unread: bytes, failure: Exception | None, reads: AsyncIterator[bytes]
     ) -> None:
         self._unread, self._failure, self._reads = unread, failure, reads
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        if self._unread:
-            unread, self._unread = self._unread, b""
-            return unread
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        unread, self._unread = self._unread, b""
+        if unread:
+            yield unread
+        failure, self._failure = self._failure, None
+        if failure is not None:
             raise failure
-        return await anext(self._reads)
+        async for read in self._reads:
+            yield read
 
 
 def _stream_of(rest: _Rest, client: Any, stream: Any) -> Any:

@@ -50,13 +50,14 @@ async def blocks(service, api):
 
 class Served(httpx2.AsyncByteStream):
     def __init__(self, reads):
-        self.reads, self.closed = iter(reads), False
+        self.reads, self.closed, self.drained = iter(reads), False, False
 
     async def __aiter__(self):
         for read in self.reads:
             if isinstance(read, Exception):
                 raise read
             yield read
+        self.drained = True
 
     async def aclose(self):
         self.closed = True
@@ -130,6 +131,23 @@ async def test_odd_and_broken_streams_end_alike(open_host, api, blocks):
             ours = await outcome(host.session(next(names)), direct, api)
             assert ours == await outcome(host.session(next(names)), wrapped, api), reads
     assert all(body.closed for body in bodies)
+
+
+async def test_a_whole_reply_leaves_its_connection_fit_for_the_next(open_host, api, blocks):
+    """A connection is closed unless its body was read to the end, which is after `[DONE]`."""
+    bodies = []
+
+    def answer(request):
+        if request.method == "GET":
+            return httpx2.Response(404)
+        bodies.append(Served(blocks))
+        return httpx2.Response(200, headers=SERVED, stream=bodies[-1])
+
+    async with open_host(":memory:") as host:
+        for client in clients(api, answer):
+            await outcome(host.session("s"), client, api)
+    ours, its_own = bodies
+    assert ours.drained == its_own.drained
 
 
 async def test_a_compressed_stream_is_read_to_its_end(open_host, api, blocks):
