@@ -15,6 +15,7 @@ def cached_settings(
     last_id = max((entry.id for entry in assignment.entries[-1:]), default=0)
     is_another_request = (
         order.rebuild
+        or settings.prefix != head.calls.prefix  # another worker has had a turn since
         or assignment.plan.by_response_only
         or policy.input_filter
         or head.size.is_partial

@@ -13,6 +13,8 @@ from coordinator.items.bodies import Item
 class TurnSettings(msgspec.Struct, frozen=True):
     model: str
     """With its account: see `accounts.model_key`."""
+    prefix: int
+    """See `Target.prefix`."""
     dialect: Dialect
     preamble: Preamble
     options: Callable[[], Item]

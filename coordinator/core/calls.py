@@ -23,7 +23,9 @@ def called(state: State, message: m.Called, context: Context) -> None:
     if message.prefix is not None:
         unread = 0 if usage.cached_tokens else calls.unread_writes + bool(usage.cache_write_tokens)
         calls = replace(calls, prefix=message.prefix, at=context.now, unread_writes=unread)
-        state.window.turn_settings = message.settings
+        # The instructions of a conversation that was cleared may tell of it.
+        if message.run.incarnation == head.incarnation:
+            state.window.turn_settings = message.settings
     if message.refused_marker:
         until = context.now + context.limits.relearn_seconds
         calls = replace(calls, refuser=message.model, refused_until=until)

@@ -265,6 +265,7 @@ class ActiveRun:
             refused = request.guess.unmarked and request.guess.lowering is None
             settings = target.options and TurnSettings(
                 target.model,
+                target.prefix,
                 dialect_for(target.apis),
                 target.preamble,
                 target.options,

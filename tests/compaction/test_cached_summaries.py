@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from coordinator import AnthropicCompactor, OpenAICompactor, SummaryCompactor
+from coordinator import AnthropicCompactor, OpenAICompactor, SessionCleared, SummaryCompactor
 from coordinator.testing import Fault, PromptCache, SimulatedService
-from tests.support import assistant, user
+from tests.support import assistant, chat, user
 from tests.support.clock import Clock
 from tests.support.ways import reads, talking, through
 
@@ -82,6 +82,38 @@ async def test_the_turns_instructions_and_tools_go_nowhere_else(api, reason, ser
         await talk.session.compact()
     [body] = service.requests("compact")
     assert RULES not in json.dumps(body) and not body.get("tools")
+
+
+@through("respond/responses")
+@pytest.mark.parametrize("ending", ["clear_session", "delete"])
+async def test_a_late_reply_brings_no_instructions_into_the_next_conversation(
+    route, service, ending
+):
+    async def start_anew(response):
+        if response.request.url.path.endswith("/responses"):
+            await getattr(talk.session, ending)()
+            await talk.session.add_items(chat(3, padding=2_000))
+
+    async with talking(route, service, compactor=native(service, "responses")) as talk:
+        await talk.session.add_items(chat(1))
+        talk.client._client.event_hooks["response"].append(start_anew)
+        with pytest.raises(SessionCleared):
+            await talk.session.respond(talk.client, "Hello.", model="m", instructions=RULES)
+        await talk.session.compact()
+    [body] = service.requests("compact")
+    assert "instructions" not in body
+
+
+async def test_instructions_that_another_worker_has_replaced_are_not_repeated(
+    open_host, service, client
+):
+    async with open_host() as host, open_host() as other:
+        await host.session("s").add_items(chat(3, padding=2_000))
+        await host.session("s").respond(client, "Hello.", model="m", instructions=RULES)
+        await other.session("s").respond(client, "Again.", model="m", instructions="Be brief.")
+        await host.session("s").compact()
+    [body] = service.requests("compact")
+    assert "instructions" not in body
 
 
 async def test_what_a_filter_hid_stays_out_of_a_cached_summary(service, client):
