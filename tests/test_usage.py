@@ -7,9 +7,11 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from coordinator import HistoryChanged, ModelCalled, Usage
 from coordinator.agents import AgentSession
+from coordinator.blocking import BlockingCoordinator
 from coordinator.telemetry import OpenTelemetryListener
 from coordinator.testing import PromptCache, SimulatedService, function_call
 from tests.support import chat, of_type
+from tests.support.sdk import MANAGED, ways
 from tests.support.ways import EACH_WAY, reads, talking, through
 
 pytestmark = pytest.mark.anyio
@@ -89,6 +91,37 @@ async def test_runs_that_end_in_other_ways_are_billed_too(route, service, way):
             await session.run(agent.clone(tools=[agent.as_tool("inner", "Looks.")]), "Hello.")
         usage = (await talk.session.status()).turn_usage
     assert (usage.calls, usage.total_tokens) == (service.calls["create"], service.billed["create"])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@ways(*MANAGED)
+async def test_a_paused_call_that_the_runner_holds_back_is_billed(open_host, service, client, run):
+    allow = agents.output_guardrail(
+        lambda *_: agents.GuardrailFunctionOutput(None, False), name="a"
+    )
+    agent = agents.Agent(
+        "main",
+        model=agents.OpenAIResponsesModel("m", client),
+        tools=[agents.function_tool(lambda: "", name_override="risky", needs_approval=True)],
+        output_guardrails=[allow],
+        tool_use_behavior="stop_on_first_tool",
+    )
+    service.script([function_call("risky")])
+    async with open_host(":memory:") as host:
+        assert (await run(host, agent, "Hello.")).interruptions
+        assert (await host.session("s").status()).turn_usage.calls == 1
+
+
+def test_a_blocking_run_that_fails_is_billed(service):
+    class Failing(agents.RunHooks):
+        async def on_llm_end(self, *_):
+            raise KeyError
+
+    agent = agents.Agent("main", model=agents.OpenAIResponsesModel("m", service.client()))
+    with BlockingCoordinator(":memory:") as host:
+        with pytest.raises(KeyError):
+            AgentSession("s", host).run_sync(agent, "Hello.", hooks=Failing())
+        assert host.session("s").status().turn_usage.calls == 1
 
 
 def test_opentelemetry_counts_each_price_apart_and_by_tenant():

@@ -27,6 +27,7 @@ from coordinator.agents.usage import usage_of
 from coordinator.core import messages as m
 from coordinator.core.log import refuse_if_followed
 from coordinator.core.records import ResponseRef
+from coordinator.core.spans import Spans
 from coordinator.dialects.envelopes import fingerprint
 from coordinator.dialects.protocol import ModelReply
 from coordinator.engine import Engine
@@ -34,13 +35,14 @@ from coordinator.errors import CoordinatorError, SessionCleared
 from coordinator.items.bodies import item_of, items_of
 from coordinator.items.entry import NO_ID, RESPONSES, UNSAVED, Entry, Kind, Style, tokens_of
 from coordinator.requests import sdk
-from coordinator.requests.coverage import CANNOT_TELL, judge_digests
+from coordinator.requests.coverage import CANNOT_TELL, all_shown, judge_digests
 from coordinator.requests.cursor import Cursor
 from coordinator.requests.deletions import refuse_to_go_on
 from coordinator.requests.request import Draft, Guess, Request, Target, WayIn
 from coordinator.requests.sizing import Trial, suspected_ceiling
 from coordinator.requests.too_large import suspected_uploads
 from coordinator.runtime.environment import encode
+from coordinator.sending import grounds
 from coordinator.sending.resuming import last_originals, resume
 from coordinator.sending.run import ActiveRun
 
@@ -142,7 +144,8 @@ class BareRun:
                 message = m.Opened(run.cursor.run, entries, pause, alone=self._opens_alone())
         # An error from here is our only way to stop the run's next request.
         is_last = isinstance(message, m.Answered) and message.final
-        message = replace(message, question=sdk.question(run.cursor))
+        sent = _sent(run.cursor, message.verdict) if isinstance(message, m.Answered) else ()
+        message = replace(message, question=grounds.of_sdk_write(run.cursor, entries, sent))
         try:
             response = (await run.write(message)).response
         except SessionCleared:
@@ -237,6 +240,11 @@ async def _fitted(run: ActiveRun) -> Handout:
     request = await run.prepare(Draft(WayIn.SDK, cursor.held, has_question=False, guess=guess))
     run.hand_out(sdk.history_before_any_input(request.entries), request)
     return Handout(run.setup, run.cursor, request)
+
+
+def _sent(cursor: Cursor, verdict: m.Verdict) -> Spans:
+    known = all_shown(cursor.held) if verdict.unobserved else verdict
+    return grounds.sent_originals(cursor.reading, cursor.newer, known)
 
 
 def _is_from_model(entries: Sequence[Entry], shown: set[str], opening: bool) -> bool:

@@ -88,9 +88,9 @@ class Interception(RunHooks[Any]):
         with anyio.CancelScope(shield=True), suppress(CoordinatorError):
             await self.run.keep_started_calls()
 
-    async def on_failed(self) -> None:
+    async def on_ended(self) -> None:
         with anyio.CancelScope(shield=True), suppress(CoordinatorError):
-            await self.run.send_bills()
+            await self.run.store_bills()
 
     def _note_agent_behind(self, part: Any) -> None:
         """Our hooks hear nothing of a nested run, so its tools and handoffs are followed now."""
@@ -146,16 +146,17 @@ def _wrap_the_runner() -> None:
 
 async def _noting_cancellation(stream: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """A streamed run goes on in a task of its own, which `stream_events` waits for."""
+    interception, result = _current.get(), options.get("streamed_result")
+    if interception is None or options.get("session") is not interception.run:
+        return await stream(*args, **options)
     try:
         return await stream(*args, **options)
-    except BaseException as error:
-        interception, result = _current.get(), options.get("streamed_result")
-        is_asked_for = getattr(result, "_cancel_mode", None) == "immediate"  # not by a guardrail
-        if interception and options.get("session") is interception.run:
-            if isinstance(error, asyncio.CancelledError) and is_asked_for:
-                await interception.on_cancelled()
-            await interception.on_failed()
+    except asyncio.CancelledError:
+        if getattr(result, "_cancel_mode", None) == "immediate":  # not by a guardrail
+            await interception.on_cancelled()
         raise
+    finally:
+        await interception.on_ended()
 
 
 def _model_or_stand_in(

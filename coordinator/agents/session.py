@@ -10,7 +10,8 @@ What `AgentSession.run` does when something is deleted under it:
 
 - The session: it stores no more. It returns its answer if it needs no further request, and
   otherwise raises `SessionCleared`, as does resuming it.
-- Its question: it stores no more, and raises `HistoryChanged`.
+- Its question, or an item of a request that the model is answering: it stores no more, and raises
+  `HistoryChanged`.
 - Another item: it goes on without it. If a filter or a handoff may have copied the text into
   another item, it raises `HistoryChanged`, and all that it did is stored.
 - Another item, while it is paused: it stores its approved call's output, and raises
@@ -21,7 +22,7 @@ What `AgentSession.run` does when something is deleted under it:
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -46,7 +47,7 @@ from coordinator.arguments import check_count
 from coordinator.blocking import BlockingCoordinator, on_host
 from coordinator.core import messages as m
 from coordinator.engine import Engine
-from coordinator.errors import InvalidInput
+from coordinator.errors import CoordinatorError, InvalidInput
 from coordinator.host import Coordinator
 from coordinator.outcomes import CheckpointInfo
 from coordinator.policy import check_mode
@@ -81,16 +82,22 @@ class AgentSession:
         with self._managed(input, options) as options:
             try:
                 return await Runner.run(starting_agent, input, **options)
-            except BaseException as error:
-                if isinstance(error, asyncio.CancelledError):
-                    await options["hooks"].on_cancelled()
-                await options["hooks"].on_failed()
+            except asyncio.CancelledError:
+                await options["hooks"].on_cancelled()
                 raise
+            finally:
+                await options["hooks"].on_ended()
 
     def run_sync(self, starting_agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         """The same for `Runner.run_sync`. It needs a `BlockingCoordinator`."""
         with self._managed(input, options) as options:
-            return Runner.run_sync(starting_agent, input, **options)
+            try:
+                return Runner.run_sync(starting_agent, input, **options)
+            finally:
+                host, run = self._host, options["session"].active
+                if isinstance(host, BlockingCoordinator) and run is not None:
+                    with suppress(CoordinatorError):
+                        host._call(run.store_bills)
 
     def run_streamed(
         self, starting_agent: Agent[Any], input: Input, context: Any = None, **options: Any

@@ -6,6 +6,8 @@ from coordinator.core import messages as m
 from coordinator.core import spans
 from coordinator.core.spans import Spans
 from coordinator.items.entry import UNSAVED, Entry, Kind
+from coordinator.requests import sdk
+from coordinator.requests.cursor import Cursor
 
 
 def last_question(window: Sequence[Entry]) -> Spans:
@@ -28,9 +30,20 @@ def sent_originals(first: m.Reading, newer: m.Reading | None, verdict: m.Verdict
     head = reading.head
     shown = spans.union(verdict.shown, spans.of(form.id for form in verdict.forms))
     # If the first reading's summary has gone since, its originals were sent in its place.
-    cut = max(head.checkpoints.cut, first.head.checkpoints.cut)
-    folded = spans.within(head.log.ids, stop=cut)
+    folded = spans.within(head.log.ids, stop=max(_summarised(reading), _summarised(first)))
     # What was deleted before the reading was left out of the request.
     read = spans.common(spans.union(shown, folded), head.log.ids)
     written_since = spans.within(shown, reading.run.read, UNSAVED)
     return spans.minus(spans.union(read, written_since), verdict.hidden)
+
+
+def _summarised(reading: m.Reading) -> int:
+    """The id below which it has the originals in a summary. The SDK's read limit may cut that."""
+    has_summary = reading.run.whole or any(entry.id < 0 for entry in reading.entries)
+    return reading.head.checkpoints.cut if has_summary else 0
+
+
+def of_sdk_write(cursor: Cursor, entries: Sequence[Entry], sent: Spans) -> Spans:
+    """The Runner writes a call only once its tool has acted, and that must stay on record."""
+    has_calls = any(entry.opens or entry.closes for entry in entries)
+    return spans.union(sdk.question(cursor), () if has_calls else sent)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from coordinator.clients.splicing import Encoded
 from coordinator.core import messages as m
 from coordinator.core import spans
-from coordinator.core.log import refuse_if_followed
+from coordinator.core.log import refuse_if_followed, refuse_if_question_deleted
 from coordinator.core.marks import changed_forms
 from coordinator.core.spans import HIGHEST
 from coordinator.dialects.encoding import encode_like
@@ -28,6 +28,7 @@ from coordinator.requests.cursor import Cursor
 from coordinator.requests.known_limits import MOST_MODELS
 from coordinator.requests.request import Draft, Target, WayIn
 from coordinator.runtime.environment import encode
+from coordinator.sending import grounds
 from coordinator.sending.call import ModelCall
 from coordinator.sending.resuming import SavedRun, last_originals, recognise_folded, resume
 from coordinator.sending.run import ActiveRun
@@ -82,17 +83,29 @@ class ManagedCall(SdkCall):
     verdict: m.Verdict
     measure: m.Measure | None = None
     """Once the model has replied."""
+    sent: spans.Spans = ()
+    """The originals that its reply may quote."""
 
     async def keep(self, reply: ModelReply) -> None:
         run, request = self.run, self.request
         omits_ids = any(e.kind is Kind.REASONING and not e.name for e in request.entries)
         style = replace(reply.style or Style(), omit_reasoning_ids=omits_ids)
         await super().keep(replace(reply, style=style))
+        self.sent = grounds.sent_originals(run.cursor.reading, run.cursor.newer, self.verdict)
+        await self._refuse_if_made_from_deleted()
         self.measure = run.cursor.measure(request, self.reply)
         # The next write waits for the tools. Compaction need not, and a recall tool cannot.
         due = request.is_partial or run.cursor.policy().past_tokens(request.needed_tokens)
         if due and any(entry.opens for entry in self.reply.entries):
             await run.report(request, self.verdict)
+
+    async def _refuse_if_made_from_deleted(self) -> None:
+        """The reply may be written along with calls that have acted, and then it is too late."""
+        run = self.run
+        # Not by `run.ask`, which would give the bill a commit of its own.
+        head = await run.engine.registry.ask(run.session_id, m.GetHead())
+        if head.incarnation == run.cursor.run.incarnation:
+            refuse_if_question_deleted(head, self.sent)
 
     def storing(self, entries: list[Entry], links: tuple[str, ...]) -> m.Answered:
         """The Runner may have held back items that the request showed, and writes them only now."""
@@ -193,11 +206,11 @@ class ManagedRun:
         links = sdk.open_links(cursor, entries)
         message: m.Added | m.Answered
         if unwritten is None or all(entry.kind in sdk.INPUT for entry in entries):
-            message = m.Added(cursor.run, entries, sdk.pause(cursor, links))
+            message, sent = m.Added(cursor.run, entries, sdk.pause(cursor, links)), spans.of(())
         else:
-            message, self._calls = unwritten.storing(entries, links), []
+            message, sent, self._calls = unwritten.storing(entries, links), unwritten.sent, []
         try:
-            await run.write(replace(message, question=sdk.question(cursor)))
+            await run.write(replace(message, question=grounds.of_sdk_write(cursor, entries, sent)))
         except SessionCleared:
             # The run counts as having ended before the clear, and any further request is refused.
             # But the Runner would take a resumed write for stored.
@@ -230,10 +243,10 @@ class ManagedRun:
             message = m.Added(run.cursor.run, entries, pause, question=question)
             await self.on_host(lambda _: run.write(message))
 
-    async def send_bills(self) -> None:
-        """For a run that has failed, and so will not write its last reply."""
+    async def store_bills(self) -> None:
+        """A run that fails or pauses may end without writing its last reply."""
         if (run := self.active) is not None:
-            await self.on_host(partial(_send_bills, run))
+            await self.on_host(lambda _: run.store_bills())
 
     # What the model's adapter calls
 
@@ -259,7 +272,3 @@ class ManagedRun:
             # The request may fail, or call a recall tool, before the run's next write.
             await run.report(call.request, replace(verdict, shown=()))
         return call
-
-
-async def _send_bills(run: ActiveRun, engine: Engine) -> None:
-    run.send_bills()

@@ -284,6 +284,11 @@ class ActiveRun:
             with suppress(HostClosed):
                 self.engine.registry.send(self.session_id, message)
 
+    async def store_bills(self) -> None:
+        """Send them and wait, so that no write of the run's comes after its end."""
+        if self._unsent_bills:
+            await self.ask(m.GetHead())
+
     def learn(self, request: Request, reply: ModelReply) -> None:
         """The model took the request, so whatever was guessed for it is now known."""
         engine, trial = self.engine, request.guess.trial

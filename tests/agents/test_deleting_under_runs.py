@@ -222,6 +222,47 @@ async def test_a_run_stores_no_more_once_its_question_is_erased(
         assert (await session.transcript(), service.calls["create"]) == (left, 1)
 
 
+def erase_during_the_next_request(client, session):
+    async def erase(response):
+        if response.request.method == "POST":
+            hooks.remove(erase)
+            await session.erase(3)
+
+    (hooks := client._client.event_hooks["response"]).append(erase)
+
+
+@every_way
+@pytest.mark.parametrize("had", ["the item", "its summary", "neither"])
+async def test_an_answer_is_not_stored_if_what_it_may_quote_was_erased(
+    open_host, service, client, agent, run, had
+):
+    service.script([message(f"You said {SECRET}.")])
+    settings = SessionSettings(limit=2 if had == "neither" else None)
+    async with open_host(":memory:") as host:
+        session = host.session("s")
+        await session.add_items(HISTORY)
+        if had != "the item":
+            await session.compact()
+            await session.add_items(chat(1, 2))
+        erase_during_the_next_request(client, session)
+        outcome = await outcome_of(run(host, agent, "go", settings=settings))
+        is_stored = SECRET in str(await session.transcript())
+    assert (outcome != "HistoryChanged") == is_stored == (had == "neither")
+
+
+@ways(*MANAGED)
+async def test_nor_is_a_call_run_or_stored(open_host, service, client, agent, acts, run):
+    service.script([function_call("act", {"what": SECRET})])
+    act = function_tool(lambda what: acts.append(what), name_override="act", strict_mode=False)
+    async with open_host(":memory:") as host:
+        session = host.session("s")
+        await session.add_items(HISTORY)
+        erase_during_the_next_request(client, session)
+        assert await outcome_of(run(host, agent.clone(tools=[act]), "go")) == "HistoryChanged"
+        assert not acts and SECRET not in str(await session.transcript())
+        assert (await session.status()).turn_usage.calls == 1
+
+
 @every_way
 async def test_deleting_what_the_run_never_had_does_not_stop_it(open_host, service, agent, run):
     @function_tool

@@ -110,6 +110,8 @@ class _Runner:
                         raise
             tokens = response["usage"]["total_tokens"]
             await call.keep(ModelReply(response["output"], tokens, response["id"]))
+        if letter == "a":  # a call is stored whatever was deleted, since its tool has acted
+            self._exchange["grounds"] = names_of(request)
         await self._live_on()
         return reply
 

@@ -145,9 +145,10 @@ def _write(model: Model, operation: Operation, history: History) -> Iterator[Out
         yield SessionCleared, model
     if lost or not set(view.earlier).issubset(stored.transcript):
         yield HistoryChanged, model
-    if (turn := operation.turn) and (operation.error or operation.silent):
-        if not _may_stand_on(operation, turn, history).issubset(stored.transcript):
-            yield HistoryChanged, model
+    is_refused = operation.error or operation.silent
+    if is_refused and not _may_stand_on(operation, history).issubset(stored.transcript):
+        yield HistoryChanged, model
+    if (turn := operation.turn) and is_refused:
         if _may_have_lost_claim(operation, turn, history):
             yield SessionCleared, model
         if turn.may_lapse:
@@ -179,15 +180,20 @@ def _may_have_lost_claim(write: Operation, turn: TurnRecord, history: History) -
     )
 
 
-def _may_stand_on(write: Operation, turn: TurnRecord, history: History) -> set[Name]:
-    """What the turn read, wrote or sent, of which a request may have left some out."""
-    names = history.originals(write.shows or ())
-    names.update(name for call in turn.calls for name in call.names)
-    # A turn that needs room reads again.
-    read = write.ended if write.unfiltered else min(turn.read, write.ended)
-    for state in history.states(turn.session, turn.began, read):
-        names.update(state.transcript)
-    for state in history.states(turn.session, turn.began, write.ended):
+def _may_stand_on(write: Operation, history: History) -> set[Name]:
+    """What the run read, wrote or sent, of which a request may have left some out."""
+    assert write.view is not None
+    names, began = history.originals(write.shows or ()), write.view.began
+    if turn := write.turn:
+        began = turn.began
+        names.update(name for call in turn.calls for name in call.names)
+        # A turn that needs room reads again.
+        read = write.ended if write.unfiltered else min(turn.read, write.ended)
+        for state in history.states(turn.session, began, read):
+            names.update(state.transcript)
+    elif not write.grounds:
+        return set()
+    for state in history.states(write.session, began, write.ended):
         names.update(state.covered)
     return {name for name in names.difference(write.names) if name in history.ids}
 
