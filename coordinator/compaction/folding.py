@@ -41,6 +41,7 @@ from coordinator.errors import (
 from coordinator.events import ModelCalled
 from coordinator.items.bodies import BYTES_PER_TOKEN, items_of
 from coordinator.items.entry import ANY_API, Entry, Kind, size_of, tokens_of
+from coordinator.kept.words import Readings
 from coordinator.outcomes import Compacted, Reason
 from coordinator.requests.clipping import clamp
 from coordinator.requests.keeping import without_kept
@@ -87,6 +88,7 @@ class Folding:
         policy = within_ceiling(tenant.setup.policy, head, services.runtime.now())
         self._policy = policy.within(order.context_tokens) if order.context_tokens else policy
         self._kept_tools = KeptTools.of(policy, head)
+        self._readings: Readings = {}
         self._applied: m.Applied | None = None
         self._guest: Guest | None = None
         """If requests to the compactor's server share its context."""
@@ -348,6 +350,7 @@ class Folding:
                 live,
                 task,
                 policy.room_to_keep,
+                self._readings,
             )
 
         work = size_of(prefix) * (_COST_OF_KEEPING if policy.room_to_keep else 1)

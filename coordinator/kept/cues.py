@@ -9,18 +9,23 @@ session.
 import re
 from itertools import pairwise
 
-from coordinator.kept.sentences import UNSPACED
+from coordinator.kept.sentences import has_unspaced
 
 
 class Cue:
     def __init__(self, words: str) -> None:
-        unspaced = [word for word in words.split() if re.match(f"[{UNSPACED}]", word)]
+        unspaced = [word for word in words.split() if has_unspaced(word)]
         self.terms = frozenset(words.casefold().split()).difference(unspaced)
-        self._inside = re.compile("|".join(unspaced) or "$^")
+        self.inside = re.compile("|".join(unspaced) or "$^")
 
-    def count(self, sentence: str, terms: list[str]) -> int:
-        found = self.terms.intersection([*terms, *map("_".join, pairwise(terms))])
-        return len(found) + (0 if sentence.isascii() else len(self._inside.findall(sentence)))
+
+def count(sentence: str, terms: list[str]) -> dict[Cue, int]:
+    """How many words of each list the sentence has."""
+    found = {*terms, *map("_".join, pairwise(terms))}
+    counts = {cue: len(cue.terms & found) for cue in _CUES}
+    for cue in _CUES if has_unspaced(sentence) else ():
+        counts[cue] += len(cue.inside.findall(sentence))
+    return counts
 
 
 CORRECTION = Cue("""
@@ -93,6 +98,8 @@ QUANTITY = Cue("""
     mañana amanhã demain morgen domani yarın завтра غدا 明天 明日 내일 พรุ่งนี้
 """)
 """Numbers and dates that are written out."""
+
+_CUES = (CORRECTION, INSTRUCTION, OWN, SELF, LISTENER, PLEASANTRY, QUANTITY)
 
 POINTS_BACK = frozenset(
     """

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import msgspec
@@ -52,10 +52,10 @@ _CODE_LIKE = re.compile(r"[a-z][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]|[A-Z]{2}[a-z]{2}|[A
 
 
 def scores_after(earlier: Mapping[str, float], items: Iterable[Sequence[Part]]) -> Scores:
-    """`items` has the parts of each item since the `earlier` scores, oldest first."""
+    """`items` has the parts of each item since the `earlier` scores, newest first."""
     scores: Scores = {}
     fading = 1.0
-    for part in reversed([part for parts in items for part in parts]):
+    for part in chain.from_iterable(map(reversed, items)):
         if isinstance(part, ToolResult):
             found = _weights([_parsed(text) for text in texts_in(part.parts)], is_result=True)
         elif arguments := _arguments(part):
@@ -155,6 +155,8 @@ def _in_field(key: str, value: str, is_result: bool) -> Iterator[tuple[str, floa
 def _in_text(text: str) -> Iterator[tuple[str, float]]:
     for candidate in dict.fromkeys(_CANDIDATE.findall(_ESCAPE.sub(" ", text))):
         name = candidate.rstrip(".,;:-").removeprefix("./")
+        if name.isalpha() and (name.islower() or name.istitle()):
+            continue  # a plain word, as most are
         if "://" in name:
             name = secrets.without_credentials(name)
         if len(name) > _LONGEST_NAME or secrets.looks_like_a_key(name):

@@ -14,6 +14,8 @@ _LABELLED_VALUE = re.compile(
     r"""(?:(?:bearer|basic) )?["']?[^\s"']{1,500}""",
     re.IGNORECASE,
 )
+_ANY_LABEL = re.compile(f"{_LABELS}|bearer |basic ")
+"""Spares most texts the search above, which is slow because it ignores case."""
 _ISSUED = re.compile(r"(?:[sprw]k[-_](?:live|test|proj|ant)|gh[pousr]_|github_pat_|xox\w-|eyJ)")
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _DIGIT_BESIDE_LETTER = re.compile(r"\d[A-Za-z]|[A-Za-z]\d")
@@ -22,7 +24,7 @@ _PLAIN_PARAMETER = re.compile(r"(?:id|v|p|q|page|lang|ref|tab|item|query)=", re.
 
 
 def without_labelled_secrets(text: str) -> str:
-    return _LABELLED_VALUE.sub(r"\1 ", text)
+    return _LABELLED_VALUE.sub(r"\1 ", text) if _ANY_LABEL.search(text.lower()) else text
 
 
 def looks_like_a_key(name: str) -> bool:

@@ -2,23 +2,32 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean are compared by pairs of characters.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 PAIRS = re.compile(f"(?=([{UNSPACED}]{{2}}))")
 
+_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
 _FENCE = "```"
 _LONGEST_SENTENCE = 400
 _READ_AT_EACH_END = 20_000
 """Characters. People write before and after what they paste."""
 
 # `\w` leaves out the vowel signs of Indic scripts.
-_WORD = re.compile(rf"(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff]|(?<=\w)'(?=\w))+")
+_WORD = re.compile(rf"(?:[^\W_{UNSPACED}]+|[\u0900-\u0963\u0966-\u0dff]|'(?<=\w')(?=\w))+")
+_ASCII_WORD = re.compile(r"[a-z0-9]+(?:'[a-z0-9]+)*")
+"""The same for ASCII in lower case, and faster."""
+# It opens with a set of characters, so that the search can skip all the others quickly.
 _END = re.compile(
-    r"(?<=[.!?\u2026\u061f\u06d4\u0964])(?<!\b\w\.)(?<!\b[A-Z][a-z]\.)(?<!\b(?:Mrs|Sra|etc)\.)\s+"
+    r"[.!?\u2026\u061f\u06d4\u0964\u3002\uff01\uff1f\u0e00-\u0e7f](?:"
+    r"(?<=[.!?\u2026\u061f\u06d4\u0964])(?=\s)"
+    r"(?<!\b\w\.)(?<!\b[A-Z][a-z]\.)(?<!\b(?:Mrs|Sra|etc)\.)"
     r"|(?<=[\u3002\uff01\uff1f])(?![\u3002\uff01\uff1f\u300d\u201d])"
-    r"|(?<=[\u0e00-\u0e7f]{12}) (?=[\u0e00-\u0e7f])"  # Thai ends a sentence with a space
+    r"|(?= [\u0e00-\u0e7f])(?<=[\u0e00-\u0e7f]{12})"  # Thai ends a sentence with a space
+    r")"
 )
+"""The last character of a sentence."""
 _TAG = re.compile(r"<(/?)([A-Za-z][\w-]{0,40})(?: [^<>\n]{0,200})?>")
 _ADDED_BY_A_PROGRAM = re.compile(
     r"system|remind|context|environment|command|std(?:out|err)|output|result|response|tool"
@@ -38,12 +47,19 @@ def sentences_of(message: str) -> Iterator[str]:
             if line.startswith(">"):
                 yield from [line] * (len(line) <= _LONGEST_SENTENCE)
             else:
-                yield from (part for whole in _END.split(line) for part in _in_parts(whole.strip()))
+                for start, stop in pairwise([0, *(end.end() for end in _END.finditer(line)), None]):
+                    yield from _in_parts(line[start:stop].strip())
 
 
 def terms_of(text: str) -> list[str]:
     folded = text.casefold().replace("\u2019", "'")
-    return _WORD.findall(folded) + ([] if folded.isascii() else PAIRS.findall(folded))
+    if folded.isascii():
+        return _ASCII_WORD.findall(folded)
+    return _WORD.findall(folded) + (PAIRS.findall(folded) if has_unspaced(folded) else [])
+
+
+def has_unspaced(text: str) -> bool:
+    return not text.isascii() and _UNSPACED_CHARACTER.search(text) is not None
 
 
 def _without_additions(text: str) -> str:

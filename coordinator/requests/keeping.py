@@ -7,7 +7,7 @@ before kept. So they last through any number of summaries, and go when their che
 from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 
 from coordinator.dialects.envelopes import entry_of, fingerprint
 from coordinator.dialects.parts import Media, Part, every, words_of
@@ -17,11 +17,12 @@ from coordinator.items.bodies import BYTES_PER_TOKEN, item_of
 from coordinator.items.entry import NO_ID, Entry, Kind, tokens_of
 from coordinator.kept import names, words
 from coordinator.kept.sentences import sentences_of, terms_of
-from coordinator.kept.words import Words
+from coordinator.kept.words import Readings, Words
 from coordinator.requests.our_messages import (
     KEPT_PREAMBLE,
     NAMES_LABEL,
     Kept,
+    is_kept,
     kept_in,
     kept_items,
     summary_in,
@@ -33,6 +34,8 @@ _NAME_BYTES = 3_000 * BYTES_PER_TOKEN
 _SIGN = KEPT_PREAMBLE[:40].encode()
 _FRAME_BYTES = len(KEPT_PREAMBLE) + 90
 _DAY_BYTES = len(words_label("2000-01-01")) + 3
+_READ_OF_A_REPLY = 2_000
+"""Characters, to learn which words are common in the session."""
 _FILTERED_NEARBY = 8
 """How many messages in a row a filter may drop before we lose track of which one it changed."""
 
@@ -43,7 +46,7 @@ def without_kept(entries: Sequence[Entry]) -> list[Entry]:
     follows = False
     for entry in entries:
         is_answer = follows and words_of(content_of(entry).parts) == ACKNOWLEDGEMENT
-        follows = entry.id <= 0 and _kept_in(entry) is not None
+        follows = entry.id <= 0 and _is_kept(entry)
         if not (follows or is_answer):
             others.append(entry)
     return others
@@ -55,6 +58,7 @@ def with_kept(
     carry: set[int],
     sent: Sequence[Entry],
     tokens: int,
+    readings: Readings,
 ) -> list[Entry]:
     """The summary of `sent`, with at most `tokens` of what is kept of it."""
     carried = [prefix[index] for index in sorted(carry)]
@@ -64,7 +68,7 @@ def with_kept(
     earlier = tokens_of(folded) - tokens_of(without_kept(folded))
     freed = tokens_of(prefix) - tokens_of(carried) - tokens_of(summary) - earlier
     tokens = min(tokens, earlier + max(freed, 0) // 2)
-    kept = kept_from(folded, prefix, [*summary, *carried], tokens)
+    kept = kept_from(folded, prefix, [*summary, *carried], tokens, readings)
     # What a compactor retains is later than what it let go, and a correction must come last.
     retained = (i for i, entry in enumerate(summary) if entry.kind is Kind.USER and entry.id > 0)
     at = next(retained, len(summary))
@@ -72,7 +76,11 @@ def with_kept(
 
 
 def kept_from(
-    folded: Sequence[Entry], originals: Sequence[Entry], shown: Sequence[Entry], tokens: int
+    folded: Sequence[Entry],
+    originals: Sequence[Entry],
+    shown: Sequence[Entry],
+    tokens: int,
+    readings: Readings,
 ) -> list[Entry]:
     """Our message and its answer, in at most `tokens`, or nothing if there is nothing to keep.
 
@@ -81,15 +89,24 @@ def kept_from(
     room = tokens * BYTES_PER_TOKEN - _FRAME_BYTES
     if room <= 0:
         return []
-    earlier = _earlier(folded)
-    traffic = [content_of(entry).parts for entry in folded if entry.kind is not Kind.USER]
-    scores = names.scores_after(earlier.names, traffic)
-    still_shown = names.scores_after({}, _traffic(shown)) if scores else {}
-    messages = [*([each] for each in earlier.words), *_users_words(folded, originals, shown)]
-    candidates = words.rank(messages, map(words_of, traffic))
+    earlier, replies = _earlier(folded), list[str]()
+
+    def traffic() -> Iterator[list[Part]]:
+        """Singly. So many objects at once would set off a full garbage collection, which holds
+        the event loop even from a thread."""
+        for entry in reversed(folded):
+            if entry.kind is not Kind.USER:
+                yield (parts := content_of(entry).parts)
+                replies.append(words_of(parts)[:_READ_OF_A_REPLY])
+
+    scores = names.scores_after(earlier.names, traffic())
+    tools = (content_of(entry).parts for entry in reversed(shown) if entry.opens or entry.closes)
+    still_shown = names.scores_after({}, tools) if scores else {}
+    messages = chain(([each] for each in earlier.words), _users_words(folded, originals, shown))
+    candidates = words.rank(messages, replies, readings)
+    wanted = sum(each.reading.size for each in candidates) + _DAY_BYTES
 
     def within(room: int) -> Kept:
-        wanted = sum(each.words.size for each in candidates) + _DAY_BYTES
         for_names = max(room // 2, min(room - wanted, _NAME_BYTES))
         listed = names.choose(scores, still_shown, for_names - len(NAMES_LABEL))
         used = sum(len(name) + 3 for name in listed) + len(NAMES_LABEL) * bool(listed)
@@ -104,18 +121,14 @@ def kept_from(
         room = room * tokens // size - 4
 
 
-def _traffic(entries: Sequence[Entry]) -> list[list[Part]]:
-    return [content_of(entry).parts for entry in entries if entry.opens or entry.closes]
-
-
-def _kept_in(entry: Entry) -> Kept | None:
-    return kept_in(item_of(entry)) if entry.kind is Kind.USER and _SIGN in entry.body else None
+def _is_kept(entry: Entry) -> bool:
+    return entry.kind is Kind.USER and _SIGN in entry.body and is_kept(item_of(entry))
 
 
 def _earlier(folded: Sequence[Entry]) -> Kept:
     said, scores = list[Words](), dict[str, float]()
     for entry in folded:
-        if (kept := _kept_in(entry)) is not None:
+        if _is_kept(entry) and (kept := kept_in(item_of(entry))):
             said += kept.words
             scores |= kept.names
         elif entry.kind is Kind.USER and entry.id <= 0 and (found := summary_in(item_of(entry))):
@@ -135,7 +148,7 @@ def _users_words(
         original = written.get(entry.id)
         if entry.kind is not Kind.USER or not (original or (entry.id == NO_ID and missing)):
             continue
-        if _kept_in(entry) is not None or summary_in(item_of(entry)):
+        if _is_kept(entry) or summary_in(item_of(entry)):
             continue
         sentences = _sentences(entry)
         if original is None:
@@ -143,7 +156,7 @@ def _users_words(
             if not (sentences := max(nearby, key=len)):
                 continue
             original = [missing.popleft() for _ in range(nearby.index(sentences) + 1)][-1]
-        elif fingerprint(original) != fingerprint(entry):
+        elif original.body != entry.body and fingerprint(original) != fingerprint(entry):
             sentences = _stemming_from(original, sentences)
         # A copy in a checkpoint has the checkpoint's time.
         day = day_of(original.time) if original.time and original.key >= 0 else ""

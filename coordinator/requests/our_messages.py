@@ -75,6 +75,10 @@ def words_label(day: str) -> str:
     return f"The user wrote on {day}: " if day else "The user wrote: "
 
 
+def is_kept(item: Item) -> bool:
+    return _after(KEPT_PREAMBLE, item) is not None
+
+
 def kept_in(item: Item) -> Kept | None:
     """What the item holds, if it is the first of `kept_items`. A filter may have spoilt a line."""
     if (content := _after(KEPT_PREAMBLE, item)) is None:

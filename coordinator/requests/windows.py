@@ -30,6 +30,7 @@ from coordinator.dialects.responses.pinned import distinct, merged_configuration
 from coordinator.dialects.responses.rules import without_id
 from coordinator.items.entry import ANTHROPIC, LEFT_OUT, NO_ID, PINNED, RESPONSES, Entry, Kind
 from coordinator.items.pairing import leaders
+from coordinator.kept.words import Readings
 from coordinator.requests.keeping import with_kept, without_kept
 from coordinator.requests.levels import for_api
 from coordinator.requests.task import index_of, input_ending_at
@@ -74,6 +75,7 @@ def assemble(
     live: Entry | None = None,
     task: Sequence[int] = (),
     kept_tokens: int | None = None,
+    readings: Readings | None = None,
 ) -> list[Entry]:
     """The window that stands for `prefix`: the whole summary amid what was carried.
 
@@ -93,7 +95,8 @@ def assemble(
         ids = {prefix[index].id for index in (*task, *input)}
         carry, adopted = carry.union(task, input), [e for e in adopted if e.id not in ids]
     if kept_tokens:
-        adopted = with_kept(adopted, prefix, carry, sent, kept_tokens)
+        readings = {} if readings is None else readings
+        adopted = with_kept(adopted, prefix, carry, sent, kept_tokens, readings)
     left_out = {i for i, entry in enumerate(prefix) if i not in carry or entry.kind in PINNED}
     pinned = [
         distinct(kept, Kind.INSTRUCTION),

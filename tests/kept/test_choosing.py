@@ -13,11 +13,11 @@ from tests.support import assistant, call, output
 
 def chosen(messages, room):
     said = [[words.Words(text, "") for text in sentences_of(message)] for message in messages]
-    return [each.text for each in words.choose(words.rank(said, []), room, day_size=0)]
+    return [each.text for each in words.choose(words.rank(said, [], {}), room, day_size=0)]
 
 
 def scores(*items, earlier=None):
-    return names.scores_after(earlier or {}, [read(item).parts for item in items])
+    return names.scores_after(earlier or {}, [read(item).parts for item in reversed(items)])
 
 
 # A statement, its correction, and small talk. Finnish and Greek have no lists of cues.
