@@ -11,13 +11,13 @@ import attrs
 from msgspec.structs import replace
 
 from coordinator.clients.overflow import may_be_busy
-from coordinator.clients.servers import address_of
 from coordinator.compaction.cached import cached_settings
+from coordinator.compaction.capacity import Capacity, capacity_of
 from coordinator.compaction.latest_calls import with_latest_calls, without_latest_calls
 from coordinator.compaction.pieces import Pieces
 from coordinator.compaction.selection import Selection, Selector, live_request, select
 from coordinator.compaction.services import Services
-from coordinator.compaction.sharing import Displaced, Guest
+from coordinator.compaction.sharing import Displaced
 from coordinator.compaction.tenants import Tenant
 from coordinator.compactors.built_in import built_in
 from coordinator.compactors.excerpt import DatedItems
@@ -88,10 +88,9 @@ class Folding:
         policy = within_ceiling(tenant.setup.policy, head, services.runtime.now())
         self._policy = policy.within(order.context_tokens) if order.context_tokens else policy
         self._kept_tools = KeptTools.of(policy, head)
+        self._capacity = Capacity()
         self._readings: Readings = {}
         self._applied: m.Applied | None = None
-        self._guest: Guest | None = None
-        """If requests to the compactor's server share its context."""
         self.unreported = self.total = NO_USAGE
 
     async def run(self) -> Compacted | Reason | CoordinatorError:
@@ -125,7 +124,9 @@ class Folding:
                 f"which {type(self._compactor).__name__} cannot fold; SummaryCompactor takes any",
                 permanent=True,
             )
-        folded, now = await self._read_rows(), self._services.runtime.now()
+        folded = await self._read_rows()
+        self._capacity = await capacity_of(self._compactor, self._services.lookups)
+        now = self._services.runtime.now()
         settings = cached_settings(assignment, self._order, self._policy, self._apis, now)
         if settings is not None and (done := await self._fold_from_cache(settings)):
             return done
@@ -170,7 +171,7 @@ class Folding:
             if assignment.plan.by_response_only:
                 raise
             return None
-        return await self._apply_whole(await self._with_latest_calls(chosen), summary)
+        return await self._apply_whole(chosen, summary)
 
     async def _fold_from_cache(self, settings: TurnSettings) -> Compacted | None:
         """In one call that begins as the turn's did. None means that it must be sent plainly."""
@@ -180,8 +181,7 @@ class Folding:
         if compactor is None or tokens < LEAST_CACHED_TOKENS:
             return None
         summarise = compactor._cache_reader(settings, tokens)
-        await self._capacity()
-        if summarise is None or self._guest is not None:  # a shared context takes only small pieces
+        if summarise is None or self._capacity.guest:  # a shared context takes only small pieces
             return None
         chosen = await self._select(prefix)
         if {entry.id for entry in assignment.entries}.isdisjoint(entry.id for entry in chosen.sent):
@@ -199,14 +199,13 @@ class Folding:
 
     async def _apply_whole(self, chosen: Selection, summary: Sequence[Entry]) -> Compacted:
         """For a summary of all the prefix, made in one call."""
-        base = await self._assemble(chosen, summary, self._assignment.following)
+        base = await self._assemble(chosen, chosen.sent, summary, self._assignment.following)
         return (await self._apply(base, chosen.prefix[-1].id + 1, last=True)).outcome
 
     async def _fold_input(
         self, base: Sequence[Entry], entries: Sequence[Entry]
     ) -> Compacted | Reason:
-        capacity = await self._capacity()
-        pieces = await self._compute(entries, lambda: Pieces(entries, capacity))
+        pieces = await self._compute(entries, partial(Pieces, entries, self._capacity.tokens))
         old_cut, paid = self._assignment.head.checkpoints.cut, False
         while True:
             retained = (await self._compute(base, partial(self._selector.unfiltered, base))).sent
@@ -225,13 +224,13 @@ class Folding:
             if not pieces.admits(tokens_of(new)):
                 continue
 
-            summary = chosen.sent
+            summary = sent = chosen.sent
             has_news = any(entry.body not in known for entry in new)
             if has_news or {entry.id for entry in piece} & {entry.id for entry in chosen.sent}:
                 if pieces.clamp < math.inf:
-                    chosen = await self._compute(new, partial(_clamped, chosen, new, pieces.clamp))
+                    sent = await self._compute(new, partial(_clamped, sent, new, pieces.clamp))
                 try:
-                    summary, paid = await self._send(without_kept(chosen.sent), chosen), True
+                    summary, paid = await self._send(without_kept(sent), chosen), True
                 except ContextOverflow as error:
                     pieces.refused(size_of(new) // BYTES_PER_TOKEN, may_be_busy(error))
                     continue
@@ -243,7 +242,7 @@ class Folding:
             following = self._assignment.following if pieces.is_last else entries[pieces.stop]
             # If a clamped question stayed whole, it would leave no room for the next piece.
             room = math.inf if pieces.is_last else pieces.clamp
-            base = await self._assemble(chosen, summary, following, room)
+            base = await self._assemble(chosen, sent, summary, following, room)
 
             # A rebuild applies only once it has caught up with the checkpoint that it replaces.
             cut = piece[-1].id + 1 if piece else old_cut
@@ -254,23 +253,9 @@ class Folding:
                 base = applied.base
             pieces.advance()
 
-    async def _capacity(self) -> float:
-        """The most to send at once. A `SummaryCompactor`'s server may say that it takes less."""
-        compactor = self._compactor
-        declared = getattr(compactor, "max_input_tokens", None) or math.inf
-        if not isinstance(compactor, SummaryCompactor) or compactor._server is None:
-            return declared
-        client, model = compactor._server
-        if (context := await self._services.lookups.context_of(client, model)) is None:
-            return declared
-        if context.shared and (address := address_of(client)):
-            self._guest = Guest(address, context.tokens)
-        return min(declared, compactor._capacity_in(context.tokens))
-
     async def _select(self, prefix: Sequence[Entry]) -> Selection:
         input_filter = self._tenant.setup.policy.input_filter
-        chosen = await select(self._selector, prefix, input_filter, self._services)
-        return await self._with_latest_calls(chosen)
+        return await select(self._selector, prefix, input_filter, self._services)
 
     async def _send(self, sent: list[Entry], chosen: Selection) -> list[Entry]:
         call: Callable[[], Awaitable[Summary]]
@@ -291,14 +276,14 @@ class Folding:
 
     async def _room_for(self, sent: list[Entry]) -> AbstractAsyncContextManager[None]:
         compactor, services, assignment = self._compactor, self._services, self._assignment
-        if self._guest is None or not isinstance(compactor, SummaryCompactor):
+        if (guest := self._capacity.guest) is None or not isinstance(compactor, SummaryCompactor):
             return nullcontext()
         # The session's usage shows whether its text is denser than we estimate.
         size, estimate = assignment.head.size, tokens_of([*assignment.base, *assignment.entries])
         density = min(1 + max(size.correction - size.fixed, 0) / max(estimate, 1), USUAL_ERROR)
         tokens = await self._compute(sent, lambda: compactor._tokens_for(items_of(sent), density))
         seconds = services.limits.compaction_seconds
-        return services.shared_contexts.room_for(self._guest, tokens, seconds)
+        return services.shared_contexts.room_for(guest, tokens, seconds)
 
     async def _pay(self, call: Callable[[], Awaitable[Summary]]) -> list[Entry]:
         """Make one paid call, unless the attempt is void."""
@@ -332,42 +317,33 @@ class Folding:
     async def _assemble(
         self,
         chosen: Selection,
+        sent: Sequence[Entry],
         summary: Sequence[Entry],
         following: Entry | None,
         clamped_to: float = math.inf,
     ) -> list[Entry]:
-        prefix, policy = chosen.prefix, self._policy
-        live = live_request(prefix, following) if clamped_to == math.inf else None
+        """`sent` is `chosen.sent` as the compactor got it, which may have been clamped."""
+        policy, tools = self._policy, self._kept_tools
+        context = min(policy.context_tokens or math.inf, self._capacity.tokens)
 
         def window() -> list[Entry]:
+            prefix, carry = with_latest_calls(chosen, tools, self._assignment, context)
+            live = live_request(prefix, following) if clamped_to == math.inf else None
             task = task_to_carry(prefix, live, int(min(policy.room_for_a_task, clamped_to / 4)))
             return assemble(
                 prefix,
-                chosen.carry,
+                carry,
                 summary,
                 self._apis,
-                chosen.sent,
+                sent,
                 live,
                 task,
                 policy.room_to_keep,
                 self._readings,
             )
 
-        work = size_of(prefix) * (_COST_OF_KEEPING if policy.room_to_keep else 1)
-        return await self._services.runtime.compute_on(len(prefix), window, work)
-
-    async def _with_latest_calls(self, chosen: Selection) -> Selection:
-        assignment, tools, head = self._assignment, self._kept_tools, self._assignment.head
-        if not any(tools):
-            return chosen
-        context = min(self._policy.context_tokens or math.inf, await self._capacity())
-        cut = max((entry.id for entry in chosen.prefix), default=0) + 1
-        shown = spans.minus(spans.within(head.log.ids, cut), head.marks.withheld)
-        tail = (*assignment.entries, *assignment.spared)
-        later = [entry for entry in tail if spans.holds(shown, entry.id)]
-        return await self._compute(
-            chosen.prefix, partial(with_latest_calls, chosen, tools, later, context)
-        )
+        work = size_of(chosen.prefix) * (_COST_OF_KEEPING if policy.room_to_keep else 1)
+        return await self._services.runtime.compute_on(len(chosen.prefix), window, work)
 
     def _bill(self, usage: Usage) -> None:
         if usage.calls:
@@ -390,6 +366,6 @@ class Folding:
         return await registry.ask(self._session_id, message, self._tenant.setup, jump_line=True)
 
 
-def _clamped(chosen: Selection, new: list[Entry], tokens: float) -> Selection:
+def _clamped(sent: list[Entry], new: list[Entry], tokens: float) -> list[Entry]:
     shorter = dict(zip(map(id, new), clamp(new, int(tokens)), strict=True))
-    return attrs.evolve(chosen, sent=[shorter.get(id(entry), entry) for entry in chosen.sent])
+    return [shorter.get(id(entry), entry) for entry in sent]

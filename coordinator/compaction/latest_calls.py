@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from coordinator.compaction.selection import Selection
+from coordinator.core import spans
+from coordinator.core.messages import Assignment
 from coordinator.items.entry import NO_ID, SHORTENED, Entry, Kind, tokens_of
 from coordinator.requests.clipping import preview
 from coordinator.requests.latest import CONTEXT_SHARE, KeptCall, KeptTools
@@ -17,13 +19,14 @@ from coordinator.requests.shortening import PREVIEW_TOKENS
 
 
 def with_latest_calls(
-    chosen: Selection, tools: KeptTools, later: Sequence[Entry], context_tokens: float
-) -> Selection:
-    """`later` is what follows the cut, where a newer call may be."""
+    chosen: Selection, tools: KeptTools, assignment: Assignment, context_tokens: float
+) -> tuple[Sequence[Entry], set[int]]:
+    """The prefix with those calls as they were sent, and all the indexes to carry."""
     sent, room = chosen.sent, context_tokens * CONTEXT_SHARE
-    calls = [c for c in tools.calls_in([*sent, *later]) if max(c.needed) < len(sent)]
+    window = [*sent, *_shown_after(chosen.prefix, assignment)] if any(tools) else []
+    calls = [call for call in tools.calls_in(window) if max(call.needed) < len(sent)]
     if not calls:
-        return chosen
+        return chosen.prefix, chosen.carry
     sent, own = _with_ids(chosen), {index for call in calls for index in call.own}
     kept: dict[int, Entry] = {}
     for call in calls:
@@ -43,12 +46,20 @@ def with_latest_calls(
         prefix += [entry if v.body == entry.body else replace(v, key=0) for v in versions] or [
             entry
         ]
-    return Selection(prefix, carry, chosen.sent)
+    return prefix, carry
 
 
 def without_latest_calls(entries: list[Entry], tools: KeptTools) -> list[Entry]:
     kept = {index for call in tools.calls_in(entries) for index in call.needed}
     return [entry for index, entry in enumerate(entries) if index not in kept]
+
+
+def _shown_after(prefix: Sequence[Entry], assignment: Assignment) -> list[Entry]:
+    """What follows the cut, where a newer call may be."""
+    head, cut = assignment.head, max((entry.id for entry in prefix), default=0) + 1
+    shown = spans.minus(spans.within(head.log.ids, cut), head.marks.withheld)
+    tail = (*assignment.entries, *assignment.spared)
+    return [entry for entry in tail if spans.holds(shown, entry.id)]
 
 
 def _versions(call: KeptCall, sent: Sequence[Entry], own: set[int]) -> dict[int, Entry]:
