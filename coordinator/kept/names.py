@@ -16,6 +16,7 @@ import msgspec
 from coordinator.dialects.parts import Other, Part, ToolCall, ToolResult, texts_in
 from coordinator.items.bodies import encode_json
 from coordinator.kept import secrets
+from coordinator.kept.sentences import UNSPACED
 
 Scores = dict[str, float]
 
@@ -38,7 +39,11 @@ _NAMING_KEY = re.compile(
     r"(^|_)(path|file|filename|dir|directory|folder|url|uri|id|number|ref|sku|table|branch|repo)s?$"
 )
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_CANDIDATE = re.compile(r"""\b[a-z]{2,10}://[^\s"'`<>|)\\]+|(?:\b[A-Z]:\\)?[\w.~/\\@-]{4,}""")
+_CANDIDATE = re.compile(
+    r"""\b[a-z]{2,10}://[^\s"'`<>|)\\\u3001-\u3011\uff01-\uff20]+|(?:\b[A-Z]:\\)?[\w.~/\\@-]{4,}"""
+)
+_EXTENSION_IN_PROSE = re.compile(rf"\.[A-Za-z][A-Za-z0-9]{{0,4}}(?=[{UNSPACED}])")
+"""No space follows a file's name in these scripts."""
 _ESCAPE = re.compile(r"\\[nt](?![a-z])")
 _FILE_NAME = re.compile(
     r".*[/\\].*\w\.[A-Za-z][A-Za-z0-9]{0,4}"
@@ -153,7 +158,8 @@ def _in_field(key: str, value: str, is_result: bool) -> Iterator[tuple[str, floa
 
 
 def _in_text(text: str) -> Iterator[tuple[str, float]]:
-    for candidate in dict.fromkeys(_CANDIDATE.findall(_ESCAPE.sub(" ", text))):
+    text = _EXTENSION_IN_PROSE.sub(r"\g<0> ", _ESCAPE.sub(" ", text))
+    for candidate in dict.fromkeys(_CANDIDATE.findall(text)):
         name = candidate.rstrip(".,;:-").removeprefix("./")
         if name.isalpha() and (name.islower() or name.istitle()):
             continue  # a plain word, as most are

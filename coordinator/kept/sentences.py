@@ -1,8 +1,9 @@
 """A message as the sentences that its writer wrote, and a sentence as terms, in any script."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean are compared by pairs of characters.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -28,7 +29,7 @@ _END = re.compile(
     r")"
 )
 """The last character of a sentence."""
-_TAG = re.compile(r"<(/?)([A-Za-z][\w-]{0,40})(?: [^<>\n]{0,200})?>")
+_TAG = re.compile(r"<(/?)([A-Za-z][\w-]{0,40})(?:\s[^<>]{0,2000})?/?>")
 _ADDED_BY_A_PROGRAM = re.compile(
     r"system|remind|context|environment|command|std(?:out|err)|output|result|response|tool"
     r"|document|attach|upload|retriev|memor|notification|^ide_",
@@ -64,17 +65,22 @@ def has_unspaced(text: str) -> bool:
 
 def _without_additions(text: str) -> str:
     """Frameworks put reminders, files and commands' output into the user's message, in tags."""
-    outside: list[str] = []
-    start, open_tag = 0, None
+    added: list[tuple[int, int]] = []
+    unclosed: dict[str, list[int]] = defaultdict(list)
     for tag in _TAG.finditer(text):
-        if open_tag is None and not tag[1] and _ADDED_BY_A_PROGRAM.search(tag[2]):
-            open_tag = tag
-        elif open_tag is not None and tag[1] and tag[2] == open_tag[2]:
-            outside.append(text[start : open_tag.start()])
-            start, open_tag = tag.end(), None
+        if not tag[1] and _ADDED_BY_A_PROGRAM.search(tag[2]):
+            unclosed[tag[2]].append(tag.start())
+        if (tag[1] or tag[0].endswith("/>")) and unclosed.get(tag[2]):
+            added.append((unclosed[tag[2]].pop(), tag.end()))
     # A tag that opens a line and never closes was cut short. Any other is the user speaking of one.
-    is_cut = open_tag is not None and text[open_tag.start() - 1 : open_tag.start()] in ("", "\n")
-    return "\n".join([*outside, text[start : open_tag.start() if open_tag and is_cut else None]])
+    starts = chain.from_iterable(unclosed.values())
+    added += [(start, len(text)) for start in starts if text[start - 1 : start] in ("", "\n")]
+    outside, at = list[str](), 0
+    for start, stop in sorted(added):
+        if start >= at:
+            outside.append(text[at:start])
+            at = stop
+    return "\n".join([*outside, text[at:]])
 
 
 def _blocks_near_the_ends(text: str) -> Iterator[tuple[bool, str]]:

@@ -5,7 +5,7 @@ before kept. So they last through any number of summaries, and go when their che
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
 
@@ -133,6 +133,7 @@ def _earlier(folded: Sequence[Entry]) -> Kept:
             scores |= kept.names
         elif entry.kind is Kind.USER and entry.id <= 0 and (found := summary_in(item_of(entry))):
             scores |= dict.fromkeys(found[1], names.TARGET)
+    scores.pop("", None)  # a filter may have blanked one out
     return Kept(said, scores)
 
 
@@ -145,6 +146,8 @@ def _users_words(
     # A message that `input_filter` changed has no id, and nor has one that it added.
     missing = deque(entry for id, entry in written.items() if id not in present)
     for entry in folded:
+        while missing and missing[0].id < entry.id:  # the filter dropped it
+            missing.popleft()
         original = written.get(entry.id)
         if entry.kind is not Kind.USER or not (original or (entry.id == NO_ID and missing)):
             continue
@@ -152,10 +155,10 @@ def _users_words(
             continue
         sentences = _sentences(entry)
         if original is None:
-            nearby = [_stemming_from(each, sentences) for each in islice(missing, _FILTERED_NEARBY)]
-            if not (sentences := max(nearby, key=len)):
+            skipped, sentences = _likeliest_source(islice(missing, _FILTERED_NEARBY), sentences)
+            if not sentences:
                 continue
-            original = [missing.popleft() for _ in range(nearby.index(sentences) + 1)][-1]
+            original = [missing.popleft() for _ in range(skipped + 1)][-1]
         elif original.body != entry.body and fingerprint(original) != fingerprint(entry):
             sentences = _stemming_from(original, sentences)
         # A copy in a checkpoint has the checkpoint's time.
@@ -165,17 +168,35 @@ def _users_words(
 
 def _written_by_the_user(entries: Sequence[Entry]) -> Iterator[Entry]:
     """Not every API takes a picture in a tool's result, so it may follow as the user's."""
-    after_result = False
-    for entry in entries:
+    summarised = max(
+        (i for i, entry in enumerate(entries) if entry.id <= 0 or entry.kind is Kind.COMPACTION),
+        default=len(entries),
+    )
+    after_result, next_id = False, None
+    for index, entry in enumerate(entries):
         if entry.kind is Kind.USER and entry.id > 0:
+            # A checkpoint carries the task and such a picture without the work between them.
+            after_result |= next_id not in (None, entry.id)
+            next_id = entry.id + 1 if index > summarised else None
             if not (after_result and every(Media, content_of(entry).parts)):
                 yield entry
         else:
-            after_result = entry.kind is Kind.OUTPUT
+            after_result, next_id = entry.kind is Kind.OUTPUT, None
 
 
 def _sentences(entry: Entry) -> list[str]:
     return list(sentences_of(words_of(content_of(entry).parts)))
+
+
+def _likeliest_source(originals: Iterable[Entry], sentences: list[str]) -> tuple[int, list[str]]:
+    """The index of the first that the most sentences stem from, and those sentences."""
+    best = 0, list[str]()
+    for index, original in enumerate(originals):
+        if len(found := _stemming_from(original, sentences)) > len(best[1]):
+            best = index, found
+        if len(found) == len(sentences):
+            break
+    return best
 
 
 def _stemming_from(original: Entry, sentences: list[str]) -> list[str]:

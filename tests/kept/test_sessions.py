@@ -133,6 +133,40 @@ async def test_nothing_else_passes_for_the_users_words(open_host):
         assert await said(session) == ["Hello there.", "q0", "q1"]
 
 
+@pytest.mark.parametrize("cut", [3, 6], ids=["before it", "after it"])
+async def test_a_tools_picture_is_not_the_users_once_its_result_is_folded(open_host, cut):
+    photo = user([{"type": "input_text", "text": "This is my cat."}, SCREENSHOT["content"][1]])
+    items = [user("Port the parser."), *work(1), SCREENSHOT, *work(2), assistant("Done.")]
+    async with open_host(compactor=Forgetful()) as host:
+        session = host.session("s")
+        await fold(session, *items[:cut])
+        await fold(session, *items[cut:])
+        await fold(session, photo, *filler()[1:2])
+        assert await said(session) == ["Port the parser.", "This is my cat."]
+
+
+async def test_a_redacted_message_is_kept_after_many_that_the_filter_dropped(open_host):
+    def redact(items):
+        shown = [item for item in items if "private" not in str(item)]
+        return json.loads(json.dumps(shown).replace("4111", "XX"))
+
+    items = [item for n in range(20) for item in (user(f"private {n}"), assistant(f"a{n}"))]
+    async with open_host(compactor=Forgetful(), input_filter=redact) as host:
+        await fold(host.session("s"), *items, user("My card ends in 4111."), *filler())
+        assert await said(host.session("s")) == ["My card ends in XX.", "q0", "q1"]
+
+
+async def test_a_new_filter_may_blank_out_a_name_that_was_kept(open_host):
+    def redact(items):
+        return json.loads(json.dumps(items).replace("src/part1.py", ""))
+
+    async with open_host(compactor=Forgetful()) as host:
+        await fold(host.session("s"), user("Go."), *work(1), *work(2), assistant("Done."))
+    async with open_host(compactor=Forgetful(), input_filter=redact) as host:
+        await fold(host.session("s"), *filler())
+        assert list((await kept(host.session("s"))).names) == ["src/part2.py"]
+
+
 async def test_words_and_names_go_through_the_input_filter(open_host):
     def redact(items):
         shown = [item for item in items if "private" not in str(item)]
