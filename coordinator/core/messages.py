@@ -237,10 +237,6 @@ class Measure(Value, frozen=True):
     lowering: Lowering | None = None
     cleared: Cleared = Cleared()
 
-    @property
-    def is_partial(self) -> bool:
-        return self.shortened or bool(self.cleared.saved)
-
 
 class Recorded(Value, frozen=True):
     head: Head

@@ -150,7 +150,7 @@ def answered(state: State, message: m.Answered, context: Context) -> m.Recorded:
             summary_ids = (state.head.checkpoints.last_made, made)
             return replace(recorded, head=state.head, summary_ids=summary_ids)
         context.effects.append(CompactionDiscarded(state.session_id, None, NO_USAGE))
-    elif current and own == run.own and not (message.measure.is_partial or open_calls(stored)):
+    elif current and own == run.own and not (state.head.size.is_partial or open_calls(stored)):
         response = ResponseRef(message.response_id or "", holds, verdict.exact)
         _remember(state, response)
     if message.final:
