@@ -1,13 +1,12 @@
 """`checkpoints()`, and the commands that show checkpoints and pins."""
 
-import time
-
 import pytest
 
 from coordinator import AnthropicCompactor, Coordinator, SummaryCompactor
 from tests.support import assistant, chat, user
 from tests.support.cli import cli as cli
 from tests.support.cli import fill, fill_compacted, on_host
+from tests.support.clock import Clock
 
 UNRULY = "first line\n\x1b[2Jsecond \u202eline\r"
 
@@ -18,8 +17,8 @@ async def ask(prompt):
 
 @pytest.mark.anyio
 async def test_each_checkpoint_says_what_it_covers(open_host):
-    began = time.time()
-    async with open_host(compactor=SummaryCompactor.from_function(ask)) as host:
+    clock, compactor = Clock(), SummaryCompactor.from_function(ask)
+    async with open_host(compactor=compactor, runtime=clock.runtime) as host:
         session = host.session("s")
         assert await session.checkpoints() == []
         await session.add_items(
@@ -29,12 +28,13 @@ async def test_each_checkpoint_says_what_it_covers(open_host):
         outcome = await session.compact()
         await session.add_items(chat(2, padding=4_000))
         await session.erase(5)
+        clock.now += 60
         await session.compact()
         first, last = await session.checkpoints()
         assert (first.covers, first.first_id, first.last_id) == (4, 1, 4)
         assert (last.covers, last.first_id, last.last_id) == (7, 1, 8)
         assert first.tokens_before == outcome.tokens_before > first.tokens_after
-        assert began <= first.made_at <= last.made_at <= time.time()
+        assert (first.made_at, last.made_at) == (clock.now - 60, clock.now)
         assert UNRULY in last.text and "Ingrid is allergic" in last.text and not last.encrypted
         assert last.items == await session.get_items()
 

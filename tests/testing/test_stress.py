@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -9,7 +10,11 @@ import anyio
 import pytest
 
 from coordinator import Coordinator, OpenAICompactor, Session, StoreUnavailable
+from coordinator.cli.stress import TURNS_PER_SESSION
 from coordinator.core.records import Compaction
+from coordinator.stress.calls import TakeTurn
+from coordinator.stress.fleet import Worker
+from coordinator.stress.meters import Report
 from coordinator.stress.plan import Plan
 from coordinator.stress.run import Run
 from coordinator.stress.station import open_station
@@ -89,6 +94,26 @@ def test_under_overload_callers_wait_and_the_limits_hold(stress):
     assert max(now["live_sessions"] for now in gauges) == 3
 
 
+@pytest.fixture
+def kills_interrupt_a_turn(monkeypatch):
+    """Otherwise a kill may find its worker idle, while every caller waits for a slower one."""
+    kill, perform, due = Worker.kill, Worker.perform, {}
+
+    async def kill_when_stuck(worker):
+        await due.setdefault(worker, anyio.Event()).wait()
+        await kill(worker)
+
+    async def get_stuck(worker, call):
+        if isinstance(call, TakeTurn) and worker in due:
+            worker._signal_group(signal.SIGSTOP)
+            due.pop(worker).set()
+        return await perform(worker, call)
+
+    monkeypatch.setattr(Worker, "kill", kill_when_stuck)
+    monkeypatch.setattr(Worker, "perform", get_stuck)
+
+
+@pytest.mark.usefixtures("kills_interrupt_a_turn")
 def test_workers_are_killed_and_paused(stress, any_db, monkeypatch):
     monkeypatch.setattr("coordinator.stress.run.FAULTS", 2)
     backend = "trio" if any_db.endswith(".db") else "asyncio"
@@ -174,8 +199,16 @@ def test_hosts_that_ignore_leases_are_caught_paying_twice(stress, monkeypatch):
         async with open_station(plan, notify, 1) as one, open_station(plan, notify, 2) as other:
             yield [one, other]
 
+    # However slow the second host is, the first one's summary is still in flight.
+    async def outlast_a_rival(compactor, items):
+        while not (report.summaries_paid_twice or report.turns >= 12 * TURNS_PER_SESSION):
+            await anyio.sleep(0.01)
+        return await compact(compactor, items)
+
+    compact, report = OpenAICompactor.compact, Report(session_prefix="")
+    monkeypatch.setattr("coordinator.stress.run.Report", lambda session_prefix: report)
+    monkeypatch.setattr(OpenAICompactor, "compact", outlast_a_rival)
     monkeypatch.setattr("coordinator.stress.run.open_fleet", two_hosts_here)
-    monkeypatch.setattr("coordinator.stress.station.SUMMARY_SECONDS", (0.2, 0.3))
     monkeypatch.setattr(Compaction, "lease_left", lambda compaction, now: 0.0)
     result = stress("--workers", 2, "--no-chaos", "--json")
     assert result.status == 1 and result.json["violations"]["paid_twice"] > 0
