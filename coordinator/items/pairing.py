@@ -135,6 +135,10 @@ def seams(entries: Sequence[Entry]) -> list[int]:
     ]
 
 
+Partners = dict[int, list[int]]
+"""For each entry's index, those that it is bound to directly."""
+
+
 def with_partners(
     entries: Sequence[Entry], chosen: Iterable[int], *, whole_responses: bool = False
 ) -> set[int]:
@@ -143,8 +147,10 @@ def with_partners(
     With `whole_responses`, reasoning also takes along all that it led to.
     """
     found = set(chosen)
-    if not found:
-        return found
+    return reached_from(found, partners_in(entries, whole_responses)) if found else found
+
+
+def partners_in(entries: Sequence[Entry], whole_responses: bool = False) -> Partners:
     bonds = [(call, output) for call, output, _ in pair_calls(entries).answered]
     callers: dict[str, int] = {}
     for index, entry in enumerate(entries):
@@ -154,16 +160,21 @@ def with_partners(
             bonds.append((callers[entry.caller], index))
         for link in entry.opens:
             callers[link] = index
-    partners: dict[int, list[int]] = defaultdict(list)
+    partners: Partners = defaultdict(list)
     for one, other in bonds:
         partners[one].append(other)
         partners[other].append(one)
     if whole_responses:
         for follower, reasoning in leaders(entries).items():
             partners[reasoning].append(follower)
+    return partners
+
+
+def reached_from(chosen: Iterable[int], partners: Partners) -> set[int]:
+    found = set(chosen)
     frontier = list(found)
     while frontier:
-        for partner in partners[frontier.pop()]:
+        for partner in partners.get(frontier.pop(), ()):
             if partner not in found:
                 found.add(partner)
                 frontier.append(partner)

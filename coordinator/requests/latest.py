@@ -13,7 +13,7 @@ from coordinator.dialects.parts import ToolCall, every
 from coordinator.dialects.reading import content_of
 from coordinator.items.bodies import encode_json
 from coordinator.items.entry import Entry, tokens_of
-from coordinator.items.pairing import pair_calls, with_partners
+from coordinator.items.pairing import pair_calls, partners_in, reached_from
 from coordinator.policy import Policy
 
 CONTEXT_SHARE = 1 / 3
@@ -74,7 +74,8 @@ class KeptTools(NamedTuple):
             if answers := outputs[index, call.link]:
                 subject = call.name, call.arguments_text if call.name in self.each else ""
                 latest.setdefault(subject, {index, *answers})
-        return [KeptCall(own, with_partners(entries, own)) for own in latest.values()]
+        partners = partners_in(entries)
+        return [KeptCall(own, reached_from(own, partners)) for own in latest.values()]
 
     def ids_in(self, entries: Sequence[Entry]) -> KeptIds:
         calls = self.calls_in(entries)
