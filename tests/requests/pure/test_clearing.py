@@ -147,3 +147,9 @@ def test_a_stub_is_made_once_but_never_from_what_a_filter_has_since_changed():
     memo = {}
     assert stub_of("secret ") is stub_of("secret ")
     assert b"secret" not in stub_of("hidden ").body
+
+
+def test_a_request_without_the_tools_has_no_stubs_whatever_was_cleared_before():
+    window, head = talk(THREE_ROUNDS), replace(HEAD, size=Size(cleared=Cleared(6)))
+    at = cursor(window, head=head, trigger_tokens=TRIGGER)
+    assert compile_request(at, draft(window)).entries == window

@@ -399,3 +399,16 @@ def test_the_turns_question_comes_back_if_the_summary_that_stood_for_it_must_go(
     newer = reading([replace(made, id=-1)], revision=2, head=folded(cut=2, next_id=4))
     at = replace(at, run=replace(at.run, own=spans.of(own)), newer=newer)
     assert names(compile_request(at, draft(window)).entries) == expected
+
+
+def test_a_kept_call_outlasts_the_rest_of_a_shortened_history():
+    window = talk("q1:200 c1 o1:650 a1:200 q2")
+    request = compiled(window, context_tokens=1_000, keep_latest=("tool",))
+    assert request.shortened and window[2] in request.entries
+
+
+def test_what_an_overlapping_turn_stored_is_lowered_with_the_history():
+    window = stored(user("Mine."), user([PICTURE]), assistant("A cat."), user("Mine too."))
+    at = cursor(window, lowering=NO_MEDIA, head=folded(cut=0, next_id=5))
+    at = replace(at, run=replace(at.run, own=spans.of([1, 4])))
+    assert "base64" not in str(items_of(sendable(at, draft(window[1:]))))

@@ -133,3 +133,14 @@ def test_history_gives_way_to_pins():
 def test_a_pin_after_an_output_gets_a_reply_before_it_where_roles_must_alternate():
     at = replace(cursor(window := talk("q1 c1 o1"), CHAT), pins=[pin(4)])
     assert layout(compile_request(at, draft(window)).entries) == "q1 c1 o1 ? P"
+
+
+def test_what_a_filter_added_is_not_taken_for_a_summary():
+    window = talk("q1 a1 q2 a2 q3")
+    window[3] = replace(window[3], id=NO_ID)
+    assert layout(with_pins(window, [pin(3)], has_question=True)) == "q1 a1 P ok q2 a2 q3"
+
+
+def test_a_pin_does_not_part_a_call_from_its_late_output():
+    window = talk("q1 c1 q2 o1 a1")
+    assert layout(with_pins(window, [pin(3)], has_question=True)) == "q1 c1 q2 o1 P a1"

@@ -141,3 +141,8 @@ def test_of_what_was_never_folded_instructions_go_first_and_the_rest_last():
     log = talk("q1 d1 a1 c1")
     checkpoint = [*SUMMARY, log[1], log[3]]
     assert unfold(checkpoint, [log[0], log[2]], checkpoint) == "d1 q1 a1 c1"
+
+
+def test_a_carried_question_that_is_the_last_keeps_its_place():
+    window = talk("q1 d1 c1")
+    assert swap(window, [*SUMMARY, *window[:2]], cut=3, read=1) == "e1 q1 d1 c1"
