@@ -91,6 +91,7 @@ class ModelCall:
         may_repeat = not reply.hosted and self._paid_tries < MOST_PAID_TRIES
         if reply.ran_out and may_repeat and await self._shrink(Overflow(), busy=False):
             self.run.bill(reply)
+            self.run.send_bills()  # the next try may fail, and a framework then tells us nothing
             return False
         await self.keep(reply)
         return True

@@ -85,6 +85,27 @@ async def test_a_reply_that_ran_out_of_context_after_a_hosted_tool_is_kept(
     assert len(requests) == 1 and "t1" in repr(kept)
 
 
+@pytest.mark.parametrize("take_turn", [with_respond, with_langchain, with_pydantic_ai])
+async def test_one_without_a_hosted_tool_is_billed_though_its_repeat_fails(
+    open_host, service, monkeypatch, take_turn
+):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    reply = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m"}
+    reply |= {"content": [], "stop_reason": "model_context_window_exceeded"}
+    answers = [
+        httpx2.Response(200, json=reply | {"usage": {"input_tokens": 6, "output_tokens": 9}})
+    ]
+
+    def answer(request):
+        return answers.pop() if answers and request.method == "POST" else httpx2.Response(403)
+
+    http = httpx2.AsyncClient(transport=httpx2.MockTransport(answer), trust_env=False)
+    async with open_host(compactor=lambda id: None) as host:
+        with pytest.raises(Exception, match="403"):
+            await take_turn(host, service.anthropic_client(http_client=http))
+        assert (await host.session("s").status()).turn_usage.total_tokens == 15
+
+
 @ways(*MANAGED)
 async def test_a_response_that_failed_for_length_after_a_hosted_tool_is_not_repeated(
     open_host, service, run
