@@ -422,3 +422,8 @@ def test_words():
     assert bound(Binding.THINKING, parts) == parts[:1]
     assert bound(Binding.SUMMARY, parts) == []
     assert parts[3].arguments_text == '{"q":"b"}'
+
+
+def test_an_unknown_item_can_be_quoted_whole_with_its_numbers():
+    item = {"type": "weather_call", "degrees": 21}
+    assert read(item).parts[0].value == item

@@ -320,3 +320,10 @@ def test_a_client_is_known_by_the_package_of_any_of_its_classes():
     lookalike = type("Client", (), {"__module__": "anthropic_tools.client"})
     assert anthropic.DIALECT.serves(type("Mine", (theirs,), {})())
     assert not anthropic.DIALECT.serves(lookalike())
+
+
+def test_a_reply_carries_its_bill():
+    usage = {"input_tokens": 5, "output_tokens": 2}
+    assert responses.DIALECT.read_reply({"output": [], "usage": usage}).usage == Usage(5, 2)
+    billed = completion(assistant("a"), prompt_tokens=5, completion_tokens=2)
+    assert chat.DIALECT.read_reply(billed).usage == Usage(5, 2)
