@@ -9,12 +9,15 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
+from typing import TypeVar
 
 import apsw
 
 from coordinator.errors import IncompatibleStore, StoreError, StoreUnavailable
 from coordinator.stores.sqlite import files
 from coordinator.stores.sqlite.files import MEMORY, FileId
+
+T = TypeVar("T")
 
 _LOCK_WAIT_MS = 250
 _READER_WAIT_MS = 20  # short, because every worker's writes wait meanwhile
@@ -49,10 +52,10 @@ class Database:
     ) -> None:
         """`initialise` sees the file before anything has changed it, and may refuse it. `script`
         makes the connection's temporary objects. With `file`, no other file will do."""
-        self._name, self._path = name, path
-        self._committing = False
+        self._name, self._path, self._folder = name, path, os.path.dirname(path)
+        self._translated = _Translation(name)
         self._flushes = True
-        with self._translated(), ExitStack() as undo:
+        with self._translated, ExitStack() as undo:
             if path != MEMORY:
                 files.prepare(name, path, create)
             self._connection = apsw.Connection(
@@ -67,7 +70,7 @@ class Database:
             self._connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
             initialise(self._connection)
             self._connection.execute(f"{_SETTINGS}; {script}").fetchall()
-            self._connection.set_commit_hook(self._note_commit)
+            self._connection.set_commit_hook(self._translated.note_commit)
             self._log_file = None if path == MEMORY else files.identify(f"{path}-wal")
             undo.pop_all()
         self.log = Log.UNKNOWN
@@ -76,15 +79,18 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[apsw.Connection]:
-        with self._translated():
-            if self._path != MEMORY and files.identify(self._path) != self.file:
-                raise files.gone(self._name)
+        with self._translated:
+            self._refuse_if_replaced()
             yield self._connection
 
-    @contextmanager
-    def writing(
-        self, size: int, *, deleting: bool, durable: bool = True
-    ) -> Iterator[apsw.Connection]:
+    def write(
+        self,
+        work: Callable[[apsw.Connection], T],
+        size: int,
+        *,
+        deleting: bool,
+        durable: bool = True,
+    ) -> T:
         """For a transaction that adds about `size` bytes.
 
         Even a deletion needs room in the log, and the log can only be emptied into a file that
@@ -98,34 +104,38 @@ class Database:
         if not may_grow:
             self.empty_log()
             may_grow = self.room() >= needed
-        with self._translated(), ExitStack() as restore:
+        with self._translated:
             connection = self._connection
-            if not may_grow:
-                most = connection.pragma("max_page_count")
-                restore.callback(connection.pragma, "max_page_count", most)
-                connection.pragma("max_page_count", 1)  # which means its present size
             if durable != self._flushes:
-                connection.pragma("synchronous", "FULL" if durable else "NORMAL")
+                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 self._flushes = durable
-            yield connection
+            if may_grow:
+                return work(connection)
+            most = connection.pragma("max_page_count")
+            try:
+                connection.pragma("max_page_count", 1)  # which means its present size
+                return work(connection)
+            finally:
+                connection.pragma("max_page_count", most)
 
     def room(self) -> float:
         """The bytes that the disk would have left if the file grew by all that is in the log.
         Raises if a write would go nowhere."""
         if self._path == MEMORY:
             return math.inf
-        with self.reading():
+        with self._translated:
+            self._refuse_if_replaced()
             try:
                 log = os.stat(f"{self._path}-wal")
             except FileNotFoundError:
                 raise files.gone(self._name) from None
             if (log.st_dev, log.st_ino) != self._log_file:
                 raise files.gone(self._name)
-            return files.free_bytes(os.path.dirname(self._path)) - log.st_size
+            return files.free_bytes(self._folder) - log.st_size
 
     def empty_log(self) -> None:
         """Leaves `log` as it is if another connection is in the way, or the disk is full."""
-        with self._translated(), suppress(apsw.BusyError, apsw.FullError):
+        with self._translated, suppress(apsw.BusyError, apsw.FullError):
             self._connection.set_busy_timeout(_READER_WAIT_MS)
             try:
                 # The first does the copying, and holds up no writer.
@@ -141,16 +151,26 @@ class Database:
         finally:
             self._connection.close()
 
-    def _note_commit(self) -> bool:
+    def _refuse_if_replaced(self) -> None:
+        if self._path != MEMORY and files.identify(self._path) != self.file:
+            raise files.gone(self._name)
+
+
+class _Translation:
+    """Turns the errors in its block into a store's. A generator would slow every commit."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._committing = name, False
+
+    def note_commit(self) -> bool:
         self._committing = True
         return False  # True would undo the transaction
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self._committing = False
-        try:
-            yield
-        except apsw.Error as error:
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, apsw.Error):
             # Once a commit has begun, any error leaves it in doubt but that of a full disk: the
             # frame that marks a commit is the last to be written.
             in_doubt = self._committing and not isinstance(error, apsw.FullError)
@@ -159,7 +179,7 @@ class Database:
             if isinstance(error, apsw.NotADBError):
                 raise IncompatibleStore(f"{self._name} is not a coordinator database") from None
             raise StoreError(f"{self._name}: {error}") from None
-        except OSError as error:
+        if isinstance(error, OSError):
             raise StoreError(f"cannot open {self._name}: {error.strerror}") from None
 
 

@@ -40,13 +40,15 @@ class DirectStore:
         """Nothing to do: SQLite bounds its own waits."""
 
     def commit(self, writes: Sequence[Write]) -> dict[str, Refusal]:
-        size = sum(size_of(write) + _BYTES_PER_ROW * len(write.rows) for write in writes)
-        deleting = all(write.doomed or write.head is None for write in writes)
-        if any(w.expected and (w.head is None or w.metadata is not None) for w in writes):
-            self.database.log = Log.HOLDS_DELETED_TEXT
-        durable = any(write.durable for write in writes)
-        with self.database.writing(size, deleting=deleting, durable=durable) as db:
-            return writing.commit(db, writes)
+        size, deleting, durable = 0, True, False
+        for write in writes:
+            size += size_of(write) + _BYTES_PER_ROW * len(write.rows)
+            deleting = deleting and bool(write.doomed or write.head is None)
+            durable = durable or write.durable
+            if write.expected and (write.head is None or write.metadata is not None):
+                self.database.log = Log.HOLDS_DELETED_TEXT
+        commit = partial(writing.commit, writes=writes)
+        return self.database.write(commit, size, deleting=deleting, durable=durable)
 
     def stale(self, versions: Mapping[str, int]) -> set[str]:
         with self.database.reading() as db:
@@ -66,9 +68,7 @@ class DirectStore:
         if remain:
             fit = min(_SWEEP_SLOTS, max(16, self.database.room() / _LOG_BYTES_PER_SLOT))
             self.database.log = Log.HOLDS_DELETED_TEXT
-            with self.database.writing(0, deleting=True) as db:
-                writing.sweep(db, int(fit))
-                remain = writing.any_doomed(db)
+            remain = self.database.write(lambda db: writing.sweep(db, int(fit)), 0, deleting=True)
         if not remain and self.database.log is not Log.CLEAN:
             self.database.empty_log()
         return remain

@@ -137,9 +137,11 @@ def any_doomed(db: apsw.Connection) -> bool:
     return bool(db.execute("SELECT EXISTS (SELECT 1 FROM doomed)").get)
 
 
-def sweep(db: apsw.Connection, most_slots: int) -> None:
+def sweep(db: apsw.Connection, most_slots: int) -> bool:
+    """True if doomed rows remain."""
     with transaction(db):
         db.execute(_SWEEP, (most_slots,))
+    return any_doomed(db)
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
