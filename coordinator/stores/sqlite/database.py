@@ -107,7 +107,7 @@ class Database:
         with self._translated:
             connection = self._connection
             if durable != self._flushes:
-                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                connection.pragma("synchronous", "FULL" if durable else "NORMAL")
                 self._flushes = durable
             if may_grow:
                 return work(connection)
