@@ -24,7 +24,7 @@ from coordinator import (
 )
 from coordinator.blocking import BlockingCoordinator
 from coordinator.runtime import Runtime
-from coordinator.stores import store_for
+from coordinator.stores import Write, store_for
 from coordinator.stores.sqlite.direct import DirectStore
 from coordinator.testing import folded_texts, texts
 from coordinator.testing.conformance import StoreConformance
@@ -155,6 +155,15 @@ async def test_the_file_is_private_and_durable(open_host, sqlite_path):
         store.open()
         with store.database.reading() as db:
             assert db.execute(settings).get == ("wal", 2)
+
+
+def test_every_durable_write_is_flushed_whatever_came_before(sqlite_path):
+    with closing(DirectStore(sqlite_path, sqlite_path, True)) as store:
+        store.open()
+        for version, durable in enumerate([False, True, False, True, True]):
+            store.commit([Write("s", version, version + 1, 0.0, 7, b"head", durable=durable)])
+            with store.database.reading() as db:
+                assert (db.pragma("synchronous") == 2) == durable
 
 
 OPEN_ON_CUE = """
