@@ -205,8 +205,8 @@ def a_turn_takes_its_input_as_sent(patch):
 @breaks("6 withheld", filters=True, long_items=True, **BUSY)
 def words_are_kept_as_stored_and_not_as_shown(patch):
     @wrap(patch, windows, "with_kept")
-    def _(with_kept, summary, prefix, carry, sent, tokens):
-        return with_kept(summary, prefix, set(), prefix, tokens)
+    def _(with_kept, summary, prefix, carry, sent, *rest):
+        return with_kept(summary, prefix, set(), prefix, *rest)
 
 
 @breaks("pins", needs="pin")
