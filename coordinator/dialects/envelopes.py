@@ -75,16 +75,9 @@ def _size_as_text(content: Content, body: bytes) -> int:
             size -= int(len(binary.data) * (1 - ENCRYPTED_SHARE))
         else:
             size -= max(len(binary.data) - MEDIA_TOKENS * BYTES_PER_TOKEN, 0)
-    # Counting digits costs more than parsing does, so a sample first says whether there are many.
-    if binaries or 8 * _digits_in(sample := body[::13]) < len(sample):
-        return size
     # Tokenizers take at most three digits at once, and each separator by itself.
-    digits = _digits_in(body)
+    digits = 0 if binaries else size - len(body.translate(None, b"0123456789"))
     return size + 2 * digits * (4 * digits > size)
-
-
-def _digits_in(text: bytes) -> int:
-    return len(text) - len(text.translate(None, b"0123456789"))
 
 
 def changed(entry: Entry, item: Item) -> Entry:
