@@ -6,7 +6,7 @@ from coordinator.dialects.envelopes import if_anything_is_left
 from coordinator.dialects.parts import Linked, ToolCall, ToolResult, every, texts_in
 from coordinator.dialects.reading import content_of
 from coordinator.items.entry import Entry
-from coordinator.requests.stubs import RECALL_HEADING
+from coordinator.requests.stubs import RECALL_HEADING, is_from_recall
 
 SEARCH = "search_history"
 READ = "read_history"
@@ -29,12 +29,10 @@ def without_recall(entries: Iterable[Entry]) -> Iterator[Entry]:
         if entry.opens and (SEARCH.encode() in entry.body or READ.encode() in entry.body):
             calls = every(ToolCall, content_of(entry).parts)
             ours.update(call.link for call in calls if call.name in (SEARCH, READ))
-        if (
-            entry.closes and RECALL_HEADING.encode() in entry.body
-        ):  # its call may be gone, or renamed
-            for result in every(ToolResult, content_of(entry).parts):
-                if any(text.startswith(RECALL_HEADING) for text in texts_in(result.parts)):
-                    ours.add(result.link)
+        # A result is known by its heading too, since its call may be gone, or renamed.
+        if entry.closes and RECALL_HEADING.encode() in entry.body:
+            results = every(ToolResult, content_of(entry).parts)
+            ours.update(result.link for result in results if is_from_recall(result))
         if ours.isdisjoint((*entry.opens, *entry.closes)):
             yield entry
         else:

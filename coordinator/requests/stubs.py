@@ -50,8 +50,12 @@ def _recallable(content: Content) -> list[Part]:
         if isinstance(part, ToolCall | ToolResult)
         and not part.hosted
         and all(media.is_text for media in every(Media, part.parts))
-        and not any(text.startswith(RECALL_HEADING) for text in texts_in(part.parts))
+        and not is_from_recall(part)
     ]
+
+
+def is_from_recall(result: Part) -> bool:
+    return any(text.startswith(RECALL_HEADING) for text in texts_in(result.parts))
 
 
 def _cut(part: Part, why: str) -> None:
