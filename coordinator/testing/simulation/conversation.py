@@ -28,9 +28,9 @@ MODEL = apis.MODEL
 NOTICE_TOKENS = 100
 """A request may need this much to say what it leaves out."""
 ACKNOWLEDGEMENT_TOKENS = 25
+"""Of the reply that follows a note of pins."""
 PIN_TOKENS = 80
 """The least that a pin adds, with its acknowledgement."""
-"""Of the reply that follows a note of pins."""
 
 
 class Filtered(NamedTuple):
